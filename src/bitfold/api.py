@@ -1,0 +1,196 @@
+"""bitfold in your own training loop. docs/python.md has examples."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from bitfold.calibrate.starts import calibrate
+from bitfold.config.jobs import ModelRef, PtqJob
+from bitfold.config.params import ExportFormat, Params
+from bitfold.config.reading import flatten, parse_params
+from bitfold.data.encoding import Encoder
+from bitfold.data.store import TokenRow
+from bitfold.errors import BitfoldError, some
+from bitfold.export.card import model_card
+from bitfold.export.formats import FORMATS, export
+from bitfold.export.gguf_model import obstacle
+from bitfold.export.rules import check_format
+from bitfold.files import whole_folder, write_text
+from bitfold.methods.setup import Setup
+from bitfold.methods.table import Prepared
+from bitfold.methods.table import prepare as prepare_method
+from bitfold.models.checkpoint import Changes
+from bitfold.models.inspection import describe
+from bitfold.models.layout import Layout
+from bitfold.models.structure import distinct_tensors, is_tied
+from bitfold.models.whole import Finished, assemble
+from bitfold.ptq.finish import quantize_rest
+from bitfold.resolve.checks import check_combinations, effective
+from bitfold.resolve.weights import WeightJobs
+from bitfold.train.rates import parameter_groups
+
+_SECTIONS = ("seed", "quant.", "calibrate.", "ptq.", "data.seq_len", "model.add_bos")
+_TRAIN_KEYS = (
+    *("method", "also", "targets", "rank", "alpha", "adapter_init", "dropout", "bias", "scales"),
+    *("lr", "scale_lr", "also_lr", "weight_decay", "scale_decay"),
+)
+
+
+class FinalModel:
+    """A model whose weights will not change again. Get one from `Trainable.fuse` or `load`."""
+
+    def __init__(self, finished: Finished, params: Mapping[str, Any]) -> None:
+        self._finished, self._params = finished, dict(params)
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """Stock layers that hold the final weights in float32."""
+        return self._finished.model
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._finished.tokenizer
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write a new folder that `load` opens."""
+        self.export(folder, "bitfold")
+
+    def export(
+        self, folder: str | PathLike[str], format: ExportFormat = "compressed-tensors"
+    ) -> None:
+        """Write a new folder, load it back with the format's own reader, and compare."""
+        path, finished = Path(folder).absolute(), self._finished
+        offered = [name for name in FORMATS if name != "peft"]
+        if format not in offered:
+            raise BitfoldError(f"format is {format!r}, but should be one of {', '.join(offered)}")
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise BitfoldError(f"{folder} is not empty")
+        device = self.model.device
+        try:
+            finished.model.cpu()
+            layout = self._layout(format)
+            plan = {name: weight.grid.scheme for name, weight in finished.changes.layers.items()}
+            check_format(format, layout, plan, finished.changes.activations)
+            with whole_folder(path) as draft:
+                _, widening = export(finished, format, draft)
+                remarks = [f"{widening}."] * bool(widening.layers)
+                card = model_card(format, finished.ref, layout.seq2seq, self._params, remarks)
+                write_text(draft / "README.md", card)
+        finally:
+            finished.model.to(device)
+
+    def _layout(self, format: ExportFormat) -> Layout:
+        layout = describe(self.model, self.tokenizer)
+        found = obstacle(self.model, self.tokenizer) if format == "gguf" else None
+        return layout.model_copy(update={"gguf_obstacle": found})
+
+
+class Trainable:
+    """A model that is ready to train. Get one from `prepare`."""
+
+    def __init__(
+        self, prepared: Prepared, tokenizer: Any, rest: PtqJob, rows: list[TokenRow], params: Params
+    ) -> None:
+        self._prepared, self._tokenizer, self._rest = prepared, tokenizer, rest
+        self._rows, self._params = rows, params
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """The model that was given. Only what the method trains requires a gradient."""
+        return self._prepared.model
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For a torch optimizer, with the rates and decays that the pipeline would use."""
+        return parameter_groups(self._prepared)
+
+    def fuse(self) -> FinalModel:
+        """Fold what trained into a new model, and quantize what is still float."""
+        prepared, ref = self._prepared, self._rest.model
+        frozen = {
+            name: tensor
+            for key, tensor in distinct_tensors(prepared.model).items()
+            if (name := key.replace(".base_layer.", ".")) in prepared.stock_names
+        }
+        changes = Changes(floats=frozen, untied=not is_tied(prepared.model)).then(prepared.fuse())
+        config = deepcopy(prepared.model.config)
+        config._attn_implementation = None
+        model = assemble(config, changes, ref.trust_remote_code)
+        model.generation_config = deepcopy(prepared.model.generation_config)
+        changes = changes.then(quantize_rest(model, self._rest, self._rows)[0])
+        finished = Finished(ref, model, replace(changes, floats={}), self._tokenizer)
+        return FinalModel(finished, self._params.model_dump(exclude_unset=True))
+
+
+def prepare(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Iterable[str],
+    params: Mapping[str, Any] | None = None,
+) -> Trainable:
+    """Calibrate on `texts`, and change `model` in place for a method, in float32 on the CPU.
+
+    `params` is laid out as params.yaml, and may hold the keys that decide the weights.
+    """
+    given = dict(params or {})
+    settings = effective(parse_params(given, "params"))
+    known = (*_SECTIONS, *(f"train.{key}" for key in _TRAIN_KEYS))
+    unused = [
+        key
+        for key, value in flatten(given).items()
+        if value != {} and key not in known and f"{key.partition('.')[0]}." not in known
+    ]
+    if unused:
+        raise BitfoldError(f"params: {some(unused)} belong to the pipeline and do nothing here")
+    check_combinations(settings)
+    layout = describe(model.eval(), tokenizer)
+    add_bos = layout.adds_bos if settings.model.add_bos is None else settings.model.add_bos
+    ref = ModelRef(
+        name=model.config.name_or_path or layout.model_type,
+        revision=getattr(model.config, "_commit_hash", None),
+        fingerprint="",
+        dtype=layout.dtype,
+        add_bos=add_bos and layout.has_bos,
+        # Its code is running already.
+        trust_remote_code=type(model).__module__.startswith("transformers_modules."),
+    )
+    jobs = WeightJobs(settings, ref, layout)
+    rows = _windows(texts, Encoder(tokenizer, ref.add_bos, layout.seq2seq), settings)
+
+    _to_float32(model).requires_grad_(False)
+    job, training = jobs.calibrate(), jobs.train()
+    # Observing static ranges changes the model that they are observed on.
+    calibration, _ = calibrate(deepcopy(model) if job.activations else model, job, rows)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings.seed)
+        setup = Setup(training.train, training.targets, calibration, training.activations)
+        return Trainable(prepare_method(model, setup), tokenizer, jobs.ptq(), rows, settings)
+
+
+def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> FinalModel:
+    """Open a folder from `FinalModel.save`, or from the export format `bitfold`."""
+    return FinalModel(Finished.load(Path(folder), trust_remote_code), {})
+
+
+def _to_float32(model: Any) -> Any:
+    model.config.dtype = torch.float32
+    return model.to("cpu", torch.float32)
+
+
+def _windows(texts: Iterable[str], encoder: Encoder, params: Params) -> list[TokenRow]:
+    if isinstance(texts, str):
+        raise BitfoldError("texts should be a list of strings, not one string")
+    length, stream = params.data.seq_len, list[int]()
+    for text in texts:
+        stream += encoder.bos + encoder.plain([text])[0] + encoder.eos
+        if len(stream) >= length * params.calibrate.samples:
+            break
+    count = min(len(stream) // length, params.calibrate.samples)
+    if not count:
+        raise BitfoldError(f"texts hold {len(stream)} tokens, fewer than data.seq_len ({length})")
+    return [(stream[row * length : (row + 1) * length], None) for row in range(count)]

@@ -1,0 +1,1 @@
+"""The calibrate stage: starting grids and positions, and block masks."""

@@ -1,0 +1,1 @@
+"""Parameters, and the jobs that the resolve stage derives from them. No torch import."""

@@ -1,0 +1,245 @@
+"""The schema of params.yaml. docs/parameters.md explains each key."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from bitfold.quant.scheme import TERNARY
+
+FLOAT_BITS = 16
+
+
+def _check_bits(bits: float) -> float:
+    if bits not in (1, TERNARY, 2, 3, 4, 5, 6, 7, 8, FLOAT_BITS):
+        raise ValueError("Input should be 1, 1.58, 2 to 8, or 16 for float")
+    return bits
+
+
+Bits = Annotated[float, AfterValidator(_check_bits)]
+ActivationBits = Annotated[int, Field(ge=2, le=8)]
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Length = Annotated[int, Field(ge=2)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], Field(min_length=1)]
+GroupSize = Count | Literal["tensor"] | None
+
+MethodName = Literal[
+    "none", "full", "lora", "qlora", "sparse", "qat", "lr_qat", "sparse_qat", "scales"
+]
+Part = Literal["head", "norms", "embeddings"]
+Format = Literal["text", "completion", "chat", "cot"]
+ExportFormat = Literal["compressed-tensors", "dense", "gguf", "peft", "bitfold"]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelParams(Strict):
+    name: Text = "HuggingFaceTB/SmolLM2-135M"
+    revision: Text | None = None
+    add_bos: bool | None = None
+    trust_remote_code: bool = False
+
+
+class Columns(Strict):
+    text: Text | None = None
+    prompt: Text | None = None
+    input: Text | None = None
+    completion: Text | None = None
+    messages: Text | None = None
+    question: Text | None = None
+    rationale: Text | None = None
+    answer: Text | None = None
+    teacher_answer: Text | None = None
+
+
+class DataParams(Strict):
+    train: Text | Texts = "builtin:python-docs"
+    validation: Text | Texts | None = None
+    test: Text | Texts = "builtin:python-docs"
+    format: Literal["auto"] | Format = "auto"
+    seq_len: Length = 256
+    validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    max_tokens: Count | None = None
+    rows: Annotated[list[Whole], Field(min_length=1)] | Text | None = None
+    preset: Literal["chain_of_thought", "answer_only"] = "chain_of_thought"
+    columns: Columns = Columns()
+
+
+class LayerRule(Strict):
+    """Keys that a rule leaves out come from `quant`."""
+
+    match: Text
+    bits: Bits | None = None
+    group_size: GroupSize = None
+    symmetric: bool | None = None
+
+
+class QuantParams(Strict):
+    bits: Bits = 4
+    group_size: GroupSize = 64
+    symmetric: bool = True
+    grid: Literal["auto", "integer", "midrise"] = "auto"
+    range: Literal["auto", "minmax", "lp", "signed", "paretoq"] = "auto"
+    range_p: Positive = 2.4
+    percentile: Annotated[float, Field(gt=50, le=100)] = 100
+    layers: list[LayerRule] = []
+    act_bits: ActivationBits | None = None
+    kv_bits: ActivationBits | None = None
+    queries: bool = True
+    act_range: Literal["dynamic", "static", "learned"] = "dynamic"
+
+
+class CalibrateParams(Strict):
+    samples: Count = 32
+    init: Literal["rtn", "gptq"] = "gptq"
+    damping: NonNegative = 0.01
+    storage: Literal["auto", "fixed", "integer", "float32", "float16", "bfloat16"] = "auto"
+    sparsity: BelowOne = 0.95
+    block_size: Count = 64
+    partitions: Whole = 8
+    importance: Literal["sylva", "magnitude", "random"] = "sylva"
+
+
+class SamParams(Strict):
+    rho: Positive = 0.05
+    variant: Literal["plain", "adaptive", "unnormalized"] = "plain"
+
+
+class NsoParams(Strict):
+    sigma: Positive = 0.01
+    draws: Count = 1
+    clean_weight: BelowOne = 0.5
+    two_point: bool = False
+
+
+class TrainParams(Strict):
+    method: MethodName = "lr_qat"
+    loss: Literal["auto", "ce", "distill"] = "auto"
+    rule: Literal["plain", "sam", "nso"] = "plain"
+    also: list[Part] | None = None
+    lr: Positive | None = None
+    steps: Whole = 16
+    epochs: Count | None = None
+    batch_size: Count = 2
+    grad_accum: Count = 1
+    checkpoint_every: Count = 50
+    processes: Count = 1
+
+    rank: Count | None = None
+    alpha: Positive | None = None
+    adapter_init: Literal["normal", "kaiming", "loftq"] = "normal"
+    dropout: BelowOne = 0.0
+    bias: Literal["none", "lora_only", "all"] = "none"
+    targets: Texts | None = None
+    scales: Literal["log", "linear", "fixed"] = "log"
+    scale_lr: Positive | None = None
+    scale_decay: NonNegative = 0.0
+    also_lr: Positive | None = None
+
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup: BelowOne = 0.1
+    final_lr_fraction: Share = 0.0
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.95]
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = 1.0
+    sam: SamParams = SamParams()
+    nso: NsoParams = NsoParams()
+
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    gradient_checkpointing: bool = False
+    offload_optimizer: bool = False
+    teacher: Literal["auto", "cached", "live"] = "auto"
+
+    validate_every: Count | None = None
+    validation_rows: Count | None = 8
+    select_by: Text = "loss"
+    stop_at: float | None = None
+    keep_epochs: bool = False
+    start_from: Text | None = None
+    hessian_draws: Whole = 0
+    tensorboard: bool = False
+    histograms: list[Literal["weights", "scales", "activations"]] = []
+
+
+class PtqParams(Strict):
+    method: Literal["rtn", "gptq"] = "gptq"
+
+
+class ExtraPerplexity(Strict):
+    """Keys that an entry leaves out come from `perplexity` and `data.test`."""
+
+    name: Annotated[str, Field(pattern=r"^[a-z0-9_]+$")]
+    data: Text | Texts | None = None
+    seq_len: Length | None = None
+    max_windows: Count | None = None
+    stride: Count | None = None
+
+
+class PerplexityParams(Strict):
+    seq_len: Length = 512
+    max_windows: Count | None = 8
+    stride: Count | None = None
+    extra: list[ExtraPerplexity] = []
+
+
+class LmEvalParams(Strict):
+    tasks: list[Text] = ["last_word"]
+    include_path: Text | None = None
+    limit: Count | None = 100
+    num_fewshot: Whole | None = None
+    batch_size: Count = 8
+    files: dict[str, Text] = {}
+
+
+class AnswersParams(Strict):
+    limit: Count | None = 200
+    max_new_tokens: Count = 128
+    batch_size: Count = 32
+    kind: Literal["auto", "number", "choice", "yes_no", "text"] = "auto"
+
+
+class ExportParams(Strict):
+    formats: list[ExportFormat] = ["compressed-tensors"]
+
+
+class Tolerance(Strict):
+    """A figure may worsen by `absolute` plus `relative` times its old value."""
+
+    relative: NonNegative = 0.0
+    absolute: NonNegative = 0.0
+    better: Literal["lower", "higher"] | None = None  # None: known from the figure's name
+
+
+class GateParams(Strict):
+    tolerances: dict[str, Tolerance] = {
+        "perplexity.perplexity": Tolerance(relative=0.03),
+        "perplexity.kl": Tolerance(relative=0.1, absolute=1e-6),
+        "perplexity.top1_agreement": Tolerance(absolute=0.03),
+        "lm_eval.*.acc": Tolerance(absolute=0.08),
+        "answers.accuracy": Tolerance(absolute=0.05),
+        "ptq.bytes": Tolerance(),
+        "export.*.bytes": Tolerance(relative=0.001),
+        "export.*.max_weight_error": Tolerance(),
+    }
+
+
+class Params(Strict):
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    model: ModelParams = ModelParams()
+    data: DataParams = DataParams()
+    quant: QuantParams = QuantParams()
+    calibrate: CalibrateParams = CalibrateParams()
+    train: TrainParams = TrainParams()
+    ptq: PtqParams = PtqParams()
+    perplexity: PerplexityParams = PerplexityParams()
+    lm_eval: LmEvalParams = LmEvalParams()
+    answers: AnswersParams = AnswersParams()
+    export: ExportParams = ExportParams()
+    gate: GateParams = GateParams()

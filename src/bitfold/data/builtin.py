@@ -1,0 +1,80 @@
+"""Data sets that need no download."""
+
+import random
+from collections.abc import Callable
+from pydoc_data.topics import topics
+
+Rows = list[dict[str, str]]
+
+GENERATED_ROWS = {"train": 4000, "validation": 200, "test": 500}
+NAMES = """
+    Adam Alice Amy Anna Ben Bob Carl Clara Dan David Ella Emma Eric Eva Frank Fred Grace Hannah
+    Harry Helen Ian Jack James Jane John Julia Karen Kate Kevin Laura Leo Linda Lisa Lucy Maria
+    Mark Mary Max Mike Nina Oliver Omar Paul Peter Rosa Ruth Sam Sara Simon Tom Victor Will
+""".split()  # noqa: SIM905
+
+
+def _python_docs(split: str) -> Rows:
+    """The language reference that ships with Python, split by topic."""
+    seen: set[str] = set()
+    rows = []
+    # Long topics quote short ones whole, which would put test text into training.
+    for index, text in enumerate(sorted(topics.values(), key=lambda text: (len(text), text))):
+        paragraphs = [part for part in text.split("\n\n") if part not in seen or len(part) < 40]
+        seen.update(paragraphs)
+        if {2: "test", 7: "test", 4: "validation"}.get(index % 10, "train") == split:
+            rows.append({"text": "\n\n".join(paragraphs)})
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def _coin_flip(rng: random.Random) -> dict[str, str]:
+    heads, events, steps = True, [], []
+    for name in rng.sample(NAMES, 4):
+        flips = rng.random() < 0.5
+        heads ^= flips
+        events.append(f"{name} {'flips' if flips else 'does not flip'} it.")
+        steps.append(f"{name} {'flips' if flips else 'does not'}: {'heads' if heads else 'tails'}.")
+    return {
+        "question": f"A coin is heads up. {' '.join(events)} Is it still heads up?",
+        "rationale": " ".join(steps),
+        "answer": "yes" if heads else "no",
+    }
+
+
+def _last_letters(rng: random.Random) -> dict[str, str]:
+    names = rng.sample(NAMES, 4)
+    return {
+        "question": f'Join the last letters of the words in "{" ".join(names)}".',
+        "rationale": " ".join(f"{name} ends in {name[-1]}." for name in names),
+        "answer": "".join(name[-1] for name in names),
+    }
+
+
+def _generated(make: Callable[[random.Random], dict[str, str]]) -> Callable[[str], Rows]:
+    """The two symbolic tasks of Wei et al. 2022. No question is in two splits."""
+
+    def rows(split: str) -> Rows:
+        rng = random.Random(0)
+        unique: dict[str, dict[str, str]] = {}
+        splits = {}
+        for name, count in GENERATED_ROWS.items():
+            before = len(unique)
+            while len(unique) < before + count:
+                row = make(rng)
+                unique.setdefault(row["question"], row)
+            splits[name] = list(unique.values())[before:]
+        return splits[split]
+
+    return rows
+
+
+BUILTINS: dict[str, Callable[[str], Rows]] = {
+    "builtin:python-docs": _python_docs,
+    "builtin:coin-flip": _generated(_coin_flip),
+    "builtin:last-letters": _generated(_last_letters),
+}
+
+
+def builtin_rows(name: str, split: str) -> Rows:
+    return BUILTINS[name](split)

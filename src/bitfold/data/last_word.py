@@ -1,0 +1,30 @@
+"""A cloze task from any text, in the manner of LAMBADA (Paperno et al. 2016)."""
+
+import re
+from collections.abc import Iterator
+
+PASSAGE_WORDS = 56
+SHORTEST_CONTEXT = 12
+SHORTEST_TARGET = 4
+
+
+def last_word_items(text: str) -> Iterator[dict[str, str]]:
+    """Cut the text into passages, each ending on a word that it has used before if there is one."""
+    words: list[str] = []
+    for match in re.finditer(r"\S+", text):
+        words.append(match.group())
+        if len(words) == PASSAGE_WORDS:
+            yield from _item(words)
+            words = []
+    yield from _item(words)
+
+
+def _item(words: list[str]) -> Iterator[dict[str, str]]:
+    ends = [
+        index
+        for index in range(SHORTEST_CONTEXT, len(words))
+        if words[index].isalpha() and len(words[index]) >= SHORTEST_TARGET
+    ]
+    if ends:
+        end = max(ends, key=lambda index: (words[index] in words[:index], index))
+        yield {"context": " ".join(words[:end]), "target": f" {words[end]}"}

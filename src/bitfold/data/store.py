@@ -1,0 +1,79 @@
+"""Token rows on disk, as Arrow streams that `datasets.Dataset.from_file` opens."""
+
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bitfold.files import ARTIFACTS
+
+IGNORED = -100
+TOKENS = ARTIFACTS / "tokenize"
+SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
+ROWS_PER_BATCH = 1024
+
+# Plain text has no labels: every token is a target.
+TokenRow = tuple[list[int], list[int] | None]
+
+
+def write_rows(path: Path, rows: Iterable[TokenRow]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    remaining = iter(rows)
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, SCHEMA) as writer:
+        while batch := list(islice(remaining, ROWS_PER_BATCH)):
+            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
+
+
+class Rows:
+    """Memory-mapped: only the rows that are read take memory."""
+
+    def __init__(self, path: Path) -> None:
+        table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+        self._ids, self._labels = table["input_ids"], table["labels"]
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: int) -> TokenRow:
+        return self._ids[index].as_py(), self._labels[index].as_py()
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self._labels.null_count == len(self))
+
+    def lengths(self) -> np.ndarray:
+        return np.asarray(pc.list_value_length(self._ids))
+
+    def first(self, count: int | None) -> list[TokenRow]:
+        return [self[index] for index in range(min(count or len(self), len(self)))]
+
+
+class Spool:
+    """Rows in a temporary file, so that a corpus larger than memory can be shuffled."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._starts = array("q")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def append(self, ids: list[int], labels: list[int] | None) -> None:
+        self._starts.append(self._file.tell())
+        array("i", [len(ids), len(labels or []), *ids, *(labels or [])]).tofile(self._file)
+
+    def read(self, indices: Sequence[int] | np.ndarray) -> Iterator[TokenRow]:
+        for index in indices:
+            self._file.seek(self._starts[index])
+            values = array("i")
+            values.fromfile(self._file, 2)
+            values.fromfile(self._file, values[0] + values[1])
+            yield values[2 : 2 + values[0]].tolist(), values[2 + values[0] :].tolist() or None
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,105 @@
+"""Opening users' text files: compression, encodings and line ends."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import zstandard
+
+from bitfold.errors import BitfoldError, first_line
+
+COMPRESSIONS = (".gz", ".zst", ".zstd")
+MAX_LINE_CHARACTERS = 64 << 20
+
+
+def _suffixes(path: Path) -> list[str]:
+    return [suffix.strip().lower() for suffix in path.suffixes]
+
+
+def file_kind(path: Path) -> str:
+    """The extension under any compression, in lower case."""
+    return next((s for s in reversed(_suffixes(path)) if s not in COMPRESSIONS), "")
+
+
+class _WholeZstd(io.RawIOBase):
+    """zstandard's own reader takes a file that was cut short for a whole one."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb")
+        self._frame = zstandard.ZstdDecompressor().decompressobj()
+        self._ready = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: bytearray) -> int:  # type: ignore[override]
+        while not self._ready:
+            packed = self._frame.unused_data if self._frame.eof else b""
+            packed = packed or self._file.read(1 << 14)
+            if not packed:
+                if not self._frame.eof:
+                    raise EOFError("the compressed data ends early")
+                return 0
+            if self._frame.eof:
+                self._frame = zstandard.ZstdDecompressor().decompressobj()
+            self._ready = memoryview(self._frame.decompress(packed))
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    last = "".join(_suffixes(path)[-1:])
+    if last == ".gz":
+        return gzip.open(path, "rb")  # type: ignore[return-value]
+    return io.BufferedReader(_WholeZstd(path)) if last in COMPRESSIONS else path.open("rb")
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start.count(0) > len(start) // 4:
+        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    return "utf-8-sig"
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Lines that end in \\n whatever the file used."""
+    number = 0
+    try:
+        with open_bytes(path) as raw:
+            encoding = _encoding(raw.read(256))
+        # Bad bytes are let through as surrogates, so that their line can be named.
+        with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as text:
+            while line := text.readline(MAX_LINE_CHARACTERS + 1):
+                number += 1
+                _check_line(line, f"{path}, line {number}")
+                yield line
+    except (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError) as error:
+        raise BitfoldError(f"{path}, after line {number}: {first_line(error)}") from None
+
+
+def _check_line(line: str, where: str) -> None:
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise BitfoldError(f"{where}: longer than the limit of {MAX_LINE_CHARACTERS} characters")
+    if "\0" in line:
+        raise BitfoldError(f"{where}: holds a NUL byte, so this is not a text file")
+    if not is_valid_unicode(line):
+        raise BitfoldError(f"{where}: not valid UTF-8. Save the file as UTF-8 or UTF-16.")
+
+
+def is_valid_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode("utf-8"))
+    except UnicodeEncodeError:
+        return False

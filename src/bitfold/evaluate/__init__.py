@@ -1,0 +1,1 @@
+"""The baseline, perplexity, lm_eval and answers stages."""

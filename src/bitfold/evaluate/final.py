@@ -1,0 +1,11 @@
+"""The model that the pipeline ends with."""
+
+from bitfold.config.jobs import ModelRef
+from bitfold.files import ARTIFACTS
+from bitfold.models.checkpoint import load_changed
+from bitfold.models.loading import best_device
+from bitfold.models.structure import Model
+
+
+def load_final(ref: ModelRef) -> Model:
+    return load_changed(ref, ARTIFACTS / "ptq").to(best_device())

@@ -1,0 +1,1 @@
+"""The export stage: write each format, load it back and compare."""

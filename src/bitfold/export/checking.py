@@ -1,0 +1,45 @@
+"""What a writer reports, and the comparison that every export must pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from bitfold.errors import BitfoldError, some
+
+
+@dataclass
+class Widening:
+    """Layers that a format stores in more bits than they have. No value changes."""
+
+    layers: int = 0
+    extra_bytes: int = 0
+    reasons: set[str] = field(default_factory=set)
+
+    def add(self, reason: str, extra_bytes: int) -> None:
+        self.layers += 1
+        self.extra_bytes += extra_bytes
+        self.reasons.add(reason)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.layers} layers were widened without loss, at a cost of "
+            f"{self.extra_bytes / 1e6:.1f} MB: {'; '.join(sorted(self.reasons))}"
+        )
+
+
+def weight_error(loaded: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    """The largest difference. Anything but 0 is an error."""
+    unfit = [k for k, t in expected.items() if k not in loaded or loaded[k].shape != t.shape]
+    if unfit:
+        raise BitfoldError(f"the export loads back without {some(unfit)}")
+    errors = {
+        key: float((loaded[key].float().cpu() - tensor.float().cpu()).abs_().max())
+        for key, tensor in expected.items()
+    }
+    if differing := [key for key, error in errors.items() if error != 0]:
+        raise BitfoldError(
+            f"the export loads back with other weights in {some(differing)}, "
+            f"by up to {max(errors[key] for key in differing):.3g}"
+        )
+    return max(errors.values())

@@ -1,0 +1,1 @@
+"""The fuse stage: fold what trained into the weights."""

@@ -1,0 +1,1 @@
+"""Our Linear, the weight modules that go inside it, and activation quantizers."""

@@ -1,0 +1,1 @@
+"""Loading and inspecting transformers models, and the checkpoint format."""

@@ -1,0 +1,104 @@
+"""Putting activation quantizers into a model: on layers' inputs, and inside attention."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from bitfold.config.jobs import Activations
+from bitfold.layers.activations import DynamicQuantizer, StaticQuantizer
+from bitfold.models.head import hidden_states
+from bitfold.models.structure import Model, sample_inputs
+
+PREFIX = "bitfold_"
+ATTENTION_QUANTIZERS = ("q_quantizer", "k_quantizer", "v_quantizer")
+
+
+def attach_quantizers(model: Model, plan: Activations) -> None:
+    kind = DynamicQuantizer if plan.range == "dynamic" else StaticQuantizer
+    for name, bits in plan.inputs.items():
+        layer = model.get_submodule(name)
+        layer.input_quantizer = kind(bits)
+        layer.register_forward_pre_hook(_quantize_input)
+    widths = (plan.query_bits, plan.kv_bits, plan.kv_bits)
+    for name in plan.attention:
+        for attribute, width in zip(ATTENTION_QUANTIZERS, widths, strict=True):
+            if width:
+                model.get_submodule(name).add_module(attribute, kind(width))
+    if plan.attention:
+        _route_attention(model)
+
+
+def static_quantizers(model: Model) -> dict[str, StaticQuantizer]:
+    return {n: m for n, m in model.named_modules() if isinstance(m, StaticQuantizer)}
+
+
+def range_tensors(model: Model) -> dict[str, Tensor]:
+    """The static ranges, under their names in the state dict."""
+    return {
+        key: tensor.cpu()
+        for name, quantizer in static_quantizers(model).items()
+        for key, tensor in quantizer.state_dict(prefix=f"{name}.").items()
+    }
+
+
+@torch.no_grad()
+def observe_ranges(model: Model, batches: Iterable[dict[str, Tensor]]) -> None:
+    quantizers = static_quantizers(model).values()
+    for quantizer in quantizers:
+        quantizer.observing = True
+    for inputs in batches:
+        hidden_states(model, inputs)
+    for quantizer in quantizers:
+        quantizer.observing = False
+
+
+@torch.no_grad()
+def find_attention(model: Model) -> list[str]:
+    """The modules whose queries, keys and values can be reached."""
+    callers: set[nn.Module] = set()
+    before = model.config._attn_implementation
+    if type(model)._supports_attention_backend or type(model)._can_set_attn_implementation():
+        _route_attention(model, callers.add)
+        hidden_states(model, sample_inputs(model))
+        _set_implementation(model, before)
+    return [name for name, module in model.named_modules() if module in callers]
+
+
+def _quantize_input(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return layer.input_quantizer(args[0]), *args[1:]
+
+
+def _route_attention(model: Model, visit: Callable[[nn.Module], None] | None = None) -> None:
+    inner = model.config._attn_implementation.removeprefix(PREFIX)
+
+    def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if visit:
+            visit(module)
+        # The cache keeps floats. Each step rounds them alike, as if it kept the codes.
+        states = [
+            getattr(module, attribute)(tensor) if hasattr(module, attribute) else tensor
+            for attribute, tensor in zip(ATTENTION_QUANTIZERS, args, strict=False)
+        ]
+        if inner == "eager":
+            function = sys.modules[type(module).__module__].eager_attention_forward
+        else:
+            function = ALL_ATTENTION_FUNCTIONS[inner]
+        return function(module, *states, *args[3:], **kwargs)
+
+    name = f"{PREFIX}{'trace_' if visit else ''}{inner}"
+    AttentionInterface.register(name, attend)
+    # Without its mask function, padding would be attended to.
+    AttentionMaskInterface.register(name, ALL_MASK_ATTENTION_FUNCTIONS[inner])
+    _set_implementation(model, name)
+
+
+def _set_implementation(model: Model, name: str) -> None:
+    for module in model.modules():  # T5's two stacks have configs of their own.
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation = name

@@ -1,0 +1,64 @@
+"""What calibrate hands to a training method."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from bitfold.config.jobs import ModelRef
+from bitfold.models.checkpoint import by_layer, read_tensors, under, write_checkpoint
+from bitfold.models.manifest import LayerEntry, Manifest, read_manifest
+from bitfold.quant.grid import Grid
+from bitfold.quant.positions import PositionFormat
+from bitfold.quant.weight import grid_from_tensors, grid_tensors
+
+
+@dataclass(frozen=True)
+class LayerStart:
+    grid: Grid
+    stored: Tensor
+    format: PositionFormat
+    adapter: tuple[Tensor, Tensor] | None = None  # LoftQ's A and B
+
+    def positions(self) -> Tensor:
+        return self.format.load(self.stored)
+
+
+@dataclass
+class Calibration:
+    starts: dict[str, LayerStart] = field(default_factory=dict)
+    masks: dict[str, Tensor] = field(default_factory=dict)  # bool, one entry a block
+    block_size: int | None = None
+    ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
+
+    def write(self, folder: Path, ref: ModelRef) -> None:
+        tensors, entries = dict(self.ranges), {}
+        for name, start in self.starts.items():
+            tensors |= under(name, {"positions": start.stored, **grid_tensors(start.grid)})
+            if start.adapter:
+                tensors |= under(name, dict(zip("ab", start.adapter, strict=True)))
+            entries[name] = LayerEntry(
+                scheme=start.grid.scheme, shape=start.format.shape, storage=start.format.storage
+            )
+        for name, mask in self.masks.items():
+            tensors |= under(name, {"mask": mask})
+        manifest = Manifest(
+            kind="calibration", model=ref, layers=entries, block_size=self.block_size
+        )
+        write_checkpoint(folder, manifest, tensors)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Calibration":
+        manifest = read_manifest(folder)
+        tensors = by_layer(read_tensors(folder, manifest))
+        calibration = cls(block_size=manifest.block_size, ranges=tensors.pop(""))
+        for name, entry in manifest.layers.items():
+            own = tensors[name]
+            calibration.starts[name] = LayerStart(
+                grid_from_tensors(own, entry.scheme),
+                own["positions"],
+                PositionFormat(entry.storage or "float32", entry.scheme, entry.shape),
+                (own["a"], own["b"]) if "a" in own else None,
+            )
+        calibration.masks = {name: own["mask"] for name, own in tensors.items() if "mask" in own}
+        return calibration

@@ -1,0 +1,80 @@
+"""A model in two parts: hidden states, and the head that makes logits of a few at a time."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from bitfold.errors import BitfoldError
+from bitfold.models.structure import Model, sample_inputs, sample_logits
+
+
+class StopForward(Exception):  # noqa: N818
+    """Raised from a hook, to leave a forward pass whose remainder is not needed."""
+
+
+def hidden_states(model: Model, inputs: dict[str, Tensor]) -> Tensor:
+    """What reaches the head, [batch, length, width]."""
+    seen: list[Tensor] = []
+
+    def capture(_: Any, args: tuple[Tensor, ...]) -> None:
+        seen.append(args[0])
+        raise StopForward
+
+    with model.get_output_embeddings().register_forward_pre_hook(capture):
+        try:
+            model(**inputs, use_cache=False)
+        except StopForward:
+            return seen.pop()
+    raise BitfoldError(f"{type(model).__name__} never calls its output embeddings")
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor
+    bias: Tensor | None
+    gain: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, model: Model) -> "Head":
+        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        gain = getattr(config, "logit_scale", None) or 1.0
+        gain /= getattr(config, "logits_scaling", None) or 1.0
+        softcap = getattr(config, "final_logit_softcapping", None)
+        bias = getattr(model, "final_logits_bias", layer.bias)
+        return cls(layer.weight, bias, gain, softcap)
+
+    def frozen_copy(self) -> "Head":
+        bias = None if self.bias is None else self.bias.detach().clone()
+        return replace(self, weight=self.weight.detach().clone(), bias=bias)
+
+    def to(self, device: torch.device) -> "Head":
+        bias = None if self.bias is None else self.bias.to(device)
+        return replace(self, weight=self.weight.to(device), bias=bias)
+
+    @property
+    def tokens_per_chunk(self) -> int:
+        """So that a chunk's logits take about 64 MB, or 1 GB on a GPU."""
+        return max(1, (1 << (28 if self.weight.is_cuda else 24)) // len(self.weight))
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = linear(hidden, self.weight, self.bias).float()
+        if self.gain != 1:
+            logits = logits * self.gain
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+
+
+@torch.no_grad()
+def check_head(model: Model) -> None:
+    """Refuse a model that does more to its logits than `Head` knows of."""
+    ours = Head.of(model)(hidden_states(model, sample_inputs(model))).cpu()
+    theirs = sample_logits(model)
+    tolerance = 4 * torch.finfo(model.dtype).eps * float(theirs.abs().max()) + 1e-5
+    if (ours - theirs).abs().max() > tolerance:
+        raise BitfoldError(
+            f"{type(model).__name__} changes its logits after the head in a way that bitfold "
+            "does not know, so its losses would be wrong"
+        )

@@ -1,0 +1,65 @@
+"""Finding a model's files, in a folder or on the hub. No torch import."""
+
+from pathlib import Path
+
+from bitfold.config.jobs import ModelRef
+from bitfold.console import notice
+from bitfold.errors import BitfoldError, first_line
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+OTHER_LAYOUTS = ["*/*", "consolidated*"]
+
+
+def model_folder(ref: ModelRef) -> Path:
+    if ref.revision is None:
+        return Path(ref.name)
+    return cached_snapshot(ref.name, ref.revision) or download(
+        ref.name, ref.revision, ref.trust_remote_code
+    )
+
+
+def cached_snapshot(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    if isinstance(config, str) and weight_files(Path(config).parent):
+        return Path(config).parent
+    return None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def download(name: str, revision: str | None, with_code: bool) -> Path:
+    """Bring a hub model up to date in the local cache, or use the cache if the hub is silent."""
+    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    try:
+        listing = HfApi().model_info(name, revision=revision, timeout=10).siblings or []
+        safe = any(file.rfilename.endswith(".safetensors") for file in listing)
+        wanted = [*SMALL_FILES, "*.safetensors" if safe else "pytorch_model*.bin"]
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=wanted + ["*.py"] * with_code,
+            ignore_patterns=OTHER_LAYOUTS,
+        )
+        return Path(str(folder))
+    except HFValidationError:
+        raise BitfoldError(f"model.name: {name} is neither a folder nor a hub id") from None
+    except Exception as error:  # The hub's client raises its HTTP library's own errors.
+        if cached := cached_snapshot(name, revision):
+            notice(f"the hub did not answer for {name}; using the copy in the local cache")
+            return cached
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            raise BitfoldError(
+                f"model.name: {name} is not a folder, and the hub will not serve it "
+                f"(HTTP {error.response.status_code}). Check the name and model.revision; "
+                "for a gated or private model, run `hf auth login`."
+            ) from None
+        raise BitfoldError(
+            f"model.name: {name} is neither a folder nor in the local cache, and its download "
+            f"failed ({first_line(error)}). Connect and rerun; finished files are kept."
+        ) from None

@@ -1,0 +1,1 @@
+"""The ptq stage: quantize what is still float."""

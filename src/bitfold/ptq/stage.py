@@ -1,0 +1,49 @@
+"""The ptq stage."""
+
+from pathlib import Path
+
+from bitfold.config.jobs import PtqJob
+from bitfold.files import ARTIFACTS, Metrics, hash_values
+from bitfold.models.manifest import Manifest, link_to, read_manifest, write_manifest
+
+FUSED = ARTIFACTS / "fuse"
+
+
+def run(job: PtqJob, folder: Path) -> Metrics:
+    events: Metrics = {"damping_retries": 0}
+    if job.rounding or job.activations:
+        from bitfold.models.checkpoint import load_changed
+        from bitfold.ptq.finish import quantize_rest
+        from bitfold.solve.rounding import calibration_rows
+
+        rows = calibration_rows(job.samples)
+        changes, counted = quantize_rest(load_changed(job.model, FUSED), job, rows)
+        changes.write(folder, job.model, link_to(FUSED))
+        events |= {**counted, "sample_sha256": hash_values(rows)}
+    else:
+        write_manifest(folder, Manifest(kind="model", model=job.model, parent=link_to(FUSED)))
+    own = read_manifest(folder)
+    return {**_sizes(job, [read_manifest(FUSED), own]), "layers": len(own.layers), **events}
+
+
+def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
+    """Bytes of codes, scales, zeros and float tensors, as the checkpoint format stores them."""
+    stored: dict[str, tuple[int, int]] = {}
+    for manifest in manifests:
+        stored |= manifest.floats
+        for name, entry in manifest.layers.items():
+            rows, columns = entry.shape
+            stored[f"{name}.weight"] = rows * columns, entry.scheme.stored_bytes(rows, columns)
+    width = job.model.bytes_per_weight
+    # Activation ranges are new tensors, not replacements.
+    replaced = sum(count for key, (count, _) in stored.items() if "_quantizer." not in key)
+    total = (job.weights - replaced) * width + sum(size for _, size in stored.values())
+    in_blocks = sum(
+        stored.get(f"{name}.weight", (count, count * width))[1]
+        for name, count in job.block_weights.items()
+    )
+    return {
+        "bits_per_weight": 8 * in_blocks / sum(job.block_weights.values()),
+        "bytes": total,
+        "original_bytes": job.original_weights * width,
+    }

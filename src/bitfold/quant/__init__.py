@@ -1,0 +1,1 @@
+"""Grids, ranges, packing and the GPTQ solver, on plain tensors."""

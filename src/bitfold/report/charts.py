@@ -1,0 +1,132 @@
+"""Charts as data URLs. In an <img>, nothing inside an SVG can run."""
+
+import base64
+import io
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from bitfold.report.summary import Figure
+
+GREY, BLUE = "#8b95a1", "#1f6feb"
+STYLE: Any = {
+    "text.parse_math": False,
+    "svg.hashsalt": "bitfold",
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+P = ParamSpec("P")
+
+
+def _chart(draw: Callable[P, Canvas]) -> Callable[P, str]:
+    @wraps(draw)
+    def data_url(*args: P.args, **kwargs: P.kwargs) -> str:
+        out = io.BytesIO()
+        with matplotlib.rc_context(STYLE):
+            draw(*args, **kwargs).savefig(out, format="svg", metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(out.getvalue()).decode()
+
+    return data_url
+
+
+@_chart
+def bars(figures: list[Figure]) -> Canvas:
+    columns = min(len(figures), 5)
+    rows = -(-len(figures) // columns)
+    canvas = Canvas(figsize=(9, 1.9 * rows))
+    for index, figure in enumerate(figures, 1):
+        axes = canvas.add_subplot(rows, columns, index, title=figure.label)
+        for label, value, colour in (
+            ("Original", figure.original, GREY),
+            ("Final", figure.final, BLUE),
+        ):
+            if value:
+                axes.bar(label, value.number, 0.6, yerr=value.stderr, color=colour, capsize=4)
+        if "%" in figure.pattern:
+            axes.yaxis.set_major_formatter(PercentFormatter(1.0))
+    return canvas
+
+
+@_chart
+def curves(training: dict[int, float], validation: dict[int, float], kept: int) -> Canvas:
+    canvas = Canvas(figsize=(9, 2.3))
+    left, right = canvas.subplots(1, 2)
+    left.plot(list(training), list(training.values()), color=GREY)
+    right.plot(list(validation), list(validation.values()), "o-", color=BLUE, markersize=3)
+    right.plot(
+        kept, validation[kept], "o", color="black", fillstyle="none", markersize=10, label="kept"
+    )
+    right.legend()
+    for axes, title in ((left, "Training loss"), (right, "Validation loss")):
+        axes.set(title=title, xlabel="Step")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return canvas
+
+
+def _by_kind(names: list[str]) -> dict[str, dict[int, str]]:
+    """Layers that differ only in their block's number, by that number."""
+    kinds: dict[str, dict[int, str]] = {}
+    for name in names:
+        found = re.fullmatch(r"(.*?)\.(\d+)\.(.*)", name)
+        kind, block = (f"{found[1]}.*.{found[3]}", int(found[2])) if found else (name, 0)
+        kinds.setdefault(kind, {})[block] = name
+    return kinds
+
+
+@_chart
+def layer_errors(errors: dict[str, float]) -> Canvas:
+    kinds = _by_kind(list(errors))
+    canvas = Canvas(figsize=(9, max(2.6, 0.2 * len(kinds))))
+    axes = canvas.add_subplot(xlabel="Block", ylabel="Relative weight error")
+    for kind, names in kinds.items():
+        axes.plot(list(names), [errors[name] for name in names.values()], ".-", label=kind)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1.0))
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return canvas
+
+
+@_chart
+def masks(chosen: dict[str, np.ndarray]) -> Canvas:
+    """One strip for each kind of layer, with the model's blocks from left to right."""
+    strips = {}
+    for kind, names in _by_kind(list(chosen)).items():
+        tallest = max(len(chosen[name]) for name in names.values())
+        tiles = [
+            np.pad(mask.astype(float), ((0, tallest - len(mask)), (0, 1)), constant_values=np.nan)
+            for mask in map(chosen.__getitem__, names.values())
+        ]
+        strips[kind] = np.concatenate(tiles, axis=1)
+    heights = [min(9 * len(strip) / strip.shape[1], 1.5) for strip in strips.values()]
+    canvas = Canvas(figsize=(9, sum(heights) + 0.35 * len(strips)))
+    grid = canvas.subplots(len(strips), 1, squeeze=False, height_ratios=heights)
+    for axes, (kind, strip) in zip(grid[:, 0], strips.items(), strict=True):
+        axes.imshow(strip, cmap="Blues", vmin=-0.2, vmax=1.1, interpolation="none")
+        axes.set_title(kind, loc="left")
+        axes.set_axis_off()
+    return canvas
+
+
+@_chart
+def trade_off(points: list[tuple[float, float, bool]], quality: str) -> Canvas:
+    """Each point is (bytes, quality, on the front), and is labelled by its place in the list."""
+    canvas = Canvas(figsize=(9, 4))
+    axes = canvas.add_subplot(xlabel="Size, MB", ylabel=quality)
+    front = sorted((size / 1e6, value) for size, value, best in points if best)
+    axes.step(*zip(*front, strict=True), "o-", where="post", color=BLUE, label="Pareto front")
+    for number, (size, value, best) in enumerate(points, 1):
+        axes.plot(size / 1e6, value, "o", color=BLUE if best else GREY)
+        axes.annotate(str(number), (size / 1e6, value), xytext=(6, 5), textcoords="offset points")
+    axes.margins(0.1)
+    axes.legend()
+    return canvas

@@ -1,0 +1,1 @@
+"""The resolve stage: check everything, fingerprint the inputs, write one job a stage."""

@@ -1,0 +1,121 @@
+"""Which layer gets which scheme, and which layers a method trains."""
+
+import math
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from bitfold.config.jobs import Activations
+from bitfold.config.params import FLOAT_BITS, LayerRule, QuantParams
+from bitfold.errors import BitfoldError, some
+from bitfold.models.layout import Layout
+from bitfold.quant.scheme import Scheme
+
+Plan = dict[str, Scheme]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A shell-style pattern, against any run of whole dotted parts of a name."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def select(patterns: list[str], names: Iterable[str], key: str) -> list[str]:
+    listed = list(names)
+    for pattern in patterns:
+        if not any(matches(pattern, name) for name in listed):
+            raise BitfoldError(
+                f"{key}: {pattern!r} matches no layer. They are named like {some(listed)}."
+            )
+    return [name for name in listed if any(matches(pattern, name) for pattern in patterns)]
+
+
+def make_plan(quant: QuantParams, layout: Layout, tied: bool, method: str) -> Plan:
+    """The first rule that matches a layer decides. Layers that stay in float are left out."""
+    outer = {"embeddings": layout.embeddings, "head": layout.head}
+    outer |= {name: name for name in outer.values()}
+    inner = [rule for rule in quant.layers if rule.match not in outer]
+    select([rule.match for rule in inner], [*layout.layers, *layout.uncovered], "quant.layers")
+
+    def decide(name: str) -> Scheme | None:
+        rule = next((rule for rule in inner if matches(rule.match, name)), None)
+        return _scheme(quant, rule, method, name)
+
+    if refused := [name for name in layout.uncovered if decide(name)]:
+        raise BitfoldError(
+            f"{some(refused)} are not linear layers, and bitfold cannot quantize them. To leave "
+            "them in float, give them a rule in quant.layers: {match: PATTERN, bits: 16}."
+        )
+    plan = {name: decide(name) for name in layout.layers}
+    for rule in quant.layers:
+        if rule.match in outer:
+            name = layout.embeddings if tied else outer[rule.match]
+            scheme = _scheme(quant, rule, method, name)
+            if plan.setdefault(name, scheme) != scheme:
+                raise BitfoldError(
+                    f"quant.layers gives {name} two schemes; a tied head is that matrix"
+                )
+    chosen = {name: scheme for name, scheme in plan.items() if scheme}
+    _check_groups(chosen, layout)
+    return chosen
+
+
+def _scheme(quant: QuantParams, rule: LayerRule | None, method: str, name: str) -> Scheme | None:
+    def setting(key: str) -> Any:
+        stated = rule is not None and key in rule.model_fields_set
+        if stated and (key == "group_size" or getattr(rule, key) is not None):
+            return getattr(rule, key)
+        return getattr(quant, key)
+
+    bits, symmetric = setting("bits"), setting("symmetric")
+    if bits == FLOAT_BITS:
+        return None
+    # ParetoQ's 2-bit grid has no level at 0. No binary grid has.
+    usual = symmetric and bits == 2 and method == "qat"
+    midrise = bits == 1 or (bits >= 2 and {"auto": usual, "midrise": True}.get(quant.grid, False))
+    if not symmetric and (bits < 2 or midrise):
+        raise BitfoldError(
+            f"{name}: a grid of {bits:g} bits{' with no level at 0' if bits >= 2 else ''} is "
+            "always symmetric. Set quant.symmetric: true."
+        )
+    if midrise and bits == 8:
+        raise BitfoldError("quant.grid: midrise goes up to 7 bits, since exports double its codes")
+    if not symmetric and quant.range in ("signed", "paretoq"):
+        raise BitfoldError(f"quant.range: {quant.range} needs a symmetric grid; use lp or minmax")
+    return Scheme(bits, setting("group_size"), symmetric, midrise)
+
+
+def _check_groups(plan: Plan, layout: Layout) -> None:
+    widths = {name: layout.matrix(name).columns for name in plan}
+    for size in dict.fromkeys(scheme.group_size for scheme in plan.values()):
+        if isinstance(size, int):
+            sharing = {name: widths[name] for name in plan if plan[name].group_size == size}
+            check_divides(size, sharing, "quant.group_size", "input width")
+
+
+def check_divides(size: int, widths: dict[str, int], key: str, what: str) -> None:
+    if unfit := [f"{name} ({width})" for name, width in widths.items() if width % size]:
+        common = math.gcd(*widths.values())
+        sizes = [str(d) for d in range(1, common + 1) if common % d == 0][-8:]
+        raise BitfoldError(
+            f"{key}: {size} does not divide the {what} of {some(unfit, 3)}. "
+            f"Sizes that fit: {', '.join(sizes)}."
+        )
+
+
+def make_activations(quant: QuantParams, layout: Layout, plan: Plan) -> Activations | None:
+    """Inputs are quantized where weights are, or everywhere in the blocks if no weight is."""
+    if not (quant.act_bits or quant.kv_bits):
+        return None
+    if quant.kv_bits and not layout.attention:
+        raise BitfoldError(
+            f"quant.kv_bits: {layout.model_type} does not use transformers' attention interface, "
+            "so its keys and values cannot be reached"
+        )
+    layers = [name for name in layout.layers if name in plan] or list(layout.layers)
+    return Activations(
+        inputs=dict.fromkeys(layers, quant.act_bits) if quant.act_bits else {},
+        attention=layout.attention if quant.kv_bits else [],
+        query_bits=quant.act_bits if quant.kv_bits and quant.queries else None,
+        kv_bits=quant.kv_bits,
+        range=quant.act_range,
+    )

@@ -1,0 +1,147 @@
+"""The training loop. It knows nothing of methods."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from bitfold.console import notice, progress
+from bitfold.errors import BitfoldError
+from bitfold.methods.table import Prepared
+from bitfold.models.checkpoint import load_named
+from bitfold.train.objective import Objective, Selection
+from bitfold.train.rates import rate_factors
+from bitfold.train.resume import load_state, save_state
+from bitfold.train.rules import RULES
+from bitfold.train.schedule import Schedule
+from bitfold.train.tracking import Tracker
+from bitfold.train.updater import Updater
+
+Figures = dict[str, float]  # "loss", and "score" if something else selects the best state
+
+
+@dataclass
+class History:
+    step: int = 0
+    tokens: int = 0
+    skipped_steps: int = 0
+    losses: list[float] = field(default_factory=list)
+    validations: dict[int, Figures] = field(default_factory=dict)
+    best_step: int = 0
+    best_state: dict[str, Tensor] = field(default_factory=dict)
+    step_seconds: list[float] = field(default_factory=list)
+
+
+def merit(figures: Figures) -> tuple[float, float]:
+    return figures.get("score", 0.0), -figures["loss"]
+
+
+@dataclass
+class Loop:
+    prepared: Prepared
+    objective: Objective
+    updater: Updater
+    schedule: Schedule
+    validate: Callable[[], Figures]
+    end_epoch: Callable[[int], None]
+    tracker: Tracker
+    seed: int
+    resume_folder: Path
+
+    def run(self) -> History:
+        """Train, and leave the model in its best validated state, which may be its first."""
+        train, schedule = self.prepared.setup.train, self.schedule
+        history = self._resume()
+        factors = rate_factors(train, schedule.steps)
+        steps = schedule.from_step(history.step)
+        bar = progress(steps, "Training", "step", schedule.steps, history.step)
+        for selections in bar:
+            if self._reached_target(history):
+                break
+            self._step(history, selections, factors[history.step])
+            bar.set_postfix(loss=f"{history.losses[-1]:.4f}", refresh=False)
+            if schedule.validates_after(history.step):
+                self._validate(history)
+            if history.step % schedule.steps_per_epoch == 0:
+                self.end_epoch(history.step // schedule.steps_per_epoch)
+            if history.step % train.checkpoint_every == 0 and history.step < schedule.steps:
+                state = {"history": vars(history), "updater": self.updater.state_dict()}
+                save_state(self.resume_folder, state)
+        bar.close()
+        load_named(self.prepared.model.eval(), history.best_state)
+        return history
+
+    def _resume(self) -> History:
+        state = load_state(self.resume_folder)
+        if state is None:
+            history = History()
+            self._validate(history)
+            return history
+        self.updater.load_state_dict(state["updater"])
+        notice(f"resuming after step {state['history']['step']}")
+        return History(**state["history"])
+
+    def _step(self, history: History, selections: list[Selection], rate_factor: float) -> None:
+        started = time.perf_counter()
+        train, accelerator = self.prepared.setup.train, self.objective.accelerator
+        history.step += 1
+        # Seeded by the step, so a replay or a resumed run draws the same dropout and noise.
+        seeds = np.random.SeedSequence([self.seed, history.step]).generate_state(2).tolist()
+
+        def replay(weight: float) -> float:
+            torch.manual_seed(seeds[0])
+            return self.objective.mean(selections, weight)
+
+        self._enter_training_mode()
+        generator = torch.Generator(accelerator.device).manual_seed(seeds[1])
+        parameters: list[Tensor] = list(self.prepared.parameters().values())
+        loss = RULES[train.rule](replay, parameters, train, generator)
+        if not math.isfinite(loss):
+            raise _diverged(f"the loss is {loss}", history.step)
+        if not self.updater.step(rate_factor):
+            if not accelerator.scaler:
+                raise _diverged("the gradient is not finite", history.step)
+            history.skipped_steps += 1  # float16 overflowed, and the loss scale has been lowered
+        history.losses.append(loss)
+        history.tokens += self.objective.tokens(selections)
+        history.step_seconds.append(time.perf_counter() - started)
+        self.tracker.log({"train/loss": loss, "train/rate_factor": rate_factor}, history.step)
+
+    def _enter_training_mode(self) -> None:
+        model: nn.Module = self.prepared.model
+        # The teacher has no dropout, so a student with it would chase noise.
+        model.train(self.objective.teacher is None)
+        for name, module in model.named_modules():
+            checkpointed = isinstance(module, GradientCheckpointingLayer)
+            if checkpointed or "lora_dropout" in name:
+                module.training = True
+
+    def _validate(self, history: History) -> None:
+        self.prepared.model.eval()
+        with self.tracker.histograms(history.step):
+            figures = self.validate()
+        if not math.isfinite(figures["loss"]):
+            raise _diverged(f"the validation loss is {figures['loss']}", history.step)
+        history.validations[history.step] = figures
+        if history.step == 0 or merit(figures) > merit(history.validations[history.best_step]):
+            history.best_step, history.best_state = history.step, self.prepared.state()
+        self.tracker.log({f"validation/{k}": v for k, v in figures.items()}, history.step)
+
+    def _reached_target(self, history: History) -> bool:
+        target, best = self.prepared.setup.train.stop_at, history.validations[history.best_step]
+        if target is None:
+            return False
+        return best["score"] >= target if "score" in best else best["loss"] <= target
+
+
+def _diverged(what: str, step: int) -> BitfoldError:
+    return BitfoldError(
+        f"{what} at step {step}. Nothing was published, and the last checkpoint is kept. "
+        "Lower train.lr, or set train.precision: float32."
+    )

@@ -1,0 +1,75 @@
+"""Cross-entropy and distillation, summed over tokens, with only a chunk of logits alive."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import nll_loss
+
+from bitfold.models.head import Head
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Joins a loss whose gradients are already worked out to the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *sources: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * grads[0] for gradient in ctx.saved_tensors)
+
+
+def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | None = None) -> Tensor:
+    """`hidden` is [tokens, width]. `targets` are token ids, or the teacher's hidden states."""
+    parts = {"hidden": hidden, "weight": head.weight, "bias": head.bias}
+    trained = {
+        name: part
+        for name, part in parts.items()
+        if part is not None and part.requires_grad and torch.is_grad_enabled()
+    }
+    gradients = {
+        name: torch.zeros_like(part, dtype=torch.float32) for name, part in trained.items()
+    }
+    own: dict[str, Any] = {
+        name: part.detach().requires_grad_() for name, part in trained.items() if name != "hidden"
+    }
+    head = replace(head, **own)
+    total = hidden.new_zeros((), dtype=torch.float32)
+
+    for start in range(0, len(hidden), head.tokens_per_chunk):
+        chunk = slice(start, start + head.tokens_per_chunk)
+        states = hidden[chunk].detach().requires_grad_("hidden" in trained)
+        logits = head(states)
+        with torch.no_grad():
+            loss, grad_logits = _chunk_loss(logits, targets[chunk], teacher, bool(trained))
+        total += loss
+        if trained:
+            found = torch.autograd.grad(logits, [own.get(n, states) for n in trained], grad_logits)
+            for name, gradient in zip(trained, found, strict=True):
+                gradients[name][chunk if name == "hidden" else slice(None)] += gradient
+    if not trained:
+        return total
+    joined: Tensor = _KnownGradients.apply(total, list(gradients.values()), *trained.values())
+    return joined
+
+
+def _chunk_loss(
+    logits: Tensor, targets: Tensor, teacher: Head | None, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradient at the logits is softmax minus the target distribution."""
+    log_probs = logits.log_softmax(-1)
+    if teacher is None:
+        loss = nll_loss(log_probs, targets, reduction="sum")
+        if not with_gradient:
+            return loss, None
+        gradient = log_probs.exp_()
+        gradient[torch.arange(len(targets), device=targets.device), targets] -= 1
+        return loss, gradient
+    log_wanted = teacher(targets).log_softmax(-1)
+    wanted = log_wanted.exp()
+    loss = log_wanted.sub_(log_probs).mul_(wanted).sum()
+    return loss, log_probs.exp_().sub_(wanted) if with_gradient else None
