@@ -49,9 +49,7 @@ def run(folder: Path, recipe: str | None) -> None:
         try:
             git("commit", "-m", "Start a bitfold project", folder=folder)
         except BitfoldError:
-            notice(
-                "git could not commit (is user.name set?). `dvc exp run` needs one commit."
-            )
+            notice("git could not commit (is user.name set?). `dvc exp run` needs one commit.")
     else:
         notice("the new files are staged in your repository. Commit them when you are ready.")
     print(f"Next: cd {shlex.quote(str(folder))} && dvc repro && bitfold summary")

@@ -6,7 +6,8 @@ from bitfold.config.params import MethodName, Part, TrainParams
 
 ALL_PARTS: tuple[Part, ...] = ("head", "norms", "embeddings")
 PARTS_LR = 1e-4
-SCALE_LR = {"log": 2e-3, "linear": 1e-5, "fixed": 2e-3}
+LOG_SCALE_LR = 2.5e-3
+LINEAR_SCALE_LR = 1e-5
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,10 @@ TRAITS: dict[MethodName, Traits] = {
     "qlora": Traits(1e-3, _LORA),
     "sparse": Traits(1e-3, ("targets",), masks=True),
     # Its default is multiplied by the mean scale.
-    "qat": Traits(5e-3, _SCALES, rounds=True, also=ALL_PARTS),
-    "lr_qat": Traits(5e-3, _LOW_RANK, rounds=True, lr_fits_floats=False, rank=32),
+    "qat": Traits(3e-3, _SCALES, rounds=True, also=ALL_PARTS),
+    "lr_qat": Traits(1.5e-3, _LOW_RANK, rounds=True, lr_fits_floats=False, rank=32),
     "sparse_qat": Traits(2e-2, ("targets",), rounds=True, masks=True, lr_fits_floats=False),
-    "scales": Traits(2e-3, _SCALES, rounds=True, lr_fits_floats=False),
+    "scales": Traits(LOG_SCALE_LR, _SCALES, rounds=True, lr_fits_floats=False),
 }
 
 

@@ -1,6 +1,7 @@
 """The compressed-tensors format, written from our own codes."""
 
-from dataclasses import replace
+import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,91 +14,102 @@ from bitfold.export.transformers_folder import stock_tensors, write_folder
 from bitfold.export.widening import on_symmetric_grid
 from bitfold.models.activations import static_quantizers
 from bitfold.models.loading import narrow_if_exact, source_dtype
-from bitfold.models.structure import Model, is_tied
+from bitfold.models.structure import Model, block_layers, is_transposed
 from bitfold.models.whole import Finished
-from bitfold.quant.scheme import Scheme
 from bitfold.quant.weight import QuantizedWeight
 
 PACKED = "pack-quantized"
 
-Group = tuple[Scheme | None, int | None]  # of the weights, and the bits of the input
+Arguments = dict[str, Any]  # the format's description of a quantizer
 
 
 def write_compressed(finished: Finished, folder: Path) -> Widening:
     model, changes, widening = finished.model, finished.changes, Widening()
     dtype = source_dtype(finished.ref)
     tensors = {key: narrow_if_exact(t, dtype) for key, t in stock_tensors(model).items()}
-    inputs = changes.activations.inputs if changes.activations else {}
-    groups: dict[Group, list[str]] = {}
-    for name in dict.fromkeys([*changes.layers, *inputs]):
-        scheme = None
-        if weight := changes.layers.get(name):
-            stored = weight.grid.scheme.stored_bytes(*weight.shape)
-            if reason := _needs_floats(model, name):
-                widening.add(reason, tensors[f"{name}.weight"].nbytes - stored)
-            else:
-                del tensors[f"{name}.weight"]
-                scheme, packed = _pack(weight)
-                tensors |= {f"{name}.weight_{key}": tensor for key, tensor in packed.items()}
-                if scheme.bits != weight.grid.scheme.bits:
-                    reason = f"{weight.grid.scheme.levels} levels are stored in {scheme.width} bits"
-                    widening.add(reason, scheme.stored_bytes(*weight.shape) - stored)
-        if scheme or name in inputs:
-            groups.setdefault((scheme, inputs.get(name)), []).append(name)
+    obstacles = _obstacles(model, changes.layers)
+    packable = {name: w for name, w in changes.layers.items() if name not in obstacles}
+    unpacks_on_load = _unpacks_on_load(model)
+    narrowest = math.gcd(*(weight.shape[1] for weight in packable.values()))
+    arguments: dict[str, Arguments] = {}
+    for name, weight in changes.layers.items():
+        scheme, reason = weight.grid.scheme, obstacles.get(name)
+        size = tensors[f"{name}.weight"].nbytes
+        if name in packable:
+            del tensors[f"{name}.weight"]
+            transposed = is_transposed(model.get_submodule(name))
+            arguments[name], packed = _pack(weight, narrowest if transposed else None)
+            if unpacks_on_load:  # It then multiplies in the scale's own type.
+                packed["scale"] = packed["scale"].float()
+            tensors |= {f"{name}.weight_{key}": tensor for key, tensor in packed.items()}
+            size = sum(tensor.nbytes for key, tensor in packed.items() if key != "shape")
+            if (bits := arguments[name]["num_bits"]) != scheme.bits:
+                reason = f"{scheme.levels} levels are stored in {bits} bits"
+        if reason:
+            widening.add(reason, size - scheme.stored_bytes(*weight.shape))
     for name, quantizer in static_quantizers(model).items():
         scale, zero = quantizer.scale_and_zero()
         layer = name.removesuffix(".input_quantizer")
         tensors |= {f"{layer}.input_scale": scale, f"{layer}.input_zero_point": zero.to(torch.int8)}
-    write_folder(finished, folder, tensors, _config(model, groups, changes.activations))
+    write_folder(finished, folder, tensors, _config(model, arguments, changes.activations))
     return widening
 
 
-def _needs_floats(model: Model, name: str) -> str | None:
-    layer = model.get_submodule(name)
-    if isinstance(layer, nn.Embedding):
-        shared = is_tied(model) or model.config.is_encoder_decoder
-        return "transformers cannot load shared embeddings packed" if shared else None
-    if not isinstance(layer, nn.Linear):
-        return f"the format cannot pack {type(layer).__name__} layers (the bitfold format can)"
-    return None
+def _unpacks_on_load(model: Model) -> bool:
+    """transformers cannot build T5 or GPT-2 around packed layers, but can unpack as it loads."""
+    return model.config.is_encoder_decoder or any(map(is_transposed, block_layers(model).values()))
 
 
-def _pack(weight: QuantizedWeight) -> tuple[Scheme, dict[str, Tensor]]:
+def _obstacles(model: Model, layers: dict[str, QuantizedWeight]) -> dict[str, str]:
+    """The layers that must be written as floats, and why."""
+    embeddings = [name for name in layers if isinstance(model.get_submodule(name), nn.Embedding)]
+    obstacles = dict.fromkeys(embeddings, "transformers cannot load packed embeddings")
+    if _unpacks_on_load(model):
+        kinds = {
+            name: (weight.grid.scheme, is_transposed(model.get_submodule(name)))
+            for name, weight in layers.items()
+            if name not in obstacles
+        }
+        usual = [kind for kind, _ in Counter(kinds.values()).most_common(1)]
+        reason = f"transformers unpacks only one scheme for {model.config.model_type}"
+        obstacles |= {name: reason for name, kind in kinds.items() if kind not in usual}
+    return obstacles
+
+
+def _pack(
+    weight: QuantizedWeight, transposed_rows: int | None
+) -> tuple[Arguments, dict[str, Tensor]]:
+    """`transposed_rows` marks a layer stored [in, out], and divides every such layer's inputs."""
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     scheme, scale, zero = weight.grid.scheme, weight.grid.scale, weight.grid.zero
     if zero is None:
         codes, scale, width = on_symmetric_grid(weight)
-        scheme = Scheme(width, scheme.group_size)
     else:
-        codes = weight.codes()
-    if scheme.group_size == "tensor" and zero is not None:
-        # The reader unpacks zero points only for channels and groups.
-        scale, zero = scale.expand(len(codes), 1), zero.expand(len(codes), 1)
-        scheme = replace(scheme, group_size=None)
-    tensors = {
-        "packed": pack_to_int32(codes, scheme.width),
-        "scale": (scale.flatten() if scheme.group_size == "tensor" else scale).half(),
-        "shape": torch.tensor(weight.shape),
-    }
-    if zero is not None:
-        tensors["zero_point"] = pack_to_int32(zero, scheme.width, packed_dim=0)
-    return scheme, tensors
-
-
-def _weight_arguments(scheme: Scheme) -> dict[str, Any]:
-    size = scheme.group_size
-    strategy = "group" if isinstance(size, int) else size or "channel"
-    return {
-        "num_bits": scheme.width,
-        "type": "int",
-        "symmetric": scheme.symmetric,
-        "strategy": strategy,
-        "group_size": size if strategy == "group" else None,
+        codes, width = weight.codes(), scheme.width
+    (rows, columns), size = weight.shape, scheme.group_size
+    arguments: Arguments = {"num_bits": width, "type": "int", "symmetric": scheme.symmetric}
+    parts = {"scale": scale.half()} | ({} if zero is None else {"zero_point": zero})
+    if size == "tensor":
+        arguments["strategy"] = "tensor"
+        parts = {key: part.flatten() for key, part in parts.items()}
+    elif transposed_rows:
+        # Our groups run down its columns, which the format calls blocks.
+        height = size or transposed_rows
+        arguments |= {"strategy": "block", "block_structure": [height, 1]}
+        parts = {key: part.expand(rows, columns // height).T for key, part in parts.items()}
+    else:
+        arguments |= {"strategy": "group" if size else "channel", "group_size": size}
+        if zero is not None:
+            parts["zero_point"] = pack_to_int32(zero, width, packed_dim=0)
+    codes = codes.T if transposed_rows else codes
+    return arguments, parts | {
+        "packed": pack_to_int32(codes, width),
+        "shape": torch.tensor(codes.shape),
     }
 
 
-def _input_arguments(bits: int, activations: Activations) -> dict[str, Any]:
+def _input_arguments(bits: int, activations: Activations) -> Arguments:
     dynamic = activations.range == "dynamic"
     return {
         "num_bits": bits,
@@ -108,38 +120,37 @@ def _input_arguments(bits: int, activations: Activations) -> dict[str, Any]:
     }
 
 
-def _config(model: Model, groups: dict[Group, list[str]], activations: Activations | None) -> Any:
+def _config(model: Model, weights: dict[str, Arguments], activations: Activations | None) -> Any:
     from compressed_tensors.quantization import QuantizationConfig
 
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    covered = {name for names in groups.values() for name in names}
-    # Servers that merge layers, as vLLM does, understand a class better than a list of names.
-    uniform = len(groups) == 1 and covered <= set(linear)
-    schemes = [
-        {
-            "targets": ["Linear"] if uniform else names,
-            "weights": _weight_arguments(scheme) if scheme else None,
-            "input_activations": _input_arguments(bits, activations)
-            if bits and activations
-            else None,
-            "format": PACKED if scheme else "dense",
+    inputs, cache = {}, None
+    if activations:
+        inputs = {n: _input_arguments(bits, activations) for n, bits in activations.inputs.items()}
+        cache = activations.kv_bits and _input_arguments(activations.kv_bits, activations)
+    groups: dict[str, Arguments] = {}
+    for name in (covered := weights | inputs):
+        scheme = {
+            "weights": weights.get(name),
+            "input_activations": inputs.get(name),
+            "format": PACKED if name in weights else "dense",
         }
-        for (scheme, bits), names in groups.items()
-    ]
-    cache = None
-    if activations and activations.kv_bits:
-        cache = _input_arguments(activations.kv_bits, activations)
-        if activations.query_bits:  # Its arguments then serve keys and values too.
-            schemes.append({"targets": activations.attention, "input_activations": cache})
+        groups.setdefault(repr(scheme), scheme | {"targets": []})["targets"].append(name)
+    schemes = list(groups.values())
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    if len(schemes) == 1 and covered.keys() <= set(linear):
+        # Servers that merge layers understand a class better than a list of names.
+        schemes[0]["targets"] = ["Linear"]
+    if activations and activations.query_bits:  # These arguments then serve keys and values too.
+        schemes.append({"targets": activations.attention, "input_activations": cache})
     if not schemes and not cache:
         return None
     config = QuantizationConfig.model_validate(
         {
             "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
-            "format": PACKED if any(scheme for scheme, _ in groups) else "dense",
+            "format": PACKED if weights else "dense",
             "quantization_status": "compressed",
             "kv_cache_scheme": cache,
             "ignore": [name for name in linear if name not in covered],
         }
-    )
-    return config.model_dump(mode="json")
+    ).model_dump(mode="json")
+    return config | {"dequantize": True} if _unpacks_on_load(model) else config

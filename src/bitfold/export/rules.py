@@ -54,9 +54,11 @@ def _peft(params: Params) -> str | None:
 
 
 def _compressed_tensors(layout: Layout, activations: Activations | None) -> str | None:
+    instead = "export.formats: [bitfold] holds any setting."
+    if experts := [name for name in layout.uncovered if ".experts." in name]:
+        return f"transformers would expect {some(experts, 1)} to be packed too. {instead}"
     if not activations:
         return None
-    instead = "export.formats: [bitfold] holds any setting."
     if any(matrix.transposed for matrix in layout.layers.values()) or layout.seq2seq:
         return f"its reader does not quantize the activations of {layout.model_type}. {instead}"
     if activations.query_bits not in (None, activations.kv_bits):

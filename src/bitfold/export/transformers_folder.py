@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bitfold.errors import BitfoldError, first_line
 from bitfold.export.checking import Widening, weight_error
 from bitfold.files import read_json, write_json
 from bitfold.models.loading import load_folder
@@ -38,8 +39,14 @@ def verify_folder(finished: Finished, folder: Path) -> float:
     """Load it as a user would, with no arguments that only we would know to give."""
     # compressed-tensors draws progress bars that cannot be turned off.
     with contextlib.redirect_stderr(io.StringIO()):
-        loaded = load_folder(folder, finished.ref.trust_remote_code, dtype="auto")
-        logits = sample_logits(loaded)  # The first forward pass unpacks the weights.
+        try:
+            loaded = load_folder(folder, finished.ref.trust_remote_code, dtype="auto")
+            logits = sample_logits(loaded)  # The first forward pass unpacks the weights.
+        except (AttributeError, KeyError, RuntimeError, ValueError) as error:
+            raise BitfoldError(
+                f"stock transformers cannot load the export ({first_line(error)}). The trained "
+                "model is safe: choose another of export.formats, and only export runs again."
+            ) from error
     expected = {k: t for k, t in finished.model.state_dict().items() if "_quantizer." not in k}
     error = weight_error(loaded.state_dict(), expected)
     # On one device even rounded activations must agree.

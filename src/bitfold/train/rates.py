@@ -6,9 +6,10 @@ import torch
 from torch import nn
 from transformers import get_scheduler
 
-from bitfold.config.methods import PARTS_LR, SCALE_LR, TRAITS, trained_parts
+from bitfold.config.methods import LINEAR_SCALE_LR, LOG_SCALE_LR, PARTS_LR, TRAITS, trained_parts
 from bitfold.config.params import TrainParams
 from bitfold.layers.latent import LatentWeight
+from bitfold.layers.rounded import RoundedWeight
 from bitfold.methods.table import Prepared
 from bitfold.models.structure import part_parameters
 
@@ -17,26 +18,35 @@ SCALE_NAMES = ("scales.learned", "_quantizer.log_gain")
 
 def parameter_groups(prepared: Prepared) -> list[dict[str, Any]]:
     """AdamW groups. Decay spares vectors, which are biases and norms."""
-    train = prepared.setup.train
+    train, model = prepared.setup.train, prepared.model
     traits = TRAITS[train.method]
-    parts = {p for part in trained_parts(train) for p in part_parameters(prepared.model, part)}
+    parts = {p for part in trained_parts(train) for p in part_parameters(model, part)}
     named = prepared.parameters()
     scales = {p for name, p in named.items() if name.endswith(SCALE_NAMES)}
-
-    own_lr = train.lr or traits.lr * _unit(prepared.model)
+    # The default rates are for 16 levels. A coarser grid has more error to undo.
+    coarseness = {
+        parameter: 16 / module.scheme.levels
+        for module in model.modules()
+        if isinstance(module, RoundedWeight)
+        for parameter in module.parameters()
+    }
     only_scales = all(p in scales or p in parts for p in named.values())
-    scale_lr = train.scale_lr or SCALE_LR[train.scales]
-    if only_scales and not train.scale_lr and (train.lr or train.scales == "log"):
-        scale_lr = own_lr
+    scale_lr = train.scale_lr or (train.lr if only_scales else None)
     parts_lr = train.also_lr or (train.lr if traits.lr_fits_floats else None) or PARTS_LR
+    own_default = traits.lr * _unit(model)
 
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for parameter in named.values():
+    for name, parameter in named.items():
+        factor = coarseness.get(parameter, 1.0)
+        decay = train.weight_decay if parameter.ndim > 1 else 0.0
         if parameter in scales:
-            key = scale_lr, train.scale_decay
+            linear = train.scales == "linear" and name.endswith(SCALE_NAMES[0])
+            default = LINEAR_SCALE_LR if linear else LOG_SCALE_LR * factor
+            key = scale_lr or default, train.scale_decay
+        elif parameter in parts:
+            key = parts_lr, decay
         else:
-            decay = train.weight_decay if parameter.ndim > 1 else 0.0
-            key = parts_lr if parameter in parts else own_lr, decay
+            key = train.lr or own_default * max(factor, 1.0), decay
         groups.setdefault(key, []).append(parameter)
     return [{"params": ps, "lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()]
 

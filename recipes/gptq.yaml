@@ -1,0 +1,3 @@
+# No training: signed search and GPTQ.
+train: {method: none}
+ptq: {method: gptq}

@@ -1,0 +1,6 @@
+# QLoRA on a generated reasoning task, then GPTQ, sized for two cores.
+data: {train: "builtin:last-letters", test: "builtin:last-letters"}
+train: {method: qlora, steps: 48, batch_size: 8}
+lm_eval: {tasks: []}
+answers: {limit: 64, max_new_tokens: 40}
+export: {formats: [compressed-tensors, peft]}

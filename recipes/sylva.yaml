@@ -1,0 +1,6 @@
+# Sylva's sparse adapters on a generated reasoning task, then GPTQ, sized for two cores.
+data: {train: "builtin:last-letters", test: "builtin:last-letters"}
+calibrate: {sparsity: 0.95, block_size: 64}
+train: {method: sparse, steps: 48, batch_size: 8}
+lm_eval: {tasks: []}
+answers: {limit: 64, max_new_tokens: 40}

@@ -1,0 +1,73 @@
+import os
+
+# Before the libraries read them. No test needs a network.
+os.environ |= {"HF_HUB_OFFLINE": "1", "DVC_NO_ANALYTICS": "1", "OMP_NUM_THREADS": "1"}
+os.environ.pop("DVC_ROOT", None)
+
+import itertools
+import json
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from benchmarks.project import Project
+from bitfold.pipeline import prepare_process
+from bitfold.resolve import probing
+from tests.tiny import corpus, save_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+prepare_process()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_probes():
+    """Answer probes in this process, which has torch already. The DVC tests use the real child."""
+    with pytest.MonkeyPatch.context() as patch:
+        stock = cache(probing._call)
+        patch.setattr(
+            probing,
+            "in_child_process",
+            lambda name, args: (stock if args == (None,) else probing._call)(name, args),
+        )
+        yield
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return cache(lambda family: save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory, model_folder):
+    """Settings under which a tiny model goes through the pipeline in about a second."""
+    text = tmp_path_factory.mktemp("data") / "text.jsonl"
+    text.write_text("".join(json.dumps({"text": row}) + "\n" for row in corpus()))
+    return lambda family="llama": {
+        "model.name": str(model_folder(family)),
+        "data": {"train": str(text), "test": str(text), "seq_len": 32},
+        "quant.group_size": 32,
+        "calibrate": {"samples": 8, "block_size": 16, "sparsity": 0.75},
+        "train": {"steps": 4, "batch_size": 4, "validate_every": 4},
+        "perplexity": {"seq_len": 48, "max_windows": 3},
+        "lm_eval": {"tasks": [], "limit": 6},
+        "answers": {"limit": 6, "max_new_tokens": 4},
+    }
+
+
+@pytest.fixture
+def new_project(tmp_path, small):
+    return lambda family="llama", name="project": Project(tmp_path / name, small(family))
+
+
+@pytest.fixture
+def project(new_project):
+    return new_project()
+
+
+@pytest.fixture
+def keep_last_state(monkeypatch):
+    ticks = itertools.count()
+    # The loop asks for the new state's merit first.
+    monkeypatch.setattr("bitfold.train.loop.merit", lambda _: -next(ticks))

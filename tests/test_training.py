@@ -1,0 +1,269 @@
+"""The loop: what it keeps, what it survives, and that each of its parameters does something."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from bitfold.errors import BitfoldError
+from bitfold.files import hash_file
+from bitfold.train import loop, resume
+from bitfold.train.objective import Objective
+
+COIN = {"data": {"train": "builtin:coin-flip", "seq_len": 256, "rows": list(range(24))}}
+
+
+def trained(project, changes=None):
+    return load_file(project.run(changes, "train").artifact("train/tensors.safetensors"))
+
+
+def curve(project, name):
+    lines = (project.folder / f"metrics/{name}_loss.csv").read_text().split()[1:]
+    return {int(step): float(loss) for step, loss in (line.split(",") for line in lines)}
+
+
+@pytest.mark.parametrize(
+    "method", ["lr_qat", "qat", "scales", "sparse_qat", "full", "lora", "qlora", "sparse"]
+)
+def test_each_methods_default_rate_lowers_the_validation_loss(project, method):
+    project.run({"train": {"method": method, "steps": 24, "validate_every": 8}}, "train")
+    assert project.metrics("train")["loss"] < project.metrics("train")["initial_loss"]
+    assert list(curve(project, "validation")) == [0, 8, 16, 24]
+
+
+def test_training_that_only_harms_leaves_the_start(project):
+    start = trained(project, {"train.steps": 0})
+    torch.testing.assert_close(trained(project, {"train.lr": 5.0}), start, atol=0, rtol=0)
+    assert project.metrics("train")["best_step"] == 0
+    assert curve(project, "validation")[4] > project.metrics("train")["loss"]
+
+
+def test_accumulation_equals_the_same_batch_of_unequal_rows(project, keep_last_state):
+    # One step takes every row, so both runs see the same ones.
+    base = COIN | {
+        "data.validation": "builtin:coin-flip",
+        "train.method": "sparse",
+        "train.steps": 2,
+    }
+    whole = trained(project, base | {"train.batch_size": 24})
+    losses = curve(project, "train")
+    parts = trained(project, base | {"train.batch_size": 5, "train.grad_accum": 5})
+    assert curve(project, "train") == pytest.approx(losses, rel=1e-5)
+    torch.testing.assert_close(parts, whole, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"train.gradient_checkpointing": True},
+        {"train.teacher": "live"},
+        {"train.offload_optimizer": True},
+    ],
+    ids=str,
+)
+def test_memory_settings_leave_the_result_alone(project, keep_last_state, change):
+    expected = curve(project.run(until="train"), "train")
+    assert curve(project.run(change, "train"), "train") == pytest.approx(expected, rel=1e-4)
+
+
+def test_gradient_checkpointing_recomputes_the_blocks(project, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    calls, forward = [], LlamaMLP.forward
+    monkeypatch.setattr(
+        LlamaMLP, "forward", lambda *args: calls.append(torch.is_grad_enabled()) or forward(*args)
+    )
+    project.run({"train.gradient_checkpointing": True}, "train")
+    assert sum(calls) == 2 * 2 * 4  # twice a block a step
+
+
+EFFECTS = {
+    "lr_qat": [
+        {"seed": 1},
+        *({"data": {key: value}} for key, value in [("seq_len", 24), ("validation_fraction", 0.3), ("max_tokens", 640)]),
+        *({"quant": {key: value}} for key, value in [("range", "lp"), ("range", "minmax"), ("grid", "midrise"), ("kv_bits", 4)]),
+        {"quant": {"range": "lp", "range_p": 5}},
+        {"quant": {"range": "minmax", "percentile": 90}},
+        *({"calibrate": {key: value}} for key, value in [("samples", 4), ("init", "rtn"), ("damping", 0.5), ("storage", "integer")]),
+        *(
+            {"train": {key: value}}
+            for key, value in [
+                ("loss", "ce"), ("rule", "sam"), ("rule", "nso"), ("lr", 0.02), ("grad_accum", 2),
+                ("rank", 4), ("alpha", 8), ("adapter_init", "kaiming"), ("scales", "linear"),
+                ("scale_lr", 0.02), ("scale_decay", 0.5), ("schedule", "cosine"), ("warmup", 0.5),
+                ("final_lr_fraction", 0.5), ("betas", [0.5, 0.5]), ("weight_decay", 0.5),
+                ("clip", 1e-6), ("precision", "bfloat16"), ("also", ["norms"]),
+            ]
+        ),
+        {"train": {"also": ["norms"], "also_lr": 0.01}},
+    ],
+    "lora": [{"train": {key: value}} for key, value in [("dropout", 0.5), ("targets", ["q_proj"]), ("rule", "sam"), ("rule", "nso")]],
+    "sparse": [
+        {"calibrate": {key: value}}
+        for key, value in [("sparsity", 0.5), ("block_size", 8), ("partitions", 0), ("importance", "random"), ("importance", "magnitude")]
+    ],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("method", EFFECTS)
+def test_each_parameter_changes_what_is_trained(project, keep_last_state, method):
+    project.settings["train"] |= {"method": method, "lr": 0.03}
+    results = {}
+    for change in [{}, *EFFECTS[method]]:
+        digest = hash_file(project.run(change, "train").artifact("train/tensors.safetensors"))
+        assert digest not in results, f"{change} trains the same as {results.get(digest)}"
+        results[digest] = change
+
+
+def test_decay_spares_biases_and_norms(new_project, keep_last_state):
+    project, one_step = new_project("gpt2"), {"train": {"method": "full", "steps": 1}}
+    plain, decayed = (
+        trained(project, one_step),
+        trained(project, one_step | {"train.weight_decay": 0.9}),
+    )
+    for key, tensor in plain.items():
+        assert tensor.equal(decayed[key]) == (tensor.ndim == 1), key
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(monkeypatch, step):
+    original = loop.Loop._step
+
+    def dying(self, history, *args):
+        if history.step + 1 == step:
+            raise Killed
+        original(self, history, *args)
+
+    monkeypatch.setattr(loop.Loop, "_step", dying)
+
+
+TWO_EPOCHS = COIN | {
+    "train": {"epochs": 2, "checkpoint_every": 2, "validate_every": 3, "keep_epochs": True}
+}
+
+
+@pytest.mark.parametrize(
+    "train",
+    [{"method": "lora", "dropout": 0.3, "rule": "nso"}, {"method": "qat", "rule": "sam"}],
+    ids=str,
+)
+def test_a_run_killed_in_its_second_epoch_ends_with_the_same_bytes(new_project, train, capsys):
+    changes = TWO_EPOCHS | {f"train.{key}": value for key, value in train.items()}
+    undisturbed, killed = new_project(name="a").run(changes, "train"), new_project(name="b")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_at(patch, 10)
+        killed.run(changes, "train")
+    assert not killed.artifact("train").exists()
+    killed.run(changes, "train")
+    assert "resuming after step 8" in capsys.readouterr().err
+    for file in (
+        "train/tensors.safetensors",
+        "train/epoch-1/tensors.safetensors",
+        "../metrics/train_loss.csv",
+    ):
+        assert hash_file(killed.artifact(file)) == hash_file(undisturbed.artifact(file))
+    assert killed.metrics("train")["best_step"] > 8
+    assert not list(killed.folder.glob(".bitfold/resume/*/*"))
+
+
+def test_other_parameters_never_resume_and_a_cut_checkpoint_is_named(project, capsys):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_at(patch, 3)
+        project.run({"train.checkpoint_every": 2}, "train")
+    project.run({"train.checkpoint_every": 2, "train.lr": 1e-3}, "train")
+    assert "resuming" not in capsys.readouterr().err
+    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
+    state.write_bytes(state.read_bytes()[:1000])
+    with pytest.raises(BitfoldError, match=r"state\.pt is damaged"):
+        project.run({"train.checkpoint_every": 2}, "train")
+
+
+def test_a_nan_loss_names_the_step_publishes_nothing_and_keeps_the_checkpoint(project, monkeypatch):
+    summed, steps = Objective.summed, []
+
+    def poisoned(self, selection):
+        steps.append(torch.is_grad_enabled())
+        return summed(self, selection) * (float("nan") if sum(steps) == 3 else 1)
+
+    monkeypatch.setattr(Objective, "summed", poisoned)
+    with pytest.raises(BitfoldError, match="the loss is nan at step 3"):
+        project.run({"train.checkpoint_every": 1}, "train")
+    assert not project.artifact("train").exists()
+    assert not (project.folder / "metrics/train.json").exists()
+    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
+    assert resume.load_state(state.parent)["history"]["step"] == 2
+
+
+@pytest.mark.parametrize("method", ["qat", "lora"])
+def test_a_run_goes_on_from_an_earlier_result(project, tmp_path, method):
+    first = {"train": {"method": method, "steps": 12}}
+    state, before = trained(project, first), project.metrics("train")
+    assert before["best_step"] > 0
+    earlier = shutil.copytree(project.artifact(""), tmp_path / "earlier")
+    again = trained(
+        project,
+        first | {"train.start_from": str(earlier), "train.steps": 0, "calibrate.samples": 2},
+    )
+    torch.testing.assert_close(again, state, atol=0, rtol=0)
+    assert project.metrics("train")["initial_loss"] == before["loss"]
+    with pytest.raises(BitfoldError, match=r"had another .*train\.method"):
+        project.run({"train.start_from": str(earlier)}, "resolve")
+
+
+def test_training_stops_at_its_target(project):
+    changes = {"train": {"method": "lora", "steps": 12, "validate_every": 2}}
+    target = curve(project.run(changes, "train"), "validation")[4] + 1e-4
+    assert project.run(changes | {"train.stop_at": target}, "train").metrics("train")["steps"] == 4
+
+
+def test_the_best_state_can_be_chosen_by_answers(project, monkeypatch):
+    scores = iter([0.1, 0.7, 0.3])
+    monkeypatch.setattr(
+        "bitfold.train.selection.summarize", lambda graded: {"accuracy": next(scores)}
+    )
+    changes = {
+        "train": {
+            "method": "lora",
+            "select_by": "accuracy",
+            "validate_every": 2,
+            "hessian_draws": 1,
+        }
+    }
+    metrics = project.run(COIN | changes, "train").metrics("train")
+    assert (metrics["best_step"], metrics["score"], metrics["initial_score"]) == (2, 0.7, 0.1)
+    assert curve(project, "validation")[4] < metrics["loss"]
+    assert metrics["hessian_trace"] != 0
+
+
+def test_a_bit_sweep_after_lora_trains_once_and_masks_outlive_rates(project):
+    project.run({"train.method": "lora"}, "ptq").run(
+        {"train.method": "lora", "quant.bits": 3}, "ptq"
+    )
+    assert project.ran == ["resolve", "ptq"]
+    project.run({"train.method": "sparse"}, "train").run(
+        {"train.method": "sparse", "train.lr": 0.1}, "train"
+    )
+    assert project.ran == ["resolve", "train"]
+
+
+def test_tensorboard_gets_curves_and_histograms_and_metrics_get_no_timings(project):
+    project.run(
+        {"train": {"tensorboard": True, "histograms": ["weights", "scales", "activations"]}},
+        "train",
+    )
+    (run,) = project.artifact("tensorboard").iterdir()
+    events = EventAccumulator(str(run)).Reload()
+    logged = [event.value for event in events.Scalars("train/loss")]
+    assert logged == pytest.approx(list(curve(project, "train").values()), rel=1e-4)
+    assert {tag.split("/")[0] for tag in events.Tags()["histograms"]} == {
+        "weights",
+        "scales",
+        "activations",
+    }
+    assert {"seconds", "tokens_per_second", "peak_memory_bytes"} <= project.timing("train").keys()
+    assert not [key for key in project.metrics("train") if "second" in key or "timing" in key]

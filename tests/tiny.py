@@ -1,0 +1,104 @@
+"""Tiny random models of each family, with a tokenizer trained on the spot."""
+
+from functools import cache
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from bitfold.data.builtin import builtin_rows
+
+VOCABULARY = 384
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+_TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    **_TOKENS,
+}
+FAMILIES = {
+    "llama": (tf.LlamaConfig, _LLAMA | {"tie_word_embeddings": True}),
+    "mistral": (tf.MistralConfig, _LLAMA | {"sliding_window": 8}),
+    "qwen2": (tf.Qwen2Config, _LLAMA),
+    "gemma": (tf.GemmaConfig, _LLAMA | {"head_dim": 16}),
+    "gemma2": (
+        tf.Gemma2Config,
+        _LLAMA | {"head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 2.0},
+    ),
+    "mixtral": (tf.MixtralConfig, _LLAMA | {"num_local_experts": 2}),
+    "gpt_neox": (tf.GPTNeoXConfig, {k: v for k, v in _LLAMA.items() if "key_value" not in k}),
+    "gpt2": (
+        tf.GPT2Config,
+        {"n_embd": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1, **_TOKENS},
+    ),
+    "bloom": (
+        tf.BloomConfig,
+        {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1, **_TOKENS},
+    ),
+    "t5": (
+        tf.T5Config,
+        {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4}
+        | _TOKENS
+        | {"decoder_start_token_id": 1, "pad_token_id": 1},
+    ),
+}
+
+
+@cache
+def corpus():
+    rows = builtin_rows("builtin:python-docs", "train")
+    return [row["text"][:1500] for row in rows[:24]]
+
+
+@cache
+def _trained_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|endoftext|>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(corpus(), trainer)
+    return tokenizer.to_str()
+
+
+def make_tokenizer(chat_template=CHAT_TEMPLATE):
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained_tokenizer()),
+        bos_token="<|start|>",
+        eos_token="<|endoftext|>",
+        pad_token="<|endoftext|>",
+        chat_template=chat_template,
+    )
+
+
+def make_model(family="llama", **overrides):
+    kind, settings = FAMILIES[family]
+    config = kind(**settings | overrides)
+    torch.manual_seed(0)
+    auto = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
+    model = auto.from_config(config).eval()
+    with torch.no_grad():
+        # Zero biases and unit norms would hide a mix-up.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def save_model(folder, family="llama", tokenizer=None, **overrides):
+    dtype = torch.float32 if family == "gpt2" else torch.bfloat16
+    make_model(family, **overrides).to(dtype).save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return folder
