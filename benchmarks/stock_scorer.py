@@ -1,4 +1,4 @@
-"""Perplexity and KL of an exported folder, with stock transformers and none of bitfold's scoring."""
+"""Perplexity and KL of an exported folder, by stock transformers and none of our scoring."""
 
 from pathlib import Path
 

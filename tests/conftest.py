@@ -2,6 +2,9 @@ import os
 
 # Before the libraries read them. No test needs a network.
 os.environ |= {"HF_HUB_OFFLINE": "1", "DVC_NO_ANALYTICS": "1", "OMP_NUM_THREADS": "1"}
+os.environ |= {
+    f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")
+}
 os.environ.pop("DVC_ROOT", None)
 
 import itertools
@@ -49,7 +52,7 @@ def small(tmp_path_factory, model_folder):
         "data": {"train": str(text), "test": str(text), "seq_len": 32},
         "quant.group_size": 32,
         "calibrate": {"samples": 8, "block_size": 16, "sparsity": 0.75},
-        "train": {"steps": 4, "batch_size": 4, "validate_every": 4},
+        "train": {"steps": 4, "batch_size": 4, "validate_every": 4, "precision": "float32"},
         "perplexity": {"seq_len": 48, "max_windows": 3},
         "lm_eval": {"tasks": [], "limit": 6},
         "answers": {"limit": 6, "max_new_tokens": 4},

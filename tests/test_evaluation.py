@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from bitfold.config.params import LmEvalParams, QuantParams
+from bitfold.data.store import Rows
 from bitfold.errors import BitfoldError
 from bitfold.evaluate.answers import generate
 from bitfold.evaluate.harness import load_tasks, metric_key
@@ -93,7 +94,6 @@ def test_an_encoder_decoders_perplexity_is_that_of_the_target(new_project):
     project = new_project("t5").run(
         DENSE | {"data": data, "lm_eval.tasks": ["last_word"]}, "report"
     )
-    from bitfold.data.store import Rows
 
     final, total, count = models(project, AutoModelForSeq2SeqLM)[1], 0, 0
     for source, target in Rows(project.artifact("tokenize/test/test.arrow")).first(3):

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+import bitfold
 from bitfold.errors import BitfoldError
 from bitfold.models.calibration import Calibration
 from bitfold.models.checkpoint import Changes
@@ -226,8 +227,6 @@ def test_qlora_fuses_into_the_base_that_training_saw(project, model_folder):
 def test_the_export_computes_with_the_activations_that_were_measured(
     project, method, changes, exported
 ):
-    import bitfold
-
     project.run({"train.method": method, "quant": changes, "export.formats": [exported]}, "export")
     folder = project.artifact(f"export/{exported}")
     loaded = bitfold.load(folder).model if exported == "bitfold" else stock(project)

@@ -184,7 +184,8 @@ def test_the_stage_table_matches_dvc_yaml():
 def test_resolve_and_stages_with_nothing_to_do_import_no_torch(project):
     project.run({"train.method": "none", "quant.bits": 16, "export.formats": []}, "export")
     idle = ["resolve", "calibrate", "train", "fuse", "ptq", "lm_eval", "answers", "export"]
-    program = f"import sys, bitfold.pipeline as p; [p.main(n) for n in {idle}]; assert 'torch' not in sys.modules"
+    program = f"import sys, bitfold.pipeline as p; [p.main(n) for n in {idle}]"
+    program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], cwd=project.folder, check=True)
     assert not list(project.artifact("").rglob("*.safetensors"))
     assert project.metrics("perplexity")["kl"] == 0

@@ -79,32 +79,33 @@ def test_gradient_checkpointing_recomputes_the_blocks(project, monkeypatch):
     assert sum(calls) == 2 * 2 * 4  # twice a block a step
 
 
+def each(section, *settings):
+    return [{section: setting} for setting in settings]
+
+
 EFFECTS = {
     "lr_qat": [
         {"seed": 1},
-        *({"data": {key: value}} for key, value in [("seq_len", 24), ("validation_fraction", 0.3), ("max_tokens", 640)]),
-        *({"quant": {key: value}} for key, value in [("range", "lp"), ("range", "minmax"), ("grid", "midrise"), ("kv_bits", 4)]),
-        {"quant": {"range": "lp", "range_p": 5}},
-        {"quant": {"range": "minmax", "percentile": 90}},
-        *({"calibrate": {key: value}} for key, value in [("samples", 4), ("init", "rtn"), ("damping", 0.5), ("storage", "integer")]),
-        *(
-            {"train": {key: value}}
-            for key, value in [
-                ("loss", "ce"), ("rule", "sam"), ("rule", "nso"), ("lr", 0.02), ("grad_accum", 2),
-                ("rank", 4), ("alpha", 8), ("adapter_init", "kaiming"), ("scales", "linear"),
-                ("scale_lr", 0.02), ("scale_decay", 0.5), ("schedule", "cosine"), ("warmup", 0.5),
-                ("final_lr_fraction", 0.5), ("betas", [0.5, 0.5]), ("weight_decay", 0.5),
-                ("clip", 1e-6), ("precision", "bfloat16"), ("also", ["norms"]),
-            ]
-        ),
-        {"train": {"also": ["norms"], "also_lr": 0.01}},
+        *each("data", {"seq_len": 24}, {"validation_fraction": 0.3}, {"max_tokens": 640}),
+        *each("quant", {"range": "lp"}, {"range": "lp", "range_p": 5}, {"grid": "midrise"}),
+        *each("quant", {"range": "minmax"}, {"range": "minmax", "percentile": 90}, {"kv_bits": 4}),
+        *each("calibrate", {"samples": 4}, {"init": "rtn"}, {"damping": 0.5}),
+        *each("calibrate", {"storage": "integer"}, {"storage": "float32"}),
+        *each("train", {"loss": "ce"}, {"rule": "sam"}, {"rule": "nso"}, {"grad_accum": 2}),
+        *each("train", {"lr": 0.02}, {"rank": 4}, {"alpha": 8}, {"adapter_init": "kaiming"}),
+        *each("train", {"scales": "linear"}, {"scale_lr": 0.02}, {"scale_decay": 0.5}),
+        *each("train", {"schedule": "cosine"}, {"warmup": 0.5}, {"final_lr_fraction": 0.5}),
+        *each("train", {"betas": [0.5, 0.5]}, {"weight_decay": 0.5}, {"clip": 1e-6}),
+        *each("train", {"also": ["norms"]}, {"also": ["norms"], "also_lr": 0.01}),
+        *each("train", {"precision": "bfloat16"}),
     ],
-    "lora": [{"train": {key: value}} for key, value in [("dropout", 0.5), ("targets", ["q_proj"]), ("rule", "sam"), ("rule", "nso")]],
+    "lora": each("train", {"dropout": 0.5}, {"targets": ["mlp"]}, {"rule": "sam"}, {"rule": "nso"}),
     "sparse": [
-        {"calibrate": {key: value}}
-        for key, value in [("sparsity", 0.5), ("block_size", 8), ("partitions", 0), ("importance", "random"), ("importance", "magnitude")]
+        *each("calibrate", {"sparsity": 0.5}, {"block_size": 8}, {"partitions": 0}),
+        *each("calibrate", {"importance": "random"}, {"importance": "magnitude"}),
+        *each("train", {"rule": "sam"}, {"rule": "nso"}),
     ],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("method", EFFECTS)

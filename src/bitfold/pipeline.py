@@ -5,10 +5,12 @@ import errno
 import math
 import os
 import platform
+import re
 import sys
 import time
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -108,9 +110,7 @@ def prepare_process() -> None:
 
 
 def peak_memory() -> int | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    """From /proc where there is one: getrusage would include the peak of the parent process."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None

@@ -34,9 +34,9 @@ def run(recipe: str | None, seeds: list[int], csv: Path) -> None:
     results = {found.name: found.metrics for found in experiments()}
     if absent := [name for name in names if name not in results]:
         raise BitfoldError(f"DVC lists no result for {', '.join(absent)}; see its output above")
-    rows = []
+    rows: list[list[Any]] = []
     for key in results[names[0]]:
-        values = [results[name].get(key) for name in names]
+        values: list[Any] = [results[name].get(key) for name in names]
         if direction(key) and not key.startswith("fuse.") and all(map(is_number, values)):
             rows.append([key, statistics.mean(values), statistics.stdev(values), *values])
     write_text(csv, csv_table(["metric", "mean", "deviation", *(f"seed_{s}" for s in seeds)], rows))

@@ -62,7 +62,8 @@ def load_tasks(harness: Harness) -> Tasks:
     manager = TaskManager(
         include_path=settings.include_path, include_defaults=harness.needs_stock_tasks
     )
-    named, leaves = [], {}
+    named: list[Any] = []
+    leaves: dict[str, Any] = {}
     for name in settings.tasks:
         with tempfile.TemporaryDirectory() as scratch:
             spec: Any = name
@@ -122,7 +123,7 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
         if name in tasks.leaves:
             documents = tasks.leaves[name].eval_docs
             count = min(settings.limit or len(documents), len(documents))
-            own["protocol"] = {  # type: ignore[assignment]
+            own["protocol"] = {
                 "harness": version("lm_eval"),
                 "samples": count,
                 "samples_sha256": hash_values([str(documents[i]) for i in range(count)])[:16],

@@ -48,7 +48,7 @@ def verify_folder(finished: Finished, folder: Path) -> float:
                 "model is safe: choose another of export.formats, and only export runs again."
             ) from error
     expected = {k: t for k, t in finished.model.state_dict().items() if "_quantizer." not in k}
-    error = weight_error(loaded.state_dict(), expected)
+    difference = weight_error(loaded.state_dict(), expected)
     # On one device even rounded activations must agree.
     logit_error(logits, sample_logits(finished.model), "the export", rounds_activations=False)
-    return error
+    return difference

@@ -20,7 +20,7 @@ def lora_config(train: TrainParams, targets: list[str]) -> Any:
 
     return LoraConfig(
         r=adapter_rank(train),
-        lora_alpha=adapter_alpha(train),  # type: ignore[arg-type]
+        lora_alpha=adapter_alpha(train),
         lora_dropout=train.dropout,
         bias=train.bias,
         target_modules=list(targets),
@@ -56,7 +56,7 @@ def _nf4_layer(layer: Any) -> nn.Module:
     packed.weight, packed.bias = weight.to("cpu"), layer.bias
     # Its fast path for some CPUs repacks the weight, after which it cannot train.
     packed.support_avx512bf16_for_cpu = False
-    return packed  # type: ignore[no-any-return]
+    return packed
 
 
 def base_matrix(layer: Any) -> Tensor:

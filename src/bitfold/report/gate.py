@@ -44,10 +44,7 @@ def judge(
     """Both sides are flat, by keys such as perplexity.kl."""
     keys = list(dict.fromkeys([*before, *after]))
     # A task that only one side has is a new or a missing figure, not a changed protocol.
-    measured = [
-        {k.partition(".protocol.")[0] for k in side if ".protocol." in k}
-        for side in (before, after)
-    ]
+    measured = [{key.rpartition(".")[0] for key in side} for side in (before, after)]
     findings = []
     for key in keys:
         old, new = before.get(key), after.get(key)

@@ -61,7 +61,7 @@ def sam(replay: Replay, parameters: list[Tensor], train: TrainParams, _: torch.G
 def nso(
     replay: Replay, parameters: list[Tensor], train: TrainParams, generator: torch.Generator
 ) -> float:
-    """Noise stability (Zhang, Li and Ju 2024): λ∇L(w) + (1 - λ)·mean ∇L(w + ε)."""
+    """Noise stability optimization: λ∇L(w) + (1 - λ)·mean ∇L(w + ε)."""
     clean, signs = train.nso.clean_weight, (1, -1) if train.nso.two_point else (1,)
     loss = clean * replay(clean) if clean else 0.0
     share = (1 - clean) / (train.nso.draws * len(signs))

@@ -1,0 +1,30 @@
+name: pipeline
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+jobs:
+  reproduce:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          # The built-in test text comes with Python, so another version is another protocol.
+          python-version: "3.11.7"
+          cache: pip
+          cache-dependency-path: requirements.lock
+      - run: make repro
+      - name: Compare the metrics
+        env:
+          BASE: ${{ github.event.pull_request.base.sha || github.sha }}
+        shell: bash
+        run: .venv/bin/bitfold gate "$BASE" | tee -a "$GITHUB_STEP_SUMMARY"

@@ -1,0 +1,3 @@
+from bitfold.commands.main import main
+
+main()

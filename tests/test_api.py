@@ -1,0 +1,109 @@
+"""The public Python API, and the examples in its documentation."""
+
+import re
+import subprocess
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from transformers import AutoModelForCausalLM
+
+import bitfold
+from bitfold.models.structure import sample_logits
+from tests.tiny import corpus, make_model, make_tokenizer
+
+SMALL = {"data": {"seq_len": 32}, "calibrate": {"samples": 4, "block_size": 16}}
+EXAMPLES = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/python.md").read_text(), re.DOTALL
+)
+
+
+@pytest.mark.parametrize("example", [1, 2], ids=["own loop", "Trainer"])
+def test_the_documented_examples_run(example, tmp_path, model_folder):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    program = (EXAMPLES[0] + EXAMPLES[example]).replace(
+        "HuggingFaceTB/SmolLM2-135M", str(model_folder("llama"))
+    )
+    names = {}
+    with chdir(tmp_path):
+        exec(program, names)
+    shipped = AutoModelForCausalLM.from_pretrained(tmp_path / "shipped")
+    trained = names["run"].model.eval()
+    torch.testing.assert_close(
+        sample_logits(shipped), sample_logits(trained.cpu()), atol=1e-4, rtol=0
+    )
+    assert trained.model.layers[0].mlp.up_proj.matrix.a.any()
+
+
+@pytest.mark.parametrize(
+    ("family", "params"),
+    [
+        ("gpt2", {"train": {"method": "qat"}, "quant": {"bits": 1.58}}),
+        (
+            "llama",
+            {
+                "train": {"method": "lr_qat", "also": ["head"]},
+                "quant": {"act_bits": 8, "kv_bits": 4, "act_range": "learned"},
+            },
+        ),
+        ("qwen2", {"train": {"method": "qlora", "bias": "all"}, "quant": {"bits": 16}}),
+        ("t5", {"train": {"method": "sparse"}, "quant": {"bits": 16}}),
+    ],
+    ids=["gpt2", "llama", "qwen2", "t5"],
+)
+def test_what_was_trained_is_fused_saved_and_loaded(family, params, tmp_path):
+    run = bitfold.prepare(make_model(family), make_tokenizer(), corpus(), SMALL | params)
+    optimizer, tokens = torch.optim.AdamW(run.parameter_groups()), torch.randint(300, (2, 16))
+    before = sample_logits(run.model)
+    run.model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    run.fuse().save(tmp_path / "saved")
+    loaded = bitfold.load(tmp_path / "saved")
+    assert not sample_logits(run.model).equal(before)
+    torch.testing.assert_close(
+        sample_logits(loaded.model), sample_logits(run.model), atol=1e-4, rtol=0
+    )
+    loaded.save(tmp_path / "again")
+    assert (tmp_path / "again/tensors.safetensors").read_bytes() == (
+        tmp_path / "saved/tensors.safetensors"
+    ).read_bytes()
+
+
+def test_float_training_is_quantized_by_fuse_and_exports_to_gguf(tmp_path):
+    final = bitfold.prepare(
+        make_model(), make_tokenizer(), corpus(), SMALL | {"train": {"method": "lora"}}
+    ).fuse()
+    assert len(final.model.model.layers[0].mlp.up_proj.weight[0].unique()) <= 16
+    final.export(tmp_path / "out", "gguf")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"model.gguf", "README.md"}
+    with pytest.raises(bitfold.BitfoldError, match="is not empty"):
+        final.export(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("texts", "params", "message"),
+    [
+        (corpus(), {"train": {"steps": 3}}, r"train\.steps belong to the pipeline"),
+        (corpus(), {"quant": {"bit": 3}}, r"Did you mean quant\.bits"),
+        (["short"], {}, r"fewer than data\.seq_len"),
+        ("one string", {}, "list of strings"),
+    ],
+    ids=["unused", "unknown", "short", "string"],
+)
+def test_mistakes_are_named(texts, params, message):
+    with pytest.raises(bitfold.BitfoldError, match=message):
+        bitfold.prepare(make_model(), make_tokenizer(), texts, params)
+
+
+def test_the_api_needs_no_dvc_datasets_or_harness_and_help_needs_no_torch():
+    program = """if True:
+        import sys, bitfold.commands.main
+        bitfold.commands.main.make_parser().format_help()
+        assert not {"torch", "pydantic"} & set(sys.modules)
+        sys.modules.update(dict.fromkeys(["dvc", "datasets", "lm_eval"]))
+        bitfold.prepare
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,188 @@
+"""GGUF files, read by the gguf package and run by the real llama.cpp."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
+
+from bitfold.export.gguf_blocks import decode, encode_quantized
+from bitfold.quant.grid import Grid
+from bitfold.quant.scheme import Scheme
+from bitfold.quant.weight import QuantizedWeight
+from tests.tiny import CHAT_TEMPLATE, corpus, save_model
+
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH"
+)
+BOTH = {"export.formats": ["gguf", "dense"]}
+CONTEXT = 64
+
+
+def llama(program, *arguments):
+    done = subprocess.run(
+        [program, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, timeout=120
+    )
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "scale", "kind"),
+    [
+        *(
+            (Scheme(bits, 32), -0.0123, kind)
+            for bits, kind in [(2, "Q4_0"), (4, "Q4_0"), (5, "Q5_0"), (6, "Q8_0"), (8, "Q8_0")]
+        ),
+        (Scheme(4, "tensor"), 0.0123, "Q4_0"),
+        (Scheme(1.58, None), 0.0123, "TQ1_0"),
+        (Scheme(1.58, 64), 0.0123, "Q4_0"),
+        (Scheme(1, 128, midrise=True), 0.0123, "Q1_0"),
+        (Scheme(1, 64, midrise=True), 0.0123, "Q4_0"),
+        (Scheme(4, 32, midrise=True), 0.0123, "Q5_0"),
+        (Scheme(4, 32, symmetric=False), 0.125, "Q4_1"),
+        (Scheme(5, 64, symmetric=False), 0.125, "Q5_1"),
+        (Scheme(4, 32, symmetric=False), 0.0123, "Q5_0"),
+        (Scheme(7, None, symmetric=False), 0.0123, "Q8_0"),
+    ],
+    ids=str,
+)
+def test_each_grid_gets_the_smallest_exact_type(scheme, scale, kind):
+    torch.manual_seed(0)
+    shape = scheme.scale_shape(6, 512)
+    zero = (
+        None if scheme.symmetric else torch.randint(scheme.lo, scheme.hi + 1, shape).to(torch.int8)
+    )
+    grid = Grid(scheme, (scale * 2.0 ** torch.randint(3, shape)).half().float(), zero)
+    weight = QuantizedWeight.from_positions(
+        torch.randint(scheme.lo, scheme.hi + 1, (6, 512)).float(), grid
+    )
+    data, found = encode_quantized(weight)
+    assert found.name == kind
+    assert torch.tensor(decode(data, found)).equal(weight.dequantize())
+
+
+def test_the_file_says_what_widening_cost_and_carries_the_chat_template(project, capsys):
+    project.run(BOTH | {"quant.bits": 3}, "export")
+    metrics = project.metrics("export")["gguf"]
+    weights = 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 128 * 64)
+    assert (metrics["widening_bytes"], metrics["max_weight_error"]) == (weights // 8, 0)
+    assert "3 bits as Q4_0" in capsys.readouterr().err
+    reader = gguf.GGUFReader(project.artifact("export/gguf/model.gguf"))
+    assert reader.fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE
+    assert "output.weight" not in [tensor.name for tensor in reader.tensors]
+
+
+def sentencepiece_tokenizer():
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(
+        [" ".join(text.split()) for text in corpus()],
+        trainers.BpeTrainer(vocab_size=250, show_progress=False),
+    )
+    learned = json.loads(learner.to_str())["model"]
+    tokens = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *learned["vocab"],
+    ]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    return LlamaTokenizer(
+        vocabulary, [tuple(pair) for pair in learned["merges"]], add_bos_token=True
+    )
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "config", "quant"),
+    [
+        (
+            "llama",
+            {"rope_parameters": LLAMA3_ROPE},
+            {"layers": [{"match": "embeddings", "bits": 8}]},
+        ),
+        (
+            "mistral",
+            {"sliding_window": 256, "vocab_size": 512, "eos_token_id": 2},
+            {"symmetric": False},
+        ),
+        ("qwen2", {}, {"bits": 8}),
+    ],
+    ids=["llama", "mistral", "qwen2"],
+)
+def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
+    project, tmp_path, family, config, quant
+):
+    own = sentencepiece_tokenizer() if family == "mistral" else None
+    folder = save_model(tmp_path / "model", family, own, initializer_range=0.2, **config)
+    project.run(BOTH | {"model.name": str(folder), "quant": quant}, "export")
+    file, dense = project.artifact("export/gguf/model.gguf"), project.artifact("export/dense")
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(dense),
+        AutoTokenizer.from_pretrained(dense),
+    )
+    text = "Größe 12345, it's  here\n\n" + "\n".join(corpus()[:3]).strip()
+    (tmp_path / "text").write_text(text)
+    common = ["-m", file, "--no-escape"]
+
+    ids = tokenizer(text)["input_ids"]
+    assert json.loads(llama("llama-tokenize", *common, "-f", tmp_path / "text", "--ids")[0]) == ids
+
+    # llama-perplexity scores the second half of each window, and starts each with any BOS.
+    windows = torch.tensor(ids[: len(ids) // CONTEXT * CONTEXT]).view(-1, CONTEXT)
+    if own:
+        windows[:, 0] = tokenizer.bos_token_id
+    logits = model(windows).logits.detach()[:, CONTEXT // 2 : -1]
+    ours = cross_entropy(logits.transpose(1, 2), windows[:, CONTEXT // 2 + 1 :]).exp()
+    output = llama("llama-perplexity", *common, "-f", tmp_path / "text", "-c", CONTEXT, "-t", 1)
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", "".join(output))[1])
+    assert theirs == pytest.approx(float(ours), rel=0.01)
+
+    prompt = tokenizer("The value of", return_tensors="pt")
+    expected = tokenizer.decode(
+        model.generate(**prompt, max_new_tokens=2, do_sample=False)[0], skip_special_tokens=True
+    )
+    said, _ = llama(
+        "llama-completion", *common, "-p", "The value of", "-n", 2, "--temp", 0, "-no-cnv", "-t", 1
+    )
+    assert said.strip() == expected.strip()
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("bits", "kind"), [(1, "Q1_0"), (1.58, "TQ1_0")])
+def test_llama_cpp_unpacks_sub_2_bit_weights_to_our_values(project, tmp_path, bits, kind):
+    folder = save_model(
+        tmp_path / "model", hidden_size=256, intermediate_size=256, num_hidden_layers=1
+    )
+    changes = {
+        "model.name": str(folder),
+        "train.method": "none",
+        "quant": {"bits": bits, "group_size": None},
+    }
+    file = project.run(BOTH | changes, "export").artifact("export/gguf/model.gguf")
+    llama("llama-quantize", "--allow-requantize", file, tmp_path / "f32.gguf", "F32", 1)
+    packed, unpacked = (
+        next(t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.ffn_up.weight")
+        for path in (file, tmp_path / "f32.gguf")
+    )
+    model = AutoModelForCausalLM.from_pretrained(project.artifact("export/dense"))
+    assert packed.tensor_type.name == kind
+    assert torch.tensor(unpacked.data).equal(model.model.layers[0].mlp.up_proj.weight)
