@@ -5,6 +5,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "DVC_NO_ANALYTICS": "1", "OMP_NUM_THREADS"
 os.environ |= {
     f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")
 }
+os.environ["USE_HUB_KERNELS"] = "0"
 os.environ.pop("DVC_ROOT", None)
 
 import itertools

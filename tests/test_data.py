@@ -89,7 +89,7 @@ def test_untidy_files_read_as_the_clean_one(tmp_path, name):
         ("a.jsonl.zst", zstandard.compress(JSON_LINES.encode())[:-4], "ends early"),
         ("a.parquet", b"not parquet", "not readable as Parquet"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "content",
 )
 def test_a_broken_file_gets_its_line_and_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

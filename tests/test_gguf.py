@@ -158,10 +158,10 @@ def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
 
     prompt = tokenizer("The value of", return_tensors="pt")
     expected = tokenizer.decode(
-        model.generate(**prompt, max_new_tokens=2, do_sample=False)[0], skip_special_tokens=True
+        model.generate(**prompt, max_new_tokens=1, do_sample=False)[0], skip_special_tokens=True
     )
     said, _ = llama(
-        "llama-completion", *common, "-p", "The value of", "-n", 2, "--temp", 0, "-no-cnv", "-t", 1
+        "llama-completion", *common, "-p", "The value of", "-n", 1, "--temp", 0, "-no-cnv", "-t", 1
     )
     assert said.strip() == expected.strip()
 

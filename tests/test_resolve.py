@@ -144,7 +144,6 @@ def test_recipes_are_valid_and_all_they_set_has_an_effect(recipe, capsys):
         ({"perplexity.max_windows": 2}, {"baseline", "perplexity"}),
         ({"seed": 1}, {"tokenize", "calibrate", "train"}),
     ],
-    ids=str,
 )
 def test_a_parameter_reaches_only_the_jobs_that_use_it(project, change, reached):
     def jobs(changes):

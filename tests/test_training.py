@@ -119,13 +119,11 @@ def test_each_parameter_changes_what_is_trained(project, keep_last_state, method
 
 
 def test_decay_spares_biases_and_norms(new_project, keep_last_state):
-    project, one_step = new_project("gpt2"), {"train": {"method": "full", "steps": 1}}
-    plain, decayed = (
-        trained(project, one_step),
-        trained(project, one_step | {"train.weight_decay": 0.9}),
-    )
+    project, one_step = new_project("qwen2"), {"train": {"method": "full", "steps": 1}}
+    plain = trained(project, one_step)
+    decayed = trained(project, one_step | {"train.weight_decay": 100.0})
     for key, tensor in plain.items():
-        assert tensor.equal(decayed[key]) == (tensor.ndim == 1), key
+        assert tensor.allclose(decayed[key], rtol=0, atol=1e-5) == (tensor.ndim == 1), key
 
 
 class Killed(BaseException):

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that --help answers at once."""
 
 import argparse
+import io
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -54,6 +55,8 @@ def _positive(text: str) -> int:
 
 def main(arguments: list[str] | None = None) -> None:
     options = vars(make_parser().parse_args(arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that know only ASCII
     try:
         import_module(f"bitfold.commands.{options.pop('command')}").run(**options)
     except BitfoldError as error:

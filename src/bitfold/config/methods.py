@@ -12,7 +12,7 @@ LINEAR_SCALE_LR = 1e-5
 
 @dataclass(frozen=True)
 class Traits:
-    lr: float  # the default rate of what the method itself trains
+    lr: float  # the default rate of what the method itself trains; see train/rates.py
     reads: tuple[str, ...] = ()  # its own keys of `train`
     rounds: bool = False  # trains through the quantizer
     masks: bool = False  # trains the blocks that calibrate chooses

@@ -15,7 +15,7 @@ def _check_bits(bits: float) -> float:
     return bits
 
 
-Bits = Annotated[float, AfterValidator(_check_bits)]
+Bits = Annotated[int | float, AfterValidator(_check_bits)]
 ActivationBits = Annotated[int, Field(ge=2, le=8)]
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]

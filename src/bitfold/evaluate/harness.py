@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from jinja2 import TemplateError
+
 from bitfold.config.jobs import Harness, ModelRef
 from bitfold.data.store import TOKENS
-from bitfold.errors import BitfoldError, first_line
+from bitfold.errors import BitfoldError, first_line, some
 from bitfold.evaluate.local_tasks import LAST_WORD, convert_files
 from bitfold.files import Metrics, hash_values, read_json_lines
 from bitfold.models.loading import load_tokenizer
@@ -103,15 +105,20 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
             batch_size=settings.batch_size,
             add_bos_token=None if seq2seq else ref.add_bos,
         )
-    results: Any = simple_evaluate(
-        wrapped,
-        tasks=tasks.named,
-        task_manager=tasks.manager,
-        num_fewshot=settings.num_fewshot,
-        limit=settings.limit,
-        bootstrap_iters=BOOTSTRAP_DRAWS,
-        log_samples=False,
-    )
+    try:
+        results: Any = simple_evaluate(
+            wrapped,
+            tasks=tasks.named,
+            task_manager=tasks.manager,
+            num_fewshot=settings.num_fewshot,
+            limit=settings.limit,
+            bootstrap_iters=BOOTSTRAP_DRAWS,
+            log_samples=False,
+        )
+    except (AssertionError, ValueError, TemplateError) as error:  # how it refuses a task
+        raise BitfoldError(
+            f"lm_eval stopped on {some(settings.tasks)}: {first_line(error)}"
+        ) from None
     scores: Metrics = {}
     for name, figures in results["results"].items():
         own = scores[metric_key(name)] = {

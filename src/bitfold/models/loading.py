@@ -28,7 +28,12 @@ def load_folder(folder: Path, trust_remote_code: bool, dtype: Any = torch.float3
     logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     model, report = auto_class(config).from_pretrained(
-        folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        folder,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+        # On a GPU it would fetch kernels from the hub: remote code, and an error offline.
+        use_kernels=False,
     )
     if report["missing_keys"]:
         raise BitfoldError(f"{folder} has no weights for {some(sorted(report['missing_keys']))}")

@@ -56,7 +56,7 @@ def train_model(job: TrainJob, folder: Path) -> tuple[Metrics, History]:
         load_trained(prepared, Path(job.earlier.state))
     model.to(accelerator.device)
     if train.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     objective = Objective(model, accelerator, teacher)
     updater = Updater(
         parameter_groups(prepared), train, _stored_narrow(prepared, job), accelerator.scaler
