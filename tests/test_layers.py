@@ -6,7 +6,7 @@ import torch
 from bitfold.layers.activations import DynamicQuantizer, StaticQuantizer
 from bitfold.layers.blocks import Blocks, SparseRoundedWeight, SparseWeight
 from bitfold.layers.frozen_codes import FrozenCodesWeight
-from bitfold.layers.latent import LatentWeight
+from bitfold.layers.latent import AnchoredWeight, LatentWeight
 from bitfold.layers.linear import Linear
 from bitfold.layers.low_rank import LowRankWeight
 from bitfold.layers.scales import Scales
@@ -111,6 +111,17 @@ def test_lsq_gradients(scheme):
         return rounded(module, clip(positions, scheme.lo, scheme.hi))
 
     assert_matches_autograd(module, formula)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_anchored_gradients(scheme):
+    weight = torch.randn(16, 24)
+    grid = ranges.lp_search(weight * 0.8, scheme, 2)
+    module = AnchoredWeight(Scales(grid, "log"), weight)
+    module.scales.learned.data += 0.3
+    assert_matches_autograd(
+        module, lambda: rounded(module, module.latent / spread(grid.scale) + spread(grid.offset))
+    )
 
 
 @pytest.mark.parametrize(

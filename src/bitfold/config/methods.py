@@ -31,8 +31,8 @@ TRAITS: dict[MethodName, Traits] = {
     "lora": Traits(1e-3, _LORA),
     "qlora": Traits(1e-3, _LORA),
     "sparse": Traits(1e-3, ("targets",), masks=True),
-    # Its default is multiplied by the mean scale.
-    "qat": Traits(3e-3, _SCALES, rounds=True, also=ALL_PARTS),
+    # Its default is multiplied by the weights' mean magnitude.
+    "qat": Traits(1e-3, _SCALES, rounds=True, also=ALL_PARTS),
     "lr_qat": Traits(1.5e-3, _LOW_RANK, rounds=True, lr_fits_floats=False, rank=32),
     "sparse_qat": Traits(2e-2, ("targets",), rounds=True, masks=True, lr_fits_floats=False),
     "scales": Traits(LOG_SCALE_LR, _SCALES, rounds=True, lr_fits_floats=False),

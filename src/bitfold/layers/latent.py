@@ -69,3 +69,21 @@ class LatentWeight(RoundedWeight):
         if self.scales.mode == "linear":
             gradient /= math.sqrt(self.latent.numel() * max(scheme.hi, 1))
         return gradient
+
+
+class AnchoredWeight(LatentWeight):
+    """positions = W / s₀ + zero, so that a learned scale stretches the grid and moves no code.
+
+    Under LSQ every change of a scale rounds the weights afresh, which undoes a GPTQ start.
+    """
+
+    def positions(self, *factors: Tensor) -> Tensor:
+        return self.scales.grid(self.scales.start).positions(factors[1])
+
+    def differentiate(
+        self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
+    ) -> tuple[Tensor, Gradients]:
+        scale = factors[0]
+        weight, grad_scale, grad_codes = self.backward_to_codes(grad_outputs, inputs, *factors)
+        grouped(grad_codes, self.scheme).mul_((scale / self.scales.start)[..., None])
+        return weight, (grad_scale, grad_codes)

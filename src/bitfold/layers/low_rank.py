@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from bitfold.layers.linear import Gradients, straight_through
-from bitfold.layers.rounded import RoundedWeight, gate
+from bitfold.layers.rounded import RoundedWeight
 from bitfold.layers.scales import Scales
-from bitfold.quant.grid import grouped, round_to_codes
+from bitfold.quant.grid import grouped
 from bitfold.quant.positions import PositionFormat
 
 FLOAT32_BITS = 24
@@ -57,13 +57,6 @@ class LowRankWeight(RoundedWeight):
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Gradients]:
         scale, a, b = factors
-        positions = self.positions(*factors)
-        steps = self.scales.grid(scale).steps(round_to_codes(positions, self.scheme))
-        grad_weight = (grad_outputs.T @ inputs).float()
-        grad_scale = None
-        if scale.requires_grad:
-            grad_scale = torch.linalg.vecdot(grouped(grad_weight, self.scheme), steps)
-        grad_positions = gate(grad_weight, positions, self.scheme.lo - 0.5, self.scheme.hi + 0.5)
+        weight, grad_scale, grad_positions = self.backward_to_codes(grad_outputs, inputs, *factors)
         grouped(grad_positions, self.scheme).mul_(scale[..., None])
-        weight = steps.mul_(scale[..., None]).view_as(positions)
         return weight, (grad_scale, grad_positions @ b.T, a.T @ grad_positions)

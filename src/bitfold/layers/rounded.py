@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bitfold.layers.linear import WeightModule
 from bitfold.layers.scales import Scales
-from bitfold.quant.grid import round_to_codes
+from bitfold.quant.grid import grouped, round_to_codes
 from bitfold.quant.weight import QuantizedWeight
 
 
@@ -26,6 +26,19 @@ class RoundedWeight(WeightModule):
     def build(self, *factors: Tensor) -> Tensor:
         codes = round_to_codes(self.positions(*factors), self.scheme)
         return self.scales.grid(factors[0]).decode(codes)
+
+    def backward_to_codes(
+        self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Ŵ, the scale's gradient with the codes held, and Ŵ's gradient where nothing clips."""
+        scale, positions = factors[0], self.positions(*factors)
+        steps = self.scales.grid(scale).steps(round_to_codes(positions, self.scheme))
+        grad_weight = (grad_outputs.T @ inputs).float()
+        grad_scale = None
+        if scale.requires_grad:
+            grad_scale = torch.linalg.vecdot(grouped(grad_weight, self.scheme), steps)
+        unclipped = gate(grad_weight, positions, self.scheme.lo - 0.5, self.scheme.hi + 0.5)
+        return steps.mul_(scale[..., None]).view_as(positions), grad_scale, unclipped
 
     @torch.no_grad()
     def fuse(self) -> QuantizedWeight:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bitfold.config.methods import adapter_alpha, adapter_rank
 from bitfold.layers.frozen_codes import FrozenCodesWeight
-from bitfold.layers.latent import LatentWeight
+from bitfold.layers.latent import AnchoredWeight, LatentWeight
 from bitfold.layers.low_rank import LowRankWeight
 from bitfold.layers.scales import Scales
 from bitfold.methods.setup import Setup, swap_layers, train_biases
@@ -36,9 +36,10 @@ def lr_qat(model: Model, setup: Setup) -> None:
 def qat(model: Model, setup: Setup) -> None:
     def make(name: str, weight: Tensor) -> LatentWeight:
         start = setup.calibration.starts[name]
-        if start.format.storage != "none":
-            weight = start.grid.decode(start.positions())
-        return LatentWeight(Scales(start.grid, setup.train.scales), weight)
+        scales = Scales(start.grid, setup.train.scales)
+        if start.format.storage == "none":
+            return LatentWeight(scales, weight)
+        return AnchoredWeight(scales, start.grid.decode(start.positions()))
 
     swap_layers(model, setup.targets, make)
     train_biases(model, setup.targets)

@@ -55,8 +55,7 @@ class _Replay:
         self.outputs: dict[tuple[str, int], Any] = {}
 
     def keep(self, stack: str, _: nn.Module, __: Any, output: Any) -> None:
-        if stack != "head":
-            self.outputs[stack, self.batch] = output
+        self.outputs[stack, self.batch] = output
         raise StopForward
 
     def recall(self, stack: str, *_: Any, **__: Any) -> Any:
@@ -105,11 +104,15 @@ def walk(
             block.cpu().forward = partial(replay.recall, stack)
             yield shared
         if name_of(model, head) in names:
-            yield gather(head, [name_of(model, head)], partial(replay.keep, "head"))
+            yield gather(head, [name_of(model, head)], _stop)
     finally:
         for _, _, block in blocks:
             vars(block).pop("forward", None)
         model.cpu()
+
+
+def _stop(*_: Any) -> None:
+    raise StopForward
 
 
 def _move_all_but_blocks(model: Model, device: torch.device) -> None:

@@ -46,17 +46,16 @@ def parameter_groups(prepared: Prepared) -> list[dict[str, Any]]:
         elif parameter in parts:
             key = parts_lr, decay
         else:
-            key = train.lr or own_default * max(factor, 1.0), decay
+            in_steps = 1.0 if traits.lr_fits_floats else max(factor, 1.0)
+            key = train.lr or own_default * in_steps, decay
         groups.setdefault(key, []).append(parameter)
     return [{"params": ps, "lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()]
 
 
 def _unit(model: nn.Module) -> float:
-    """Latent weights move by a share of a grid step, which differs tenfold between models."""
-    latent = [module for module in model.modules() if isinstance(module, LatentWeight)]
-    if not latent:
-        return 1.0
-    return float(torch.stack([module.scales.start.abs().mean() for module in latent]).mean())
+    """The mean magnitude of the latent weights, which differs tenfold between models."""
+    latent = [m.latent.detach() for m in model.modules() if isinstance(m, LatentWeight)]
+    return float(torch.stack([weight.abs().mean() for weight in latent]).mean()) if latent else 1.0
 
 
 def rate_factors(train: TrainParams, steps: int) -> list[float]:
