@@ -63,7 +63,8 @@ train:
   batch_size: 2
   grad_accum: 1
   checkpoint_every: 50
-  processes: 1
+  processes: 1                 # they share each batch
+  accelerate_config: null      # a file, for FSDP2 or several machines
 
   rank: null                   # null: 32 for lr_qat, 16 for lora and qlora
   alpha: null                  # null: the rank
@@ -142,3 +143,8 @@ gate:
     ptq.bytes: {relative: 0.0}
     export.*.bytes: {relative: 0.001}
     export.*.max_weight_error: {absolute: 0.0}
+
+resources:                     # what the run may use; null: what this machine has
+  memory_gb: null
+  gpu_gb: null
+  disk_gb: null

@@ -11,7 +11,7 @@ from benchmarks.project import Project
 from benchmarks.tables import Rows, publish, source
 from bitfold.data.readers import read_source
 from bitfold.files import write_json_lines
-from bitfold.pipeline import prepare_process
+from bitfold.machine import prepare_process
 from bitfold.resolve.sources import resolve_sources
 
 SEEDS = (0, 1, 2)

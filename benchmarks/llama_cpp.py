@@ -18,7 +18,7 @@ from benchmarks.tables import C4, WIKITEXT, Rows, publish, standard_protocol
 from bitfold.config.params import ModelParams
 from bitfold.config.reading import read_yaml
 from bitfold.data.store import Rows as TokenRows
-from bitfold.pipeline import prepare_process
+from bitfold.machine import prepare_process
 
 WINDOW, WINDOWS = 512, 16
 PEERS = {

@@ -12,7 +12,7 @@ from benchmarks.stock_scorer import score_folder
 from benchmarks.tables import C4, WIKITEXT, Rows, publish, standard_protocol
 from bitfold.config.params import ModelParams
 from bitfold.data.store import Rows as TokenRows
-from bitfold.pipeline import prepare_process
+from bitfold.machine import prepare_process
 
 Settings = dict[str, Any]
 

@@ -6,23 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.project import Project
+from benchmarks.random_models import random_model
 from benchmarks.tables import Rows, publish
-from bitfold.models.loading import best_device
-from bitfold.pipeline import prepare_process
-from tests.tiny import make_tokenizer
+from bitfold.machine import prepare_process
 
-SIZES = {
-    "1.1B": {
-        "hidden_size": 2048,
-        "intermediate_size": 5632,
-        "num_hidden_layers": 22,
-        "num_key_value_heads": 4,
-    },
-    "7B": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32},
-}
 RUNS = [
     *(("1.1B", method) for method in ("full", "lora", "sparse", "qat", "lr_qat")),
     ("7B", "lr_qat"),
@@ -34,18 +23,6 @@ SETTINGS = {
     "train": {"steps": 8, "batch_size": 2, "validation_rows": 1, "validate_every": 8, "loss": "ce"},
     "lm_eval.tasks": [],
 }
-
-
-def random_model(size: str, work: Path) -> Path:
-    folder = work / size
-    if not folder.exists():
-        with best_device():
-            model = AutoModelForCausalLM.from_config(
-                LlamaConfig(**SIZES[size]), dtype=torch.bfloat16
-            )
-        model.save_pretrained(folder)
-        make_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def measure(project: Project, size: str, method: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.project import ROOT, Project
 from benchmarks.tables import Rows, publish
 from bitfold.config.reading import read_yaml
-from bitfold.pipeline import prepare_process
+from bitfold.machine import prepare_process
 
 RECIPES = ("coin-flip", "coin-flip-t5")
 

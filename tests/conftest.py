@@ -16,7 +16,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.project import Project
-from bitfold.pipeline import prepare_process
+from bitfold.machine import prepare_process
 from bitfold.resolve import probing
 from tests.tiny import corpus, save_model
 

@@ -1,35 +1,26 @@
-"""Users' files, formats and labels."""
+"""Sources, formats and labels."""
 
-import gzip
 import json
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
 
-from bitfold.config.params import Columns
+from bitfold.data import store
 from bitfold.data.batches import collate, epoch_batches
 from bitfold.data.builtin import builtin_rows
 from bitfold.data.encoding import Encoder
-from bitfold.data.formats import Example, RowReader
+from bitfold.data.formats import Example
 from bitfold.data.grading import detect_kind, grade
-from bitfold.data.readers import read_file
 from bitfold.data.store import IGNORED, Rows
 from bitfold.errors import BitfoldError
+from tests.test_files import examples
 from tests.tiny import CHAT_TEMPLATE, corpus, make_model, make_tokenizer
 
 SAMPLES = Path(__file__).parents[1] / "data/samples"
-PAIRS = [("NA", "007"), ('Größe, "x"\nand y', "1.50")]
-JSON_LINES = "".join(json.dumps({"prompt": p, "completion": c}) + "\n" for p, c in PAIRS)
-CSV = 'prompt,completion\nNA,007\n"Größe, ""x""\nand y",1.50\n'
-
-
-def examples(path, **columns):
-    reader = RowReader("auto", Columns(**columns))
-    return [reader.read(row) for row in read_file(path, reader.known_columns)]
 
 
 def write_rows(path, rows):
@@ -39,62 +30,6 @@ def write_rows(path, rows):
 
 def tokens(project, split="train"):
     return Rows(project.artifact(f"tokenize/{split}.arrow")).first(None)
-
-
-FILES = {
-    "clean.jsonl": JSON_LINES.encode(),
-    "bom and crlf [1].JSONL": ("\n" + JSON_LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
-    "wide.jsonl": JSON_LINES.encode("utf-16"),
-    "wide without a mark.jsonl": JSON_LINES.encode("utf-16-be"),
-    "number.jsonl": JSON_LINES.replace('"1.50"', '1.50, "extra": [1]').encode(),
-    "array.json": json.dumps(
-        [{" Prompt": p, "COMPLETION": c} for p, c in PAIRS], indent=1
-    ).encode(),
-    "packed.jsonl.gz": gzip.compress(JSON_LINES.encode()),
-    "two frames.jsonl.zst": b"".join(
-        zstandard.compress(line.encode()) for line in JSON_LINES.splitlines(True)
-    ),
-    "clean.csv": CSV.encode(),
-    "excel.csv": 'My data;\n;\nPrompt ;Completion\nNA;007\n;\n"Größe, ""x""\nand y";1.50\n'.replace(
-        "\n", "\r\n"
-    ).encode("utf-8-sig"),
-    "tabs.tsv": 'prompt\tcompletion\nNA\t007\n"Größe, ""x""\nand y"\t1.50\n'.encode("utf-16"),
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_untidy_files_read_as_the_clean_one(tmp_path, name):
-    (tmp_path / name).write_bytes(FILES[name])
-    assert [(e.prompt, e.target) for e in examples(tmp_path / name)] == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"', "line 3: not valid JSON"),
-        (
-            "a.jsonl",
-            b'{"text": "a"}\n{"body": "b"}',
-            r"line 2: has the columns body.*data\.columns",
-        ),
-        ("a.jsonl", b'{"text": ["a"]}', "line 1, text: should be text"),
-        ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: .*same key twice"),
-        ("a.jsonl", b'{"text": "\\ud800"}', "line 1, text: .*surrogate"),
-        ("a.jsonl", b'{"text": ' + b"[" * 100_000, "nested too deeply"),
-        ("a.txt", "ok\ncafé\n".encode("latin-1"), "line 2: not valid UTF-8"),
-        ("a.csv", b"prompt,completion\na,b\na,b,c\n", "line 3: 3 cells"),
-        ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: broken quoting"),
-        ("a.csv", b"a,b\n1,2\n", "no header"),
-        ("a.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-12], "a.jsonl.gz"),
-        ("a.jsonl.zst", zstandard.compress(JSON_LINES.encode())[:-4], "ends early"),
-        ("a.parquet", b"not parquet", "not readable as Parquet"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "content",
-)
-def test_a_broken_file_gets_its_line_and_cause(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(BitfoldError, match=message):
-        examples(tmp_path / name)
 
 
 def test_the_samples_are_detected_and_columns_can_be_named(tmp_path):
@@ -280,19 +215,22 @@ def test_reasoning_rows(project, tmp_path, capsys):
     ]
 
 
-def test_an_epoch_covers_each_row_once_in_batches_of_like_length(project):
-    project.run(
-        {"data": {"train": "builtin:coin-flip", "seq_len": 256, "rows": list(range(200))}},
-        "tokenize",
-    )
-    rows = Rows(project.artifact("tokenize/train.arrow"))
+def test_an_epoch_covers_each_row_once_in_batches_of_like_length(tmp_path):
+    lengths = np.random.default_rng(0).integers(8, 256, 400)
+    store.write_rows(tmp_path / "rows.arrow", (([1] * length, None) for length in lengths))
+    rows = Rows(tmp_path / "rows.arrow")
     batches = epoch_batches(rows, 4, seed=0, epoch=0)
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
-    assert (
-        sum(rows.lengths()[batch].max() * len(batch) for batch in batches)
-        < 1.01 * rows.lengths().sum()
-    )
+    padded = sum(lengths[batch].max() * len(batch) for batch in batches)
+    assert padded < 1.2 * lengths.sum() < 0.8 * 4 * lengths.reshape(-1, 4).max(1).sum()
     assert batches != epoch_batches(rows, 4, seed=0, epoch=1)
+
+
+def test_rows_of_nearly_one_length_are_mixed_since_length_may_give_the_answer_away(tmp_path):
+    lengths = np.array([50, 54, 58, 62] * 100)
+    store.write_rows(tmp_path / "rows.arrow", (([1] * length, None) for length in lengths))
+    batches = epoch_batches(Rows(tmp_path / "rows.arrow"), 8, seed=0, epoch=0)
+    assert all(len(set(lengths[batch])) > 1 for batch in batches)
 
 
 def test_the_built_in_sets_are_right_and_their_splits_apart():

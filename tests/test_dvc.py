@@ -14,6 +14,7 @@ from benchmarks.project import nested
 from bitfold.commands.use import write_recipe
 from bitfold.files import read_json, write_json
 from bitfold.pipeline import STAGES
+from tests.running import at_step, planted
 
 ROOT = Path(__file__).parents[1]
 CHECKOUT = [
@@ -44,6 +45,7 @@ class Shell:
             env=self.environment,
             capture_output=True,
             text=True,
+            start_new_session=True,
         )
         assert bool(done.returncode) == fails, done.stdout + done.stderr
         return done.stdout + done.stderr
@@ -81,12 +83,13 @@ def test_a_checkout_reproduces_experiments_and_reruns_only_what_changed(tmp_path
     run = checkout(tmp_path / "checkout")
     run("dvc", "init")
     settings = small("llama")
-    text = Path(shutil.copy(settings["data"]["train"], tmp_path / "train.jsonl"))
+    text = Path(shutil.copy(settings["data"]["train"], tmp_path / "$(touch ran) `touch ran`.jsonl"))
     model = shutil.copytree(settings["model.name"], tmp_path / "model")
     run.set(settings | {"data.train": str(text), "model.name": str(model)})
 
     assert run.stages_run("repro") == set(STAGES) - {"resolve"}
     assert run.stages_run("repro") == set()
+    assert not (run.folder / "ran").exists()
     run.commit()
     run("dvc", "plots", "show")
     assert "Validation loss" in (run.folder / "dvc_plots/index.html").read_text()
@@ -131,6 +134,16 @@ def test_a_queued_experiment_runs_the_code_that_was_queued(tmp_path, small):
         experiment["revs"][0]["data"]["metrics"]["metrics/tokenize.json"]["data"]["train"]["rows"]
         == -1
     )
+
+
+def test_dvc_goes_on_after_all_of_it_was_killed(tmp_path, small):
+    run = checkout(tmp_path / "checkout")
+    run("dvc", "init")
+    run.set(small("llama") | {"train.method": "lora", "train.checkpoint_every": 1})
+    fault = planted(tmp_path, at_step(3, "os.killpg(0, signal.SIGKILL)"))
+    Shell(run.folder, **fault)("dvc", "repro", "train", fails=True)
+    assert "resuming after step 2" in run("dvc", "repro", "train")
+    assert read_json(run.folder / "metrics/train.json")["steps"] == 4
 
 
 def install(run, requirement, target):

@@ -4,24 +4,11 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file
-from bitfold.train import loop, resume
-from bitfold.train.objective import Objective
-
-COIN = {"data": {"train": "builtin:coin-flip", "seq_len": 256, "rows": list(range(24))}}
-
-
-def trained(project, changes=None):
-    return load_file(project.run(changes, "train").artifact("train/tensors.safetensors"))
-
-
-def curve(project, name):
-    lines = (project.folder / f"metrics/{name}_loss.csv").read_text().split()[1:]
-    return {int(step): float(loss) for step, loss in (line.split(",") for line in lines)}
+from tests.running import COIN, curve, trained
 
 
 @pytest.mark.parametrize(
@@ -124,78 +111,6 @@ def test_decay_spares_biases_and_norms(new_project, keep_last_state):
     decayed = trained(project, one_step | {"train.weight_decay": 100.0})
     for key, tensor in plain.items():
         assert tensor.allclose(decayed[key], rtol=0, atol=1e-5) == (tensor.ndim == 1), key
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill_at(monkeypatch, step):
-    original = loop.Loop._step
-
-    def dying(self, history, *args):
-        if history.step + 1 == step:
-            raise Killed
-        original(self, history, *args)
-
-    monkeypatch.setattr(loop.Loop, "_step", dying)
-
-
-TWO_EPOCHS = COIN | {
-    "train": {"epochs": 2, "checkpoint_every": 2, "validate_every": 3, "keep_epochs": True}
-}
-
-
-@pytest.mark.parametrize(
-    "train",
-    [{"method": "lora", "dropout": 0.3, "rule": "nso"}, {"method": "qat", "rule": "sam"}],
-    ids=str,
-)
-def test_a_run_killed_in_its_second_epoch_ends_with_the_same_bytes(new_project, train, capsys):
-    changes = TWO_EPOCHS | {f"train.{key}": value for key, value in train.items()}
-    undisturbed, killed = new_project(name="a").run(changes, "train"), new_project(name="b")
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        kill_at(patch, 10)
-        killed.run(changes, "train")
-    assert not killed.artifact("train").exists()
-    killed.run(changes, "train")
-    assert "resuming after step 8" in capsys.readouterr().err
-    for file in (
-        "train/tensors.safetensors",
-        "train/epoch-1/tensors.safetensors",
-        "../metrics/train_loss.csv",
-    ):
-        assert hash_file(killed.artifact(file)) == hash_file(undisturbed.artifact(file))
-    assert killed.metrics("train")["best_step"] > 8
-    assert not list(killed.folder.glob(".bitfold/resume/*/*"))
-
-
-def test_other_parameters_never_resume_and_a_cut_checkpoint_is_named(project, capsys):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        kill_at(patch, 3)
-        project.run({"train.checkpoint_every": 2}, "train")
-    project.run({"train.checkpoint_every": 2, "train.lr": 1e-3}, "train")
-    assert "resuming" not in capsys.readouterr().err
-    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
-    state.write_bytes(state.read_bytes()[:1000])
-    with pytest.raises(BitfoldError, match=r"state\.pt is damaged"):
-        project.run({"train.checkpoint_every": 2}, "train")
-
-
-def test_a_nan_loss_names_the_step_publishes_nothing_and_keeps_the_checkpoint(project, monkeypatch):
-    summed, steps = Objective.summed, []
-
-    def poisoned(self, selection):
-        steps.append(torch.is_grad_enabled())
-        return summed(self, selection) * (float("nan") if sum(steps) == 3 else 1)
-
-    monkeypatch.setattr(Objective, "summed", poisoned)
-    with pytest.raises(BitfoldError, match="the loss is nan at step 3"):
-        project.run({"train.checkpoint_every": 1}, "train")
-    assert not project.artifact("train").exists()
-    assert not (project.folder / "metrics/train.json").exists()
-    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
-    assert resume.load_state(state.parent)["history"]["step"] == 2
 
 
 @pytest.mark.parametrize("method", ["qat", "lora"])

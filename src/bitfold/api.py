@@ -26,6 +26,7 @@ from bitfold.methods.setup import Setup
 from bitfold.methods.table import Prepared
 from bitfold.methods.table import prepare as prepare_method
 from bitfold.models.checkpoint import Changes
+from bitfold.models.deferred import materialize
 from bitfold.models.inspection import describe
 from bitfold.models.layout import Layout
 from bitfold.models.structure import distinct_tensors, is_tied
@@ -33,6 +34,7 @@ from bitfold.models.whole import Finished, assemble
 from bitfold.ptq.finish import quantize_rest
 from bitfold.resolve.checks import check_combinations, effective
 from bitfold.resolve.weights import WeightJobs
+from bitfold.solve.journal import Journal
 from bitfold.train.rates import parameter_groups
 
 _SECTIONS = ("seed", "quant.", "calibrate.", "ptq.", "data.seq_len", "model.add_bos")
@@ -120,9 +122,9 @@ class Trainable:
         changes = Changes(floats=frozen, untied=not is_tied(prepared.model)).then(prepared.fuse())
         config = deepcopy(prepared.model.config)
         config._attn_implementation = None
-        model = assemble(config, changes, ref.trust_remote_code)
+        model = materialize(assemble(config, changes, ref.trust_remote_code))
         model.generation_config = deepcopy(prepared.model.generation_config)
-        changes = changes.then(quantize_rest(model, self._rest, self._rows)[0])
+        changes = changes.then(quantize_rest(model, self._rest, self._rows, Journal()))
         finished = Finished(ref, model, replace(changes, floats={}), self._tokenizer)
         return FinalModel(finished, self._params.model_dump(exclude_unset=True))
 
@@ -165,7 +167,7 @@ def prepare(
     _to_float32(model).requires_grad_(False)
     job, training = jobs.calibrate(), jobs.train()
     # Observing static ranges changes the model that they are observed on.
-    calibration, _ = calibrate(deepcopy(model) if job.activations else model, job, rows)
+    calibration, _ = calibrate(deepcopy(model) if job.activations else model, job, rows, Journal())
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         setup = Setup(training.train, training.targets, calibration, training.activations)
@@ -174,7 +176,9 @@ def prepare(
 
 def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> FinalModel:
     """Open a folder from `FinalModel.save`, or from the export format `bitfold`."""
-    return FinalModel(Finished.load(Path(folder), trust_remote_code), {})
+    finished = Finished.load(Path(folder), trust_remote_code)
+    materialize(finished.model)
+    return FinalModel(finished, {})
 
 
 def _to_float32(model: Any) -> Any:

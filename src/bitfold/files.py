@@ -1,5 +1,6 @@
 """Where a project keeps things, and writing that leaves a whole result or none."""
 
+import errno
 import hashlib
 import json
 import os
@@ -8,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from bitfold.errors import BitfoldError
 
 ARTIFACTS = Path("artifacts")
 METRICS = Path("metrics")
@@ -54,12 +57,18 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """Yield a draft that takes the place of `path` if the block succeeds."""
+def whole_file(path: Path, durable: bool = False) -> Iterator[Path]:
+    """Yield a draft that takes the place of `path` if the block succeeds.
+
+    A `durable` one reaches the disk first, so that it is whole after a power cut too.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield draft
+        if durable:
+            with draft.open("rb+") as stream:
+                os.fsync(stream.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -77,6 +86,21 @@ def whole_folder(path: Path) -> Iterator[Path]:
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def explaining_full_disk(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors, Arrow and torch each wrap the system's error in one of their own.
+        causes = " ".join(map(str, (error, error.__context__)))
+        if not any(os.strerror(code) in causes for code in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        raise BitfoldError(
+            f"the disk filled up during {stage}. Free space and run `dvc repro`: finished stages "
+            "and the last checkpoint are kept."
+        ) from None
 
 
 def write_text(path: Path, text: str) -> None:

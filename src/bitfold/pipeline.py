@@ -1,11 +1,6 @@
 """The table of stages, and what surrounds each run of one."""
 
-import ctypes
-import errno
 import math
-import os
-import platform
-import re
 import sys
 import time
 from dataclasses import dataclass
@@ -16,8 +11,18 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from bitfold.config import jobs
+from bitfold.config.reading import read_params
 from bitfold.errors import BitfoldError
-from bitfold.files import ARTIFACTS, METRICS, whole_folder, write_json
+from bitfold.files import (
+    ARTIFACTS,
+    METRICS,
+    explaining_full_disk,
+    read_json,
+    whole_folder,
+    write_json,
+)
+from bitfold.machine import peak_memory, prepare_process
+from bitfold.resuming import forget_finished
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ STAGES = {
     "export": Stage("bitfold.export.stage", jobs.ExportJob),
     "report": Stage("bitfold.report.stage", jobs.ReportJob),
 }
+RESOLVED = ARTIFACTS / "resolve"
+# By the time that one of these ends, dvc has recorded the stage before it.
+AFTER_RESUMABLE = ("fuse", "perplexity", "export")
 
 
 def main(name: str) -> None:
@@ -59,19 +67,19 @@ def run_stage(name: str) -> None:
     ARTIFACTS.mkdir(exist_ok=True)
     try:
         # Killing dvc leaves its child running.
-        with FileLock(ARTIFACTS / f".{name}.lock", timeout=0):
+        with FileLock(ARTIFACTS / f".{name}.lock", timeout=0), explaining_full_disk(name):
+            job = _read_job(name)
             with whole_folder(ARTIFACTS / name) as folder:
-                metrics = import_module(STAGES[name].module).run(_read_job(name), folder)
+                metrics = import_module(STAGES[name].module).run(job, folder)
                 timing = metrics.pop("timing", {}) if metrics else {}
                 figures = _publishable(metrics, name)
+                _check_params_unchanged(folder if name == "resolve" else RESOLVED)
             if figures is not None:
                 write_json(METRICS / f"{name}.json", figures)
+            if name in AFTER_RESUMABLE:
+                forget_finished()
     except Timeout:
         raise BitfoldError(f"another process is running {name} here. Wait, or end it.") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise BitfoldError(f"the disk filled up during {name}. Free space and rerun.") from None
     timing |= {"seconds": time.perf_counter() - started, "peak_memory_bytes": peak_memory()}
     write_json(ARTIFACTS / "timings" / f"{name}.json", timing)
 
@@ -79,10 +87,20 @@ def run_stage(name: str) -> None:
 def _read_job(name: str) -> jobs.Job:
     if name == "resolve":
         return jobs.Job()
-    path = ARTIFACTS / "resolve" / f"{name}.json"
+    path = RESOLVED / f"{name}.json"
     if not path.exists():
         raise BitfoldError(f"{path} is missing. Run `dvc repro {name}`.")
+    _check_params_unchanged(RESOLVED)
     return STAGES[name].job.model_validate_json(path.read_bytes())
+
+
+def _check_params_unchanged(resolved: Path) -> None:
+    """DVC labels a result with whatever params.yaml holds when the run ends."""
+    if read_json(resolved / "params.json") != read_params().model_dump(mode="json"):
+        raise BitfoldError(
+            "params.yaml has changed since resolve read it. Run `dvc repro`: calibration and "
+            "training that the change does not reach go on where they stopped."
+        )
 
 
 def _publishable(value: Any, key: str) -> Any:
@@ -94,23 +112,3 @@ def _publishable(value: Any, key: str) -> Any:
             raise BitfoldError(f"{key} came out as {value}: the model's outputs are not finite")
         return float(f"{value:.6g}")
     return value
-
-
-def prepare_process() -> None:
-    """Settings for a process that is ours alone. The library changes none on import."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    if platform.libc_ver()[0] == "glibc":
-        # By default glibc returns each large tensor to the kernel, and faults it in again.
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 1 << 28)
-        libc.mallopt(trim_threshold, 1 << 30)
-
-
-def peak_memory() -> int | None:
-    """From /proc where there is one: getrusage would include the peak of the parent process."""
-    status = Path("/proc/self/status")
-    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
-    return 1024 * int(found[1]) if found else None

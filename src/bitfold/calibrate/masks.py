@@ -22,19 +22,19 @@ def choose_masks(
     model: Model, masking: Masking, rows: list[TokenRow], seed: int, device: torch.device
 ) -> dict[str, Tensor]:
     size = masking.block_size
-    weights = {name: matrix_of(model.get_submodule(name)) for name in masking.layers}
+    weights = ((name, matrix_of(model.get_submodule(name))) for name in masking.layers)
     if masking.importance == "sylva":
         scores = _sylva_scores(model, masking, rows, device)
     elif masking.importance == "magnitude":
         scores = {
             name: weight.abs().unflatten(1, (-1, size)).unflatten(0, (-1, size)).sum((1, 3))
-            for name, weight in weights.items()
+            for name, weight in weights
         }
     else:
         generator = torch.Generator().manual_seed(seed)
         scores = {
             name: torch.rand(len(weight) // size, weight.shape[1] // size, generator=generator)
-            for name, weight in weights.items()
+            for name, weight in weights
         }
     return {name: top_blocks(score, masking.sparsity) for name, score in scores.items()}
 

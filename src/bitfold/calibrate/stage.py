@@ -23,9 +23,14 @@ def run(job: CalibrateJob, folder: Path) -> Metrics:
         return {"layers": 0}
 
     from bitfold.calibrate.starts import calibrate
-    from bitfold.models.loading import load_model
+    from bitfold.data.store import TOKENS
+    from bitfold.models.opening import open_model
+    from bitfold.resuming import resume_folder, run_key
+    from bitfold.solve.journal import Journal
     from bitfold.solve.rounding import calibration_rows
 
-    calibration, metrics = calibrate(load_model(job.model), job, calibration_rows(job.samples))
-    calibration.write(folder, job.model)
+    with resume_folder(run_key(job, TOKENS / "train.arrow")) as scratch:
+        rows = calibration_rows(job.samples)
+        calibration, metrics = calibrate(open_model(job.model), job, rows, Journal(scratch))
+        calibration.write(folder, job.model)
     return metrics

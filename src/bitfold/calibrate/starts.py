@@ -1,6 +1,6 @@
 """Where training starts from: grids, positions, masks and static activation ranges."""
 
-from collections import Counter
+from functools import partial
 
 from torch import Tensor
 
@@ -12,30 +12,39 @@ from bitfold.models.activations import observe_ranges, range_tensors
 from bitfold.models.calibration import Calibration, LayerStart
 from bitfold.models.checkpoint import Changes
 from bitfold.models.loading import best_device
-from bitfold.models.structure import Model
+from bitfold.models.structure import Model, shape_of
 from bitfold.quant.grid import Grid
 from bitfold.quant.positions import PositionFormat, loftq
+from bitfold.quant.scheme import Scheme
 from bitfold.quant.weight import QuantizedWeight
+from bitfold.solve.journal import Journal
 from bitfold.solve.rounding import calibration_inputs, place_layers
 
+MASKS = "<masks>"  # their entry in the journal
 WIDEST_FIXED_POINT = 6  # which leaves two bits for the fraction
 
 
-def calibrate(model: Model, job: CalibrateJob, rows: list[TokenRow]) -> tuple[Calibration, Metrics]:
+def calibrate(
+    model: Model, job: CalibrateJob, rows: list[TokenRow], journal: Journal
+) -> tuple[Calibration, Metrics]:
     """With static activation ranges, this leaves the model rounded and with quantizers."""
     device = best_device()
     inputs = calibration_inputs(rows, model, device)
     calibration = Calibration()
     rounded = Changes(activations=job.activations)
-    events = Counter(damping_retries=0)
+
     if job.masking:
-        calibration.masks = choose_masks(model, job.masking, rows, job.seed, device)
-        calibration.block_size = job.masking.block_size
+        if MASKS not in journal.layers:
+            journal.add({MASKS: choose_masks(model, job.masking, rows, job.seed, device)})
+        calibration.masks, calibration.block_size = journal.layers[MASKS], job.masking.block_size
     if job.rounding:
-        for name, grid, positions in place_layers(model, job.rounding, inputs, device, events):
-            calibration.starts[name] = _start(grid, positions, job)
+        place_layers(model, job.rounding, inputs, device, partial(_start, job), journal)
+        for name, scheme in job.rounding.plan.items():
+            own, shape = journal.layers[name], shape_of(model.get_submodule(name))
+            start = LayerStart.from_tensors(own, _format(job, scheme, shape))
+            calibration.starts[name] = start
             if job.activations:
-                rounded.layers[name] = QuantizedWeight.from_positions(positions, grid)
+                rounded.layers[name] = QuantizedWeight(start.grid, shape, own["codes"])
     if job.activations:
         observe_ranges(rounded.apply(model).to(device), inputs)
         calibration.ranges = range_tensors(model)
@@ -43,21 +52,26 @@ def calibrate(model: Model, job: CalibrateJob, rows: list[TokenRow]) -> tuple[Ca
         "layers": len({*calibration.starts, *calibration.masks}),
         "samples": len(rows),
         "sample_sha256": hash_values(rows),
-        **events,
+        "damping_retries": journal.events["damping_retries"],
     }
     if calibration.masks:
         metrics["blocks"] = sum(int(mask.sum()) for mask in calibration.masks.values())
     return calibration, metrics
 
 
-def _start(grid: Grid, positions: Tensor, job: CalibrateJob) -> LayerStart:
-    scheme, storage = grid.scheme, job.storage
-    if storage == "auto":
-        storage = "fixed" if scheme.width <= WIDEST_FIXED_POINT else "float16"
-    adapter = None
+def _format(job: CalibrateJob, scheme: Scheme, shape: tuple[int, int]) -> PositionFormat:
+    usual = "fixed" if scheme.width <= WIDEST_FIXED_POINT else "float16"
+    return PositionFormat(usual if job.storage == "auto" else job.storage, scheme, shape)
+
+
+def _start(job: CalibrateJob, grid: Grid, positions: Tensor) -> dict[str, Tensor]:
+    scheme, adapter, codes = grid.scheme, None, {}
+    if job.activations:
+        codes["codes"] = QuantizedWeight.from_positions(positions, grid).packed
     if job.loftq_rank:
         a, b = loftq(positions, scheme, job.loftq_rank)
         positions = positions.clamp(scheme.lo, scheme.hi) - a @ b
         adapter = a.cpu(), b.cpu()
-    stored_as = PositionFormat(storage, scheme, (positions.shape[0], positions.shape[1]))
-    return LayerStart(grid.to("cpu"), stored_as.store(positions).cpu(), stored_as, adapter)
+    stored_as = _format(job, scheme, (positions.shape[0], positions.shape[1]))
+    start = LayerStart(grid.to("cpu"), stored_as.store(positions).cpu(), stored_as, adapter)
+    return start.tensors() | codes

@@ -2,8 +2,8 @@
 
 from bitfold.errors import BitfoldError
 from bitfold.files import ARTIFACTS
+from bitfold.machine import prepare_process
 from bitfold.models.manifest import MANIFEST, read_manifest
-from bitfold.pipeline import prepare_process
 from bitfold.report.text import printable
 
 

@@ -137,6 +137,8 @@ class TrainJob(ModelJob):
     seed: int
     train: TrainParams
     targets: list[str]
+    processes: int = 1  # on all machines
+    sharded: bool = False
     activations: Activations | None = None
     earlier: Earlier | None = None
     # Only where `train.select_by` needs them.

@@ -8,6 +8,7 @@ ALL_PARTS: tuple[Part, ...] = ("head", "norms", "embeddings")
 PARTS_LR = 1e-4
 LOG_SCALE_LR = 2.5e-3
 LINEAR_SCALE_LR = 1e-5
+LARGEST_AUTOMATIC_CACHE = 4 << 30  # bytes of a teacher's states
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,7 @@ class TrainParams(Strict):
     grad_accum: Count = 1
     checkpoint_every: Count = 50
     processes: Count = 1
+    accelerate_config: Text | None = None
 
     rank: Count | None = None
     alpha: Positive | None = None
@@ -230,6 +231,14 @@ class GateParams(Strict):
     }
 
 
+class ResourceParams(Strict):
+    """What the run may use. None: what this machine has."""
+
+    memory_gb: Positive | None = None
+    gpu_gb: Positive | None = None
+    disk_gb: Positive | None = None
+
+
 class Params(Strict):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     model: ModelParams = ModelParams()
@@ -243,3 +252,4 @@ class Params(Strict):
     answers: AnswersParams = AnswersParams()
     export: ExportParams = ExportParams()
     gate: GateParams = GateParams()
+    resources: ResourceParams = ResourceParams()

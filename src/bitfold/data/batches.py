@@ -11,6 +11,7 @@ from torch import Tensor
 from bitfold.data.store import IGNORED, Rows, TokenRow
 
 BATCHES_SORTED_TOGETHER = 50
+LENGTH_BAND = 1.4  # rows within this factor of each other count as equally long
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def epoch_batches(rows: Rows, batch_size: int, seed: int, epoch: int) -> list[li
     span = batch_size * BATCHES_SORTED_TOGETHER
     for start in range(0, len(order), span):
         pool = order[start : start + span]
-        pool[:] = pool[np.argsort(lengths[pool], kind="stable")]
+        # Only roughly: where length gives the answer away, a batch would hold one answer.
+        bands = np.log(lengths[pool] / lengths[pool].min()) // np.log(LENGTH_BAND)
+        pool[:] = pool[np.argsort(bands, kind="stable")]
     batches = [order[at : at + batch_size].tolist() for at in range(0, len(order), batch_size)]
     return [batches[index] for index in rng.permutation(len(batches))]

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -11,6 +10,7 @@ from typing import Any
 
 from bitfold.config.jobs import Source
 from bitfold.data.builtin import builtin_rows
+from bitfold.data.jsonfiles import read_json_rows
 from bitfold.data.textfiles import MAX_LINE_CHARACTERS, file_kind, open_bytes, read_lines
 from bitfold.errors import BitfoldError, first_line, some
 
@@ -69,38 +69,8 @@ def _text(path: Path) -> Iterator[Row]:
         line, number = following, number + 1
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        raise ValueError("an object holds the same key twice")
-    return values
-
-
-# Numbers stay as they were typed.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_no_repeats)
-
-
-def _decode(text: str, path: Path, line: int) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        where = f"{path}, line {line + error.lineno - 1}"
-        raise BitfoldError(f"{where}: not valid JSON ({error.msg}, column {error.colno})") from None
-    except ValueError as error:
-        raise BitfoldError(f"{path}, line {line}: {error}") from None
-    except RecursionError:
-        raise BitfoldError(f"{path}, line {line}: JSON nested too deeply") from None
-
-
 def _json(path: Path) -> Iterator[Row]:
-    """One object a line, or one array of objects, whichever the file holds."""
-    lines = enumerate(read_lines(path), 1)
-    for index, (number, line) in enumerate(entry for entry in lines if entry[1].strip()):
-        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            whole = _decode(line + "".join(rest for _, rest in lines), path, number)
-            yield from _numbered(str(path), whole if isinstance(whole, list) else [whole])
-            return
-        yield _row(f"{path}, line {number}", _decode(line.rstrip(), path, number))
+    return (_row(where, values) for where, values in read_json_rows(path))
 
 
 def _parquet(path: Path) -> Iterator[Row]:

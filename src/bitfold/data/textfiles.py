@@ -75,23 +75,31 @@ def _encoding(start: bytes) -> str:
 
 def read_lines(path: Path) -> Iterator[str]:
     """Lines that end in \\n whatever the file used."""
-    number = 0
+    for number, line in enumerate(read_pieces(path, MAX_LINE_CHARACTERS + 1), 1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise BitfoldError(
+                f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS} characters"
+            )
+        yield line
+
+
+def read_pieces(path: Path, longest: int = 1 << 16) -> Iterator[str]:
+    """Lines, with a longer one in several pieces."""
+    finished = 0
     try:
         with open_bytes(path) as raw:
             encoding = _encoding(raw.read(256))
         # Bad bytes are let through as surrogates, so that their line can be named.
         with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as text:
-            while line := text.readline(MAX_LINE_CHARACTERS + 1):
-                number += 1
-                _check_line(line, f"{path}, line {number}")
-                yield line
+            while piece := text.readline(longest):
+                _check_line(piece, f"{path}, line {finished + 1}")
+                finished += piece.endswith("\n")
+                yield piece
     except (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError) as error:
-        raise BitfoldError(f"{path}, after line {number}: {first_line(error)}") from None
+        raise BitfoldError(f"{path}, after line {finished}: {first_line(error)}") from None
 
 
 def _check_line(line: str, where: str) -> None:
-    if len(line) > MAX_LINE_CHARACTERS:
-        raise BitfoldError(f"{where}: longer than the limit of {MAX_LINE_CHARACTERS} characters")
     if "\0" in line:
         raise BitfoldError(f"{where}: holds a NUL byte, so this is not a text file")
     if not is_valid_unicode(line):

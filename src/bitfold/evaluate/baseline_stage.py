@@ -7,14 +7,16 @@ from bitfold.evaluate.answers_stage import answer_test, read_questions
 from bitfold.evaluate.harness import evaluate_tasks, load_tasks
 from bitfold.evaluate.scoring import TestSet, nest, score, states_file
 from bitfold.files import Metrics, write_json
-from bitfold.models.loading import best_device, load_model
+from bitfold.models.deferred import settle
+from bitfold.models.loading import best_device
+from bitfold.models.opening import open_model
 
 
 def run(job: BaselineJob, folder: Path) -> Metrics:
     # Whatever can be wrong with the test sets shows before the first forward pass.
     tests = [TestSet(name, windows) for name, windows in job.windows.items()]
     tasks = load_tasks(job.harness) if job.harness.params.tasks else None
-    model = load_model(job.model).to(best_device())
+    model = settle(open_model(job.model), best_device())
 
     (folder / "states").mkdir()
     figures = {}

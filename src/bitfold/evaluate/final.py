@@ -2,10 +2,11 @@
 
 from bitfold.config.jobs import ModelRef
 from bitfold.files import ARTIFACTS
-from bitfold.models.checkpoint import load_changed
+from bitfold.models.checkpoint import open_changed
+from bitfold.models.deferred import settle
 from bitfold.models.loading import best_device
 from bitfold.models.structure import Model
 
 
 def load_final(ref: ModelRef) -> Model:
-    return load_changed(ref, ARTIFACTS / "ptq").to(best_device())
+    return settle(open_changed(ref, ARTIFACTS / "ptq"), best_device())

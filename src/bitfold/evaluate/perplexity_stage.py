@@ -6,14 +6,16 @@ from bitfold.config.jobs import PerplexityJob
 from bitfold.evaluate.scoring import Reference, TestSet, nest, score, states_file
 from bitfold.files import ARTIFACTS, Metrics, write_json
 from bitfold.models.checkpoint import Changes
+from bitfold.models.deferred import settle
 from bitfold.models.head import Head
-from bitfold.models.loading import best_device, load_model
+from bitfold.models.loading import best_device
+from bitfold.models.opening import open_model
 
 
 def run(job: PerplexityJob, folder: Path) -> Metrics:
-    model, device = load_model(job.model), best_device()
+    model, device = open_model(job.model), best_device()
     original_head = Head.of(model).frozen_copy().to(device)
-    Changes.read(ARTIFACTS / "ptq").apply(model).to(device)
+    settle(Changes.read(ARTIFACTS / "ptq").apply(model), device)
     figures = {}
     for name, windows in job.windows.items():
         test = TestSet(name, windows)

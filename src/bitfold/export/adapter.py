@@ -8,10 +8,10 @@ from safetensors.torch import save_file
 from bitfold.export.checking import Widening, weight_error
 from bitfold.files import ARTIFACTS, read_json, write_json
 from bitfold.methods.lora import ADAPTER, lora_config, nf4_rounded
-from bitfold.models.checkpoint import by_layer, load_changed, read_tensors
+from bitfold.models.checkpoint import by_layer, open_changed, read_tensors
 from bitfold.models.loading import load_model
 from bitfold.models.manifest import read_manifest
-from bitfold.models.structure import is_transposed, matrix_of
+from bitfold.models.structure import Weights, is_transposed, matrix_of
 from bitfold.models.whole import Finished
 
 TRAINED = ARTIFACTS / "train"
@@ -48,5 +48,5 @@ def verify_adapter(finished: Finished, folder: Path) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         merged = PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
-    fused = load_changed(finished.ref, ARTIFACTS / "fuse")
-    return weight_error(merged.state_dict(), fused.state_dict())
+    fused = open_changed(finished.ref, ARTIFACTS / "fuse")
+    return weight_error(merged.state_dict(), Weights(fused))

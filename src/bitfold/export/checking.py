@@ -30,13 +30,12 @@ class Widening:
 
 def weight_error(loaded: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
     """The largest difference. Anything but 0 is an error."""
-    unfit = [k for k, t in expected.items() if k not in loaded or loaded[k].shape != t.shape]
-    if unfit:
-        raise BitfoldError(f"the export loads back without {some(unfit)}")
-    errors = {
-        key: float((loaded[key].float().cpu() - tensor.float().cpu()).abs_().max())
-        for key, tensor in expected.items()
-    }
+    errors = {}
+    for key, tensor in expected.items():
+        found = loaded.get(key)
+        if found is None or found.shape != tensor.shape:
+            raise BitfoldError(f"the export loads back without {key}")
+        errors[key] = float((found.float().cpu() - tensor.float().cpu()).abs_().max())
     if differing := [key for key, error in errors.items() if error != 0]:
         raise BitfoldError(
             f"the export loads back with other weights in {some(differing)}, "

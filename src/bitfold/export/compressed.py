@@ -26,17 +26,18 @@ Arguments = dict[str, Any]  # the format's description of a quantizer
 def write_compressed(finished: Finished, folder: Path) -> Widening:
     model, changes, widening = finished.model, finished.changes, Widening()
     dtype = source_dtype(finished.ref)
-    tensors = {key: narrow_if_exact(t, dtype) for key, t in stock_tensors(model).items()}
     obstacles = _obstacles(model, changes.layers)
     packable = {name: w for name, w in changes.layers.items() if name not in obstacles}
+    floats = stock_tensors(model).without({f"{name}.weight" for name in packable})
+    tensors = {key: narrow_if_exact(tensor, dtype) for key, tensor in floats.items()}
     unpacks_on_load = _unpacks_on_load(model)
     narrowest = math.gcd(*(weight.shape[1] for weight in packable.values()))
     arguments: dict[str, Arguments] = {}
     for name, weight in changes.layers.items():
         scheme, reason = weight.grid.scheme, obstacles.get(name)
-        size = tensors[f"{name}.weight"].nbytes
-        if name in packable:
-            del tensors[f"{name}.weight"]
+        if name not in packable:
+            size = tensors[f"{name}.weight"].nbytes
+        else:
             transposed = is_transposed(model.get_submodule(name))
             arguments[name], packed = _pack(weight, narrowest if transposed else None)
             if unpacks_on_load:  # It then multiplies in the scale's own type.

@@ -12,6 +12,7 @@ from bitfold.export.compressed import write_compressed
 from bitfold.export.gguf_model import verify_gguf, write_gguf
 from bitfold.export.transformers_folder import verify_folder, write_dense
 from bitfold.files import Metrics
+from bitfold.models.structure import Weights
 from bitfold.models.whole import Finished
 
 
@@ -28,7 +29,7 @@ def _write_own(finished: Finished, folder: Path) -> Widening:
 
 def _verify_own(finished: Finished, folder: Path) -> float:
     loaded = Finished.load(folder, finished.ref.trust_remote_code)
-    return weight_error(loaded.model.state_dict(), finished.model.state_dict())
+    return weight_error(Weights(loaded.model), Weights(finished.model))
 
 
 FORMATS: dict[ExportFormat, Format] = {

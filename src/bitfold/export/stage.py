@@ -18,11 +18,12 @@ def run(job: ExportJob, folder: Path) -> Metrics:
 
     from bitfold.export.formats import export
     from bitfold.models.checkpoint import Changes
-    from bitfold.models.loading import load_model, load_tokenizer
+    from bitfold.models.loading import load_tokenizer
+    from bitfold.models.opening import open_model
     from bitfold.models.whole import Finished
 
     changes = Changes.read(ARTIFACTS / "ptq")
-    model = changes.apply(load_model(job.model))
+    model = changes.apply(open_model(job.model))
     finished = Finished(job.model, model, changes, load_tokenizer(job.model))
     measured = read_metrics("baseline", "calibrate", "ptq", "perplexity", "lm_eval", "answers")
     records = {

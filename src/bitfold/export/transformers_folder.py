@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,20 @@ from bitfold.errors import BitfoldError, first_line
 from bitfold.export.checking import Widening, weight_error
 from bitfold.files import read_json, write_json
 from bitfold.models.loading import load_folder
-from bitfold.models.structure import Model, distinct_tensors, logit_error, sample_logits
+from bitfold.models.structure import Model, Weights, distinct_tensors, logit_error, sample_logits
 from bitfold.models.whole import Finished
 
 
-def stock_tensors(model: Model) -> dict[str, Tensor]:
-    return {key: t for key, t in distinct_tensors(model).items() if "_quantizer." not in key}
+def _stock(weights: Weights) -> Weights:
+    return weights.without({key for key in weights if "_quantizer." in key})
+
+
+def stock_tensors(model: Model) -> Weights:
+    return _stock(distinct_tensors(model))
 
 
 def write_folder(
-    finished: Finished, folder: Path, tensors: dict[str, Tensor], quantization: Any = None
+    finished: Finished, folder: Path, tensors: Mapping[str, Tensor], quantization: Any = None
 ) -> None:
     state = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
     finished.model.save_pretrained(folder, state_dict=state)
@@ -37,18 +43,48 @@ def write_dense(finished: Finished, folder: Path) -> Widening:
 
 def verify_folder(finished: Finished, folder: Path) -> float:
     """Load it as a user would, with no arguments that only we would know to give."""
+    expected, errors = _stock(Weights(finished.model)), dict[str, float]()
     # compressed-tensors draws progress bars that cannot be turned off.
     with contextlib.redirect_stderr(io.StringIO()):
         try:
             loaded = load_folder(folder, finished.ref.trust_remote_code, dtype="auto")
-            logits = sample_logits(loaded)  # The first forward pass unpacks the weights.
+            with _unpacking_by_layer(loaded, expected, errors):
+                logits = sample_logits(loaded)
         except (AttributeError, KeyError, RuntimeError, ValueError) as error:
             raise BitfoldError(
                 f"stock transformers cannot load the export ({first_line(error)}). The trained "
                 "model is safe: choose another of export.formats, and only export runs again."
             ) from error
-    expected = {k: t for k, t in finished.model.state_dict().items() if "_quantizer." not in k}
-    difference = weight_error(loaded.state_dict(), expected)
+    difference = weight_error(loaded.state_dict(), expected.without(errors))
     # On one device even rounded activations must agree.
     logit_error(logits, sample_logits(finished.model), "the export", rounds_activations=False)
-    return difference
+    return max([difference, *errors.values()])
+
+
+@contextlib.contextmanager
+def _unpacking_by_layer(
+    loaded: Model, expected: Weights, errors: dict[str, float]
+) -> Iterator[None]:
+    """The reader would unpack all layers at the first forward pass. Have it do one at a time."""
+    if not hasattr(loaded, "ct_decompress_hook"):
+        yield
+        return
+    from compressed_tensors.compressors import decompress_module
+
+    def unpack(key: str, layer: Any, _: Any) -> None:
+        decompress_module(layer)
+        errors[key] = weight_error({key: layer.weight.detach()}, {key: expected[key]})
+
+    def drop(layer: Any, *_: Any) -> None:
+        layer.weight.data = layer.weight.new_empty(0)
+
+    loaded.ct_decompress_hook.remove()
+    packed = {f"{n}.weight": m for n, m in loaded.named_modules() if hasattr(m, "weight_packed")}
+    for key, layer in packed.items():
+        layer.register_forward_pre_hook(partial(unpack, key))
+        layer.register_forward_hook(drop)
+    yield
+    # An expert that no token reached.
+    for key in packed.keys() - errors.keys():
+        unpack(key, packed[key], None)
+        drop(packed[key])

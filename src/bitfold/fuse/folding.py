@@ -10,8 +10,9 @@ from bitfold.methods.setup import Setup
 from bitfold.methods.table import prepare
 from bitfold.methods.trained import load_trained
 from bitfold.models.calibration import Calibration
-from bitfold.models.loading import best_device, load_model
+from bitfold.models.loading import best_device
 from bitfold.models.manifest import link_to, read_manifest
+from bitfold.models.opening import open_model
 from bitfold.models.structure import logit_error, sample_logits
 
 CALIBRATION = "calibrate"
@@ -23,14 +24,14 @@ def fuse_trained(ref: ModelRef, train: TrainParams, trained: Path, folder: Path)
     if manifest.parent != link_to(calibrated):
         raise BitfoldError(f"{trained} was trained from another {calibrated}. Run `dvc repro`.")
     setup = Setup(train, manifest.targets, Calibration.read(calibrated), manifest.activations)
-    prepared = prepare(load_model(ref), setup)
+    prepared = prepare(open_model(ref), setup)
     trained_logits = load_trained(prepared, trained)
     changes = prepared.fuse()
     del prepared, setup
 
     if moved := [n for n, e in manifest.layers.items() if changes.layers[n].digest() != e.digest]:
         raise BitfoldError(f"fusing gave other codes than training's for {some(moved)}")
-    fused = changes.apply(load_model(ref), note_errors=True).to(best_device())
+    fused = changes.apply(open_model(ref), note_errors=True).to(best_device())
     error = logit_error(
         sample_logits(fused), trained_logits, "the fused model", changes.activations is not None
     )

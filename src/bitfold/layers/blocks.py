@@ -59,7 +59,7 @@ class SparseWeight(WeightModule):
     def differentiate(
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Gradients]:
-        return self.dense, (self.blocks.gradient(grad_outputs, inputs),)
+        return self.build(*factors), (self.blocks.gradient(grad_outputs, inputs),)
 
     def fuse(self) -> Tensor:
         return self.build(self.values).to("cpu", copy=True)

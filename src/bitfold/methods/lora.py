@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bitfold.config.methods import adapter_alpha, adapter_rank
 from bitfold.config.params import TrainParams
 from bitfold.methods.setup import Setup
+from bitfold.models.deferred import materialize
 from bitfold.models.structure import Model, is_transposed, matrix_of
 
 ADAPTER = "default"
@@ -30,6 +31,7 @@ def lora_config(train: TrainParams, targets: list[str]) -> Any:
 def lora(model: Model, setup: Setup) -> None:
     from peft import inject_adapter_in_model
 
+    materialize(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for Conv1D itself
         inject_adapter_in_model(lora_config(setup.train, setup.targets), model, ADAPTER)

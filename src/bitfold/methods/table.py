@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from bitfold.config.methods import trained_parts
 from bitfold.config.params import MethodName
 from bitfold.layers.linear import Linear
+from bitfold.layers.sharding import whole
 from bitfold.methods import lora, rounded, sparse
 from bitfold.methods.setup import Setup
 from bitfold.models.activations import attach_quantizers, range_tensors, static_quantizers
 from bitfold.models.checkpoint import Changes, load_named
+from bitfold.models.deferred import materialize
 from bitfold.models.structure import (
     Model,
+    Weights,
     block_layers,
     is_tied,
     is_transposed,
@@ -25,6 +28,7 @@ from bitfold.quant.weight import QuantizedWeight
 
 
 def _full(model: Model, setup: Setup) -> None:
+    materialize(model)
     for name in setup.targets:
         model.get_submodule(name).requires_grad_()
 
@@ -56,7 +60,9 @@ class Prepared:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def state(self) -> dict[str, Tensor]:
-        return {name: p.detach().to("cpu", copy=True) for name, p in self.parameters().items()}
+        return {
+            name: whole(p.detach()).to("cpu", copy=True) for name, p in self.parameters().items()
+        }
 
     @torch.no_grad()
     def fuse(self) -> Changes:
@@ -88,9 +94,10 @@ def prepare(model: Model, setup: Setup) -> Prepared:
     transposed = frozenset(
         name for name, layer in block_layers(model).items() if is_transposed(layer)
     )
-    prepared = Prepared(model, setup, frozenset(model.state_dict()), transposed, untied)
+    prepared = Prepared(model, setup, frozenset(Weights(model)), transposed, untied)
 
     METHODS[setup.train.method](model, setup)
+    materialize(model)
     for part in parts:
         for parameter in part_parameters(model, part):
             parameter.requires_grad_()

@@ -1,7 +1,12 @@
 """The checkpoint of a training run: only what trained, and proof of what it gave."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from bitfold.config.jobs import ModelRef
@@ -9,33 +14,51 @@ from bitfold.errors import BitfoldError, some
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import RoundedWeight
 from bitfold.methods.table import Prepared
-from bitfold.models.checkpoint import by_layer, load_named, read_tensors, under, write_checkpoint
+from bitfold.models.checkpoint import by_layer, load_named, read_tensors, under
 from bitfold.models.manifest import LayerEntry, Manifest, Parent, read_manifest
 from bitfold.models.structure import sample_logits
 
 EVIDENCE = "evidence"
 
 
-def write_trained(prepared: Prepared, folder: Path, ref: ModelRef, calibration: Parent) -> None:
+@torch.no_grad()
+def trained_checkpoint(
+    prepared: Prepared,
+    ref: ModelRef,
+    calibration: Parent,
+    run: Callable[[Callable[[], Tensor]], Tensor],
+) -> tuple[Manifest, dict[str, Tensor]]:
+    """`run` makes a forward pass, during which even a sharded layer is whole."""
+    rounded = {
+        name: module
+        for name, module in prepared.model.named_modules()
+        if isinstance(module, Linear) and isinstance(module.matrix, RoundedWeight)
+    }
     entries = {}
-    for name, module in prepared.model.named_modules():
-        if isinstance(module, Linear) and isinstance(module.matrix, RoundedWeight):
-            weight = module.matrix.fuse()
-            entries[name] = LayerEntry(
-                scheme=weight.grid.scheme, shape=weight.shape, digest=weight.digest()
-            )
+
+    def record(name: str, module: Any, *_: Any) -> None:
+        weight = module.matrix.fuse()
+        entries[name] = LayerEntry(
+            scheme=weight.grid.scheme, shape=weight.shape, digest=weight.digest()
+        )
+
+    with ExitStack() as hooks:
+        for name, module in rounded.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(record, name)))
+        logits = run(partial(sample_logits, prepared.model.eval()))
+    for name in rounded.keys() - entries.keys():  # An expert that no token reached.
+        record(name, rounded[name])
     setup = prepared.setup
     manifest = Manifest(
         kind="training",
         model=ref,
         parent=calibration,
-        layers=entries,
+        layers={name: entries[name] for name in rounded},
         activations=setup.activations,
         train=setup.train,
         targets=setup.targets,
     )
-    evidence = under(EVIDENCE, {"logits": sample_logits(prepared.model.eval())})
-    write_checkpoint(folder, manifest, prepared.state() | evidence)
+    return manifest, prepared.state() | under(EVIDENCE, {"logits": logits})
 
 
 def load_trained(prepared: Prepared, folder: Path) -> Tensor:

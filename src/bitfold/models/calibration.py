@@ -20,6 +20,15 @@ class LayerStart:
     format: PositionFormat
     adapter: tuple[Tensor, Tensor] | None = None  # LoftQ's A and B
 
+    @classmethod
+    def from_tensors(cls, own: dict[str, Tensor], stored_as: PositionFormat) -> "LayerStart":
+        adapter = (own["a"], own["b"]) if "a" in own else None
+        return cls(grid_from_tensors(own, stored_as.scheme), own["positions"], stored_as, adapter)
+
+    def tensors(self) -> dict[str, Tensor]:
+        adapter = dict(zip("ab", self.adapter, strict=True)) if self.adapter else {}
+        return {"positions": self.stored, **grid_tensors(self.grid), **adapter}
+
     def positions(self) -> Tensor:
         return self.format.load(self.stored)
 
@@ -34,9 +43,7 @@ class Calibration:
     def write(self, folder: Path, ref: ModelRef) -> None:
         tensors, entries = dict(self.ranges), {}
         for name, start in self.starts.items():
-            tensors |= under(name, {"positions": start.stored, **grid_tensors(start.grid)})
-            if start.adapter:
-                tensors |= under(name, dict(zip("ab", start.adapter, strict=True)))
+            tensors |= under(name, start.tensors())
             entries[name] = LayerEntry(
                 scheme=start.grid.scheme, shape=start.format.shape, storage=start.format.storage
             )
@@ -53,12 +60,7 @@ class Calibration:
         tensors = by_layer(read_tensors(folder, manifest))
         calibration = cls(block_size=manifest.block_size, ranges=tensors.pop(""))
         for name, entry in manifest.layers.items():
-            own = tensors[name]
-            calibration.starts[name] = LayerStart(
-                grid_from_tensors(own, entry.scheme),
-                own["positions"],
-                PositionFormat(entry.storage or "float32", entry.scheme, entry.shape),
-                (own["a"], own["b"]) if "a" in own else None,
-            )
+            stored_as = PositionFormat(entry.storage or "float32", entry.scheme, entry.shape)
+            calibration.starts[name] = LayerStart.from_tensors(tensors[name], stored_as)
         calibration.masks = {name: own["mask"] for name, own in tensors.items() if "mask" in own}
         return calibration

@@ -4,15 +4,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bitfold.config.jobs import Activations, ModelRef
-from bitfold.errors import BitfoldError, first_line, some
+from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_file
+from bitfold.layers.sharding import own_part
 from bitfold.models.activations import attach_quantizers
-from bitfold.models.loading import load_model, narrow_if_exact, source_dtype
+from bitfold.models.deferred import Deferred, deferred_layers
+from bitfold.models.loading import narrow_if_exact, source_dtype
 from bitfold.models.manifest import (
     TENSORS,
     LayerEntry,
@@ -22,7 +23,8 @@ from bitfold.models.manifest import (
     read_chain,
     write_manifest,
 )
-from bitfold.models.structure import Model, is_tied, matrix_of, untie
+from bitfold.models.opening import open_model
+from bitfold.models.structure import Model, is_tied, matrix_of, shape_of, untie
 from bitfold.quant.weight import QuantizedWeight
 
 SEPARATOR = "::"
@@ -32,10 +34,7 @@ def write_checkpoint(folder: Path, manifest: Manifest, tensors: dict[str, Tensor
     if tensors:
         folder.mkdir(parents=True, exist_ok=True)
         stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        try:
-            save_file(stored, folder / TENSORS)
-        except SafetensorError as error:
-            raise BitfoldError(f"could not write {folder}: {first_line(error)}") from None
+        save_file(stored, folder / TENSORS)
         manifest = manifest.model_copy(update={"tensors_sha256": hash_file(folder / TENSORS)})
     write_manifest(folder, manifest)
 
@@ -69,7 +68,7 @@ def load_named(model: Model, tensors: dict[str, Tensor]) -> None:
     if unfit:
         raise BitfoldError(f"the checkpoint does not fit this model: see {some(unfit)}")
     for key, tensor in tensors.items():
-        slots[key].copy_(tensor)
+        slots[key].copy_(own_part(tensor, slots[key]))
 
 
 @dataclass
@@ -135,12 +134,20 @@ class Changes:
             untie(model)
         if self.activations:
             attach_quantizers(model, self.activations)
-        load_named(model, self.floats)
+        deferred = {f"{name}.weight": layer for name, layer in deferred_layers(model).items()}
+        load_named(model, {key: t for key, t in self.floats.items() if key not in deferred})
+        for key in deferred.keys() & self.floats.keys():
+            deferred[key].source = self.floats[key]
         for name, weight in self.layers.items():
-            matrix, values = matrix_of(model.get_submodule(name)), weight.dequantize()
+            layer = model.get_submodule(name)
+            if weight.shape != shape_of(layer):
+                raise BitfoldError(f"the checkpoint does not fit this model: see {name}")
             if note_errors:
-                self.errors[name] = relative_error(values, matrix.cpu())
-            matrix.copy_(values)
+                self.errors[name] = relative_error(weight.dequantize(), matrix_of(layer).cpu())
+            if isinstance(layer, Deferred):
+                layer.source = weight
+            else:
+                matrix_of(layer).copy_(weight.dequantize())
         return model
 
 
@@ -148,5 +155,5 @@ def relative_error(changed: Tensor, original: Tensor) -> float:
     return float(f"{(changed - original).norm() / original.norm().clamp(min=1e-12):.4g}")
 
 
-def load_changed(ref: ModelRef, folder: Path) -> Model:
-    return Changes.read(folder).apply(load_model(ref))
+def open_changed(ref: ModelRef, folder: Path) -> Model:
+    return Changes.read(folder).apply(open_model(ref))

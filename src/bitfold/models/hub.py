@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the hub. No torch import."""
 
+import re
 from pathlib import Path
 
 from bitfold.config.jobs import ModelRef
@@ -22,9 +23,16 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json", revision=revision)
-    if isinstance(config, str) and weight_files(Path(config).parent):
+    if isinstance(config, str) and _has_all_weights(Path(config).parent):
         return Path(config).parent
     return None
+
+
+def _has_all_weights(folder: Path) -> bool:
+    """A download that broke off leaves some of the shards."""
+    files = weight_files(folder)
+    numbered = files and re.search(r"-of-(\d+)\.", files[0].name)
+    return len(files) >= (int(numbered[1]) if numbered else 1)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Finding the parts of any transformers model, with no per-family code."""
 
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from bitfold.errors import BitfoldError
 from bitfold.layers.linear import Linear
+from bitfold.models.deferred import deferred_layers
 
 # transformers' models are typed too loosely to check: any attribute may be a tensor or a module.
 Model = Any
@@ -43,6 +45,13 @@ def matrix_of(layer: Any) -> Tensor:
     """A stock layer's weight as [out, in], sharing its memory."""
     weight: Tensor = layer.weight.detach()
     return weight.T if is_transposed(layer) else weight
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """A stock layer's [out, in], without reading its weight."""
+    if isinstance(layer, nn.Embedding):
+        return layer.weight.shape[0], layer.weight.shape[1]
+    return (layer.nf, layer.nx) if is_transposed(layer) else (layer.out_features, layer.in_features)
 
 
 def name_of(model: Model, module: nn.Module) -> str:
@@ -100,9 +109,33 @@ def logit_error(logits: Tensor, expected: Tensor, subject: str, rounds_activatio
     return error
 
 
-def distinct_tensors(model: Model) -> dict[str, Tensor]:
-    """The state dict, with a tied matrix only under its first name."""
-    first_names: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(id(tensor), (name, tensor.detach()))
-    return dict(first_names.values())
+class Weights(Mapping[str, Tensor]):
+    """A state dict that reads a deferred matrix only when it is asked for."""
+
+    def __init__(self, model: Model) -> None:
+        self._held = model.state_dict()
+        self._deferred = {f"{name}.weight": layer for name, layer in deferred_layers(model).items()}
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._deferred[key].weight if key in self._deferred else self._held[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._held, *self._deferred])
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._deferred)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._held or key in self._deferred
+
+    def without(self, keys: Collection[str]) -> "Weights":
+        self._held = {key: tensor for key, tensor in self._held.items() if key not in keys}
+        self._deferred = {key: layer for key, layer in self._deferred.items() if key not in keys}
+        return self
+
+
+def distinct_tensors(model: Model) -> Weights:
+    """With a tied matrix only under its first name."""
+    named = model.state_dict(keep_vars=True)
+    first_names = {id(tensor): name for name, tensor in reversed(named.items())}
+    return Weights(model).without(named.keys() - first_names.values())

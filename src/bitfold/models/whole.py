@@ -11,22 +11,23 @@ from transformers.initialization import no_init_weights
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, some
 from bitfold.models.checkpoint import Changes
+from bitfold.models.deferred import DEFERRED_TYPES, defer
 from bitfold.models.loading import auto_class
 from bitfold.models.manifest import read_manifest
-from bitfold.models.structure import Model, distinct_tensors, is_tied
+from bitfold.models.structure import Model, block_layers, distinct_tensors, is_tied
 
 
 @dataclass(frozen=True)
 class Finished:
     ref: ModelRef
-    model: Model  # stock layers on the CPU, with the changes applied
+    model: Model  # on the CPU, with the changes applied
     changes: Changes
     tokenizer: Any
 
     def float_tensors(self) -> dict[str, torch.Tensor]:
         """Everything but the quantized weights."""
         quantized = {f"{name}.weight" for name in self.changes.layers}
-        return {k: t.cpu() for k, t in distinct_tensors(self.model).items() if k not in quantized}
+        return {k: t.cpu() for k, t in distinct_tensors(self.model).without(quantized).items()}
 
     def save(self, folder: Path) -> None:
         whole = replace(self.changes, floats=self.float_tensors(), untied=not is_tied(self.model))
@@ -54,12 +55,15 @@ class Finished:
 
 
 def assemble(config: Any, changes: Changes, trust_remote_code: bool) -> Model:
-    """A stock model from changes that cover every one of its tensors."""
+    """A model from changes that cover all its tensors. Quantized layers stay packed."""
     with no_init_weights():
         model = auto_class(config).from_config(
             config, dtype=torch.float32, trust_remote_code=trust_remote_code
         )
     model.tie_weights()
+    for name, layer in block_layers(model).items():
+        if name in changes.layers and type(layer) in DEFERRED_TYPES:
+            defer(layer, changes.layers[name])
     changes.apply(model.requires_grad_(False).eval())
     given = {*changes.floats, *(f"{name}.weight" for name in changes.layers)}
     if absent := sorted(distinct_tensors(model).keys() - given):

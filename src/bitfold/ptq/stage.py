@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bitfold.config.jobs import PtqJob
 from bitfold.files import ARTIFACTS, Metrics, hash_values
-from bitfold.models.manifest import Manifest, link_to, read_manifest, write_manifest
+from bitfold.models.manifest import MANIFEST, Manifest, link_to, read_manifest, write_manifest
 
 FUSED = ARTIFACTS / "fuse"
 
@@ -12,14 +12,18 @@ FUSED = ARTIFACTS / "fuse"
 def run(job: PtqJob, folder: Path) -> Metrics:
     events: Metrics = {"damping_retries": 0}
     if job.rounding or job.activations:
-        from bitfold.models.checkpoint import load_changed
+        from bitfold.data.store import TOKENS
+        from bitfold.models.checkpoint import open_changed
         from bitfold.ptq.finish import quantize_rest
+        from bitfold.resuming import resume_folder, run_key
+        from bitfold.solve.journal import Journal
         from bitfold.solve.rounding import calibration_rows
 
-        rows = calibration_rows(job.samples)
-        changes, counted = quantize_rest(load_changed(job.model, FUSED), job, rows)
-        changes.write(folder, job.model, link_to(FUSED))
-        events |= {**counted, "sample_sha256": hash_values(rows)}
+        with resume_folder(run_key(job, TOKENS / "train.arrow", FUSED / MANIFEST)) as scratch:
+            rows, journal = calibration_rows(job.samples), Journal(scratch)
+            changes = quantize_rest(open_changed(job.model, FUSED), job, rows, journal)
+            changes.write(folder, job.model, link_to(FUSED))
+        events |= {**journal.events, "sample_sha256": hash_values(rows)}
     else:
         write_manifest(folder, Manifest(kind="model", model=job.model, parent=link_to(FUSED)))
     own = read_manifest(folder)

@@ -13,7 +13,9 @@ from bitfold.evaluate.answers_stage import COMPLETIONS
 from bitfold.files import ARTIFACTS, METRICS, read_json_lines, write_text
 from bitfold.models.calibration import Calibration
 from bitfold.models.checkpoint import Changes
-from bitfold.models.loading import best_device, load_model, load_tokenizer
+from bitfold.models.deferred import settle
+from bitfold.models.loading import best_device, load_tokenizer
+from bitfold.models.opening import open_model
 from bitfold.report import charts
 from bitfold.report.pages import Section, page
 from bitfold.report.summary import SUMMARIZED, read_metrics, summary
@@ -86,11 +88,11 @@ def _continuations(ref: ModelRef, changes: Changes) -> list[list[str]]:
     chosen = passages[:: max(1, len(passages) // SAMPLES)][:SAMPLES]
     if not chosen:
         return []
-    model, tokenizer = load_model(ref), load_tokenizer(ref)
+    model, tokenizer = settle(open_model(ref), best_device()), load_tokenizer(ref)
     encoder = Encoder(tokenizer, ref.add_bos, model.config.is_encoder_decoder)
     starts = encoder.plain([passage["context"] for passage in chosen])
     texts = [tokenizer.decode(ids[:PROMPT_TOKENS]) for ids in starts]
     prompts = [encoder.prompt(text) for text in texts]
-    original = generate(model.to(best_device()), tokenizer, prompts, NEW_TOKENS)
+    original = generate(model, tokenizer, prompts, NEW_TOKENS)
     final = generate(changes.apply(model).to(best_device()), tokenizer, prompts, NEW_TOKENS)
     return [[text, a[0], b[0]] for text, a, b in zip(texts, original, final, strict=True)]

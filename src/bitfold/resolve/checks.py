@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from bitfold.config.cluster import read_cluster
 from bitfold.config.methods import TRAITS, trains_anything
 from bitfold.config.params import FLOAT_BITS, Params, TrainParams
 from bitfold.config.reading import flatten
@@ -35,7 +36,18 @@ def check_combinations(params: Params) -> None:
 def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
     train, quant, harness = params.train, params.quant, params.lm_eval
     traits = TRAITS[train.method]
-    yield train.processes > 1, "train.processes: only 1 is supported"
+    cluster = read_cluster(train, explain=True)
+    yield (
+        trains_anything(train) and train.batch_size < cluster.num_processes,
+        f"train.batch_size is shared by {cluster.num_processes} processes, so needs that many rows",
+    )
+    for unfit, setting in (
+        (train.method == "qlora", "train.method: qlora"),
+        (train.precision == "float16", "train.precision: float16"),
+        (train.offload_optimizer, "train.offload_optimizer"),
+        (bool(train.histograms), "train.histograms"),
+    ):
+        yield cluster.sharded and unfit, f"{setting} does not work under FSDP"
     yield (
         train.rule == "sam" and train.precision == "float16",
         "train.rule: sam cannot run under float16's loss scaling; use bfloat16 or float32",

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
 from bitfold.errors import BitfoldError, first_line
@@ -28,6 +29,10 @@ def inspect_model(name: str, folder: Path, trust_remote_code: bool) -> dict[str,
         raise BitfoldError(f"model.name: {name} has no tokenizer files")
     layout = describe(model, tokenizer)
     return layout.model_copy(update={"gguf_obstacle": obstacle(model, tokenizer)}).model_dump()
+
+
+def gpu_memory() -> int:
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
 
 
 def task_names(include_path: str | None) -> dict[str, str]:

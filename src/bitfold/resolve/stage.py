@@ -8,11 +8,12 @@ from bitfold.config.params import Params
 from bitfold.config.reading import read_params
 from bitfold.errors import BitfoldError
 from bitfold.export.rules import check_formats
-from bitfold.files import write_text
+from bitfold.files import write_json, write_text
 from bitfold.models.layout import Layout
 from bitfold.pipeline import STAGES
 from bitfold.resolve.checks import check_combinations, effective
 from bitfold.resolve.code import code_fingerprint
+from bitfold.resolve.fitting import check_fit
 from bitfold.resolve.model import resolve_model
 from bitfold.resolve.sources import resolve_rows, resolve_sources
 from bitfold.resolve.tasks import resolve_harness
@@ -22,7 +23,9 @@ SECTIONS_THAT_MAKE_WEIGHTS = {"seed", "model", "data", "quant", "calibrate", "tr
 
 
 def run(_: jobs.Job, folder: Path) -> None:
-    for name, job in make_jobs(read_params()).items():
+    params = read_params()
+    write_json(folder / "params.json", params.model_dump(mode="json"))
+    for name, job in make_jobs(params).items():
         stamped = job.model_copy(update={"code": code_fingerprint(STAGES[name].module)})
         write_text(folder / f"{name}.json", stamped.model_dump_json(indent=1) + "\n")
 
@@ -48,6 +51,7 @@ def make_jobs(params: Params) -> dict[str, jobs.Job]:
     windows = _windows(params, layout)
     weights = WeightJobs(params, ref, layout)
     check_formats(params, layout, weights.plan, weights.activations)
+    check_fit(params, layout, weights.plan)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks")
     training = weights.train()
     if training.train.select_by not in ("loss", "accuracy"):

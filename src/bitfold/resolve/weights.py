@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bitfold.config.cluster import read_cluster
 from bitfold.config.jobs import (
     Activations,
     CalibrateJob,
@@ -119,8 +120,11 @@ class WeightJobs:
         train = self._params.train
         if not trains_anything(train):
             return TrainJob(model=self._ref, seed=0, train=TrainParams(method="none"), targets=[])
+        cluster = read_cluster(train)
         return TrainJob(
             model=self._ref,
+            processes=cluster.num_processes,
+            sharded=cluster.sharded,
             seed=self._params.seed,
             train=train,
             targets=self._targets,

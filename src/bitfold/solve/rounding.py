@@ -1,7 +1,6 @@
 """Putting a plan's layers on their grids, by rounding to nearest or by GPTQ."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from bitfold.quant import ranges
 from bitfold.quant.gptq import compensate, factorize
 from bitfold.quant.grid import Grid
 from bitfold.quant.scheme import Scheme
+from bitfold.solve.journal import Journal, Layers
 from bitfold.solve.walk import walk
 
 Inputs = list[dict[str, Tensor]]
@@ -52,9 +52,17 @@ def choose_grid(
 
 
 def place_layers(
-    model: Model, rounding: Rounding, inputs: Inputs, device: torch.device, events: Counter[str]
-) -> Iterator[tuple[str, Grid, Tensor]]:
-    """Yield each layer's name, grid and unrounded positions. The model is left as it was."""
+    model: Model,
+    rounding: Rounding,
+    inputs: Inputs,
+    device: torch.device,
+    keep: Callable[[Grid, Tensor], dict[str, Tensor]],
+    journal: Journal,
+) -> None:
+    """Add to the journal what `keep` makes of each missing layer's grid and unrounded positions.
+
+    The model is left as it was.
+    """
 
     def weight(name: str) -> Tensor:
         matrix = matrix_of(model.get_submodule(name)).to(device).contiguous()
@@ -62,7 +70,18 @@ def place_layers(
             raise BitfoldError(f"{name} holds weights that are not finite")
         return matrix
 
-    plan = rounding.plan
+    def solve(names: list[str], hessian: Tensor, solved: Layers) -> int:
+        feedback = factorize(hessian, rounding.damping)
+        importance = hessian.diagonal() / hessian.diagonal().mean().clamp(min=1e-30) + 1e-6
+        for scheme in dict.fromkeys(plan[name] for name in names):
+            alike = [name for name in names if plan[name] == scheme]
+            matrices = [weight(name) for name in alike]
+            grids = [choose_grid(m, scheme, rounding, importance) for m in matrices]
+            kept = map(keep, grids, compensate(matrices, grids, feedback))
+            solved.update(zip(alike, kept, strict=True))
+        return feedback.retries
+
+    plan = {name: scheme for name, scheme in rounding.plan.items() if name not in journal.layers}
     # An embedding's input is an index, so it has no Hessian.
     direct = [
         name
@@ -72,16 +91,10 @@ def place_layers(
     for name in progress(direct, "Rounding", "layer") if direct else ():
         matrix = weight(name)
         grid = choose_grid(matrix, plan[name], rounding)
-        yield name, grid, grid.positions(matrix)
+        journal.add({name: keep(grid, grid.positions(matrix))})
 
     rest = [name for name in plan if name not in direct]
     for shared in walk(model, rest, inputs, device) if rest else ():
-        for names, hessian in shared:
-            feedback = factorize(hessian, rounding.damping)
-            events["damping_retries"] += feedback.retries
-            importance = hessian.diagonal() / hessian.diagonal().mean().clamp(min=1e-30) + 1e-6
-            for scheme in dict.fromkeys(plan[name] for name in names):
-                alike = [name for name in names if plan[name] == scheme]
-                matrices = [weight(name) for name in alike]
-                grids = [choose_grid(m, scheme, rounding, importance) for m in matrices]
-                yield from zip(alike, grids, compensate(matrices, grids, feedback), strict=True)
+        solved: Layers = {}
+        retries = sum(solve(*shared.pop(), solved) for _ in range(len(shared)))
+        journal.add(solved, damping_retries=retries)

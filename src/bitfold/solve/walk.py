@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bitfold.console import progress
 from bitfold.errors import BitfoldError, some
+from bitfold.models.deferred import held
 from bitfold.models.head import StopForward
 from bitfold.models.structure import Model, block_stacks, name_of
 from bitfold.quant.gptq import Gram
@@ -100,7 +101,8 @@ def walk(
     try:
         for stack, prefix, block in progress(blocks, "GPTQ", "block"):
             layers = [name for name in names if name.startswith(prefix)]
-            shared = gather(block.to(device), layers, partial(replay.keep, stack))
+            with held(block.to(device)):
+                shared = gather(block, layers, partial(replay.keep, stack))
             block.cpu().forward = partial(replay.recall, stack)
             yield shared
         if name_of(model, head) in names:

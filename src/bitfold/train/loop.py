@@ -52,7 +52,7 @@ class Loop:
     end_epoch: Callable[[int], None]
     tracker: Tracker
     seed: int
-    resume_folder: Path
+    resume_folder: Path | None  # None in a process that does not write
 
     def run(self) -> History:
         """Train, and leave the model in its best validated state, which may be its first."""
@@ -70,32 +70,36 @@ class Loop:
                 self._validate(history)
             if history.step % schedule.steps_per_epoch == 0:
                 self.end_epoch(history.step // schedule.steps_per_epoch)
-            if history.step % train.checkpoint_every == 0 and history.step < schedule.steps:
+            last = history.step == schedule.steps or self._reached_target(history)
+            if history.step % train.checkpoint_every == 0 or last:
                 state = {"history": vars(history), "updater": self.updater.state_dict()}
-                save_state(self.resume_folder, state)
+                if self.resume_folder:
+                    save_state(self.resume_folder, state)
         bar.close()
         load_named(self.prepared.model.eval(), history.best_state)
         return history
 
     def _resume(self) -> History:
-        state = load_state(self.resume_folder)
+        team, folder = self.objective.team, self.resume_folder
+        state = team.from_first(load_state(folder) if folder and team.rank == 0 else None)
         if state is None:
             history = History()
             self._validate(history)
             return history
         self.updater.load_state_dict(state["updater"])
-        notice(f"resuming after step {state['history']['step']}")
+        if folder:
+            notice(f"resuming after step {state['history']['step']}")
         return History(**state["history"])
 
     def _step(self, history: History, selections: list[Selection], rate_factor: float) -> None:
         started = time.perf_counter()
-        train, accelerator = self.prepared.setup.train, self.objective.accelerator
+        train, accelerator = self.prepared.setup.train, self.objective.team.accelerator
         history.step += 1
         # Seeded by the step, so a replay or a resumed run draws the same dropout and noise.
         seeds = np.random.SeedSequence([self.seed, history.step]).generate_state(2).tolist()
 
         def replay(weight: float) -> float:
-            torch.manual_seed(seeds[0])
+            torch.manual_seed(seeds[0] + accelerator.process_index)
             return self.objective.mean(selections, weight)
 
         self._enter_training_mode()

@@ -1,21 +1,21 @@
 """The loss on some rows of a split, and the teacher behind distillation."""
 
 from collections.abc import Iterable
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 
+from bitfold.config.methods import LARGEST_AUTOMATIC_CACHE
 from bitfold.console import progress
 from bitfold.data.batches import Batch, collate, inference_batches
 from bitfold.data.store import Rows
+from bitfold.models.deferred import settle
 from bitfold.models.head import Head, hidden_states
 from bitfold.models.structure import Model
 from bitfold.train.loss import summed_loss
-
-LARGEST_AUTOMATIC_CACHE = 4 << 30
+from bitfold.train.team import Team
 
 
 @dataclass(frozen=True)
@@ -25,35 +25,43 @@ class Selection:
     rows: Rows
     indices: list[int]
 
+    def share(self, team: Team) -> tuple["Selection", bool]:
+        """This process's rows, and whether they count: one with none must still take part."""
+        own = team.share(self.indices)
+        return Selection(self.rows, own or self.indices[:1]), bool(own)
+
 
 class Teacher:
     """The original model's last hidden states, which its head turns into its distribution."""
 
-    def __init__(
-        self, model: Model, needed: Iterable[Selection], mode: str, accelerator: Accelerator
-    ) -> None:
-        """Must be made before a method changes the model."""
-        self.head = Head.of(model).frozen_copy().to(accelerator.device)
+    def __init__(self, model: Model, needed: Iterable[Selection], mode: str, team: Team) -> None:
+        device = team.accelerator.device
+        self.head = Head.of(settle(model, device, widen=False))
         wanted: dict[Rows, dict[int, None]] = {}
         for selection in needed:
-            wanted.setdefault(selection.rows, {}).update(dict.fromkeys(selection.indices))
+            own = selection.share(team)[0]
+            wanted.setdefault(own.rows, {}).update(dict.fromkeys(own.indices))
         tokens = sum(int(rows.lengths()[list(chosen)].sum()) for rows, chosen in wanted.items())
         small = 4 * tokens * self.head.weight.shape[1] <= LARGEST_AUTOMATIC_CACHE
         self._states: dict[tuple[Rows, int], Tensor] = {}
         self._live = None
         if mode == "live" or (mode == "auto" and not small):
-            self._live = deepcopy(model).to(accelerator.device)
+            self._live = model
             return
-        model.to(accelerator.device)
         for rows, chosen in wanted.items():
             read = (rows[index] for index in progress(chosen, "Teacher", "row"))
             states: list[Tensor] = []
-            for batch in inference_batches(read, model.config, accelerator.device):
-                with torch.no_grad(), accelerator.autocast():
+            for batch in inference_batches(read, model.config, device):
+                with torch.no_grad(), team.accelerator.autocast():
                     hidden = hidden_states(model, batch.inputs)[batch.scored]
                 states += hidden.cpu().split(batch.scored.sum(1).tolist())
             self._states |= {(rows, index): s for index, s in zip(chosen, states, strict=True)}
-        model.cpu()
+
+    def share_head(self, student: Model) -> None:
+        """Keep one copy of a head that does not train."""
+        head = Head.of(student)
+        if not head.weight.requires_grad:
+            self.head = replace(self.head, weight=head.weight)
 
     @torch.no_grad()
     def states(self, selection: Selection, batch: Batch) -> Tensor:
@@ -66,7 +74,7 @@ class Teacher:
 @dataclass(frozen=True)
 class Objective:
     model: Model
-    accelerator: Accelerator
+    team: Team
     teacher: Teacher | None
 
     def _batch(self, selection: Selection) -> Batch:
@@ -76,8 +84,8 @@ class Objective:
         return sum(int(self._batch(selection).scored.sum()) for selection in selections)
 
     def summed(self, selection: Selection) -> Tensor:
-        batch = self._batch(selection).to(self.accelerator.device)
-        with self.accelerator.autocast():
+        batch = self._batch(selection).to(self.team.accelerator.device)
+        with self.team.accelerator.autocast():
             hidden = hidden_states(self.model, batch.inputs)[batch.scored]
             if self.teacher is None:
                 return summed_loss(hidden, Head.of(self.model), batch.targets[batch.scored])
@@ -89,11 +97,14 @@ class Objective:
 
         With a weight, also add that multiple of its gradient to the parameters.
         """
-        tokens, total = self.tokens(selections), 0.0
+        team, tokens, total = self.team, self.tokens(selections), 0.0
         for selection in selections:
-            with torch.set_grad_enabled(weight is not None):
-                loss = self.summed(selection) / tokens
-            if weight is not None:
-                self.accelerator.backward(loss * weight)
+            own, counts = selection.share(team)
+            with team.accumulating(selection is not selections[-1]):
+                with torch.set_grad_enabled(weight is not None):
+                    loss = team.run(partial(self.summed, own)) * counts / tokens
+                if weight is not None:
+                    # The processes' gradients are averaged, and we want their sum.
+                    team.accelerator.backward(loss * (weight * team.size))
             total += float(loss.detach())
-        return total
+        return sum(team.gather(total))

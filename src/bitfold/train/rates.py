@@ -10,6 +10,7 @@ from bitfold.config.methods import LINEAR_SCALE_LR, LOG_SCALE_LR, PARTS_LR, TRAI
 from bitfold.config.params import TrainParams
 from bitfold.layers.latent import LatentWeight
 from bitfold.layers.rounded import RoundedWeight
+from bitfold.layers.sharding import whole
 from bitfold.methods.table import Prepared
 from bitfold.models.structure import part_parameters
 
@@ -55,7 +56,11 @@ def parameter_groups(prepared: Prepared) -> list[dict[str, Any]]:
 def _unit(model: nn.Module) -> float:
     """The mean magnitude of the latent weights, which differs tenfold between models."""
     latent = [m.latent.detach() for m in model.modules() if isinstance(m, LatentWeight)]
-    return float(torch.stack([weight.abs().mean() for weight in latent]).mean()) if latent else 1.0
+    return (
+        float(torch.stack([whole(weight).abs().mean() for weight in latent]).mean())
+        if latent
+        else 1.0
+    )
 
 
 def rate_factors(train: TrainParams, steps: int) -> list[float]:

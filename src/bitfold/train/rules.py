@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bitfold.config.params import TrainParams
+from bitfold.layers.sharding import own_part, whole
 
 # Replays the step's whole batch with the same dropout, adds `weight` times the gradient to the
 # parameters, and returns the loss.
@@ -29,6 +30,11 @@ def shifted(parameters: list[Tensor], shifts: list[Tensor], factor: float) -> It
             parameter.detach().copy_(original)
 
 
+def _blank(parameter: Tensor) -> Tensor:
+    """Of the whole shape, so that a draw is the same however the parameter is sharded."""
+    return torch.empty(parameter.shape, device=parameter.device)
+
+
 def take_gradients(parameters: list[Tensor]) -> list[Tensor]:
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     for parameter in parameters:
@@ -49,7 +55,7 @@ def sam(replay: Replay, parameters: list[Tensor], train: TrainParams, _: torch.G
     sizes = [p.detach().abs() for p in parameters] if train.sam.variant == "adaptive" else None
     if sizes:
         torch._foreach_mul_(ascent, sizes)
-    norm = float(torch.nn.utils.get_total_norm(ascent)) + 1e-12
+    norm = float(whole(torch.nn.utils.get_total_norm(ascent))) + 1e-12
     if sizes:
         torch._foreach_mul_(ascent, sizes)
     factor = train.sam.rho / (1.0 if train.sam.variant == "unnormalized" else norm)
@@ -66,7 +72,7 @@ def nso(
     loss = clean * replay(clean) if clean else 0.0
     share = (1 - clean) / (train.nso.draws * len(signs))
     for _ in range(train.nso.draws):
-        noise = [torch.empty_like(p).normal_(generator=generator) for p in parameters]
+        noise = [own_part(_blank(p).normal_(generator=generator), p) for p in parameters]
         for sign in signs:
             with shifted(parameters, noise, sign * train.nso.sigma):
                 loss += share * replay(share)
@@ -83,11 +89,13 @@ def hessian_trace(
     total = 0.0
     for _ in range(draws):
         probe = [
-            torch.empty_like(p).bernoulli_(0.5, generator=generator) * 2 - 1 for p in parameters
+            own_part(_blank(p).bernoulli_(0.5, generator=generator) * 2 - 1, p) for p in parameters
         ]
         for sign in (1, -1):
             with shifted(parameters, probe, sign * HESSIAN_STEP):
                 replay(sign)
         pairs = zip(take_gradients(parameters), probe, strict=True)
-        total += sum(float((difference * v).sum()) for difference, v in pairs) / (2 * HESSIAN_STEP)
+        total += sum(float(whole((difference * v).sum())) for difference, v in pairs) / (
+            2 * HESSIAN_STEP
+        )
     return total / draws

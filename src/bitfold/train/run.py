@@ -2,109 +2,125 @@
 
 import shutil
 import statistics
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
 
+from bitfold.config.cluster import Cluster
 from bitfold.config.jobs import TrainJob
 from bitfold.config.methods import TRAITS
 from bitfold.config.params import TrainParams
 from bitfold.console import notice
 from bitfold.data.store import TOKENS, Rows
 from bitfold.errors import BitfoldError
-from bitfold.files import ARTIFACTS, Metrics, hash_large_file, hash_values, whole_folder
+from bitfold.files import ARTIFACTS, Metrics, hash_values, whole_folder
+from bitfold.layers.sharding import local_bytes
 from bitfold.methods.setup import Setup
 from bitfold.methods.table import Prepared, prepare
-from bitfold.methods.trained import load_trained, write_trained
+from bitfold.methods.trained import load_trained, trained_checkpoint
 from bitfold.models.calibration import Calibration
-from bitfold.models.loading import best_device, load_model, source_dtype
-from bitfold.models.manifest import link_to
+from bitfold.models.checkpoint import write_checkpoint
+from bitfold.models.loading import source_dtype
+from bitfold.models.manifest import MANIFEST, Parent, link_to
+from bitfold.models.opening import open_model
 from bitfold.models.structure import part_parameters
+from bitfold.resuming import resume_folder, run_key
 from bitfold.train.loop import Figures, History, Loop
 from bitfold.train.objective import Objective, Selection, Teacher
 from bitfold.train.rates import parameter_groups
-from bitfold.train.resume import resume_folder
 from bitfold.train.rules import hessian_trace
 from bitfold.train.schedule import Schedule
 from bitfold.train.selection import make_scorer
+from bitfold.train.team import Team
 from bitfold.train.tracking import Tracker
 from bitfold.train.updater import Updater
 
 CALIBRATED = ARTIFACTS / "calibrate"
 
 
-def train_model(job: TrainJob, folder: Path) -> tuple[Metrics, History]:
-    train, accelerator = job.train, _accelerator(job.train)
-    rows = Rows(TOKENS / "train.arrow")
-    schedule = Schedule(rows, train, job.seed)
-    held_out = _validation_batches(train)
-    score = make_scorer(job)
+def train_model(job: TrainJob, cluster: Cluster, folder: Path) -> Metrics:
+    team, calibration = Team(job.train, cluster), link_to(CALIBRATED)
+    key = run_key(job, CALIBRATED / MANIFEST, *sorted(TOKENS.glob("*.*")))
+    key = hash_values(key, team.accelerator.mixed_precision)[:24]
+    if len(set(team.gather(key))) > 1:
+        raise BitfoldError(
+            "the machines differ in parameters, code, data or calibration. Run "
+            "`dvc repro calibrate` on one, and share it with `dvc push` and `dvc pull`."
+        )
+    with resume_folder(key) if team.writes else nullcontext() as scratch:
+        if job.train.tensorboard:
+            team.accelerator.init_trackers(f"{job.train.method}-{key[:8]}")
+        metrics = _train(job, team, calibration, scratch, folder)
+        team.finish()
+    return metrics
 
-    model = load_model(job.model)
+
+def _train(
+    job: TrainJob, team: Team, calibration: Parent, scratch: Path | None, folder: Path
+) -> Metrics:
+    """Only a process that writes has a scratch folder."""
+    train = job.train
+    rows, held_out = Rows(TOKENS / "train.arrow"), _validation_batches(train)
+    schedule, score = Schedule(rows, train, job.seed), make_scorer(job)
+
     teacher = None
     distils = TRAITS[train.method].rounds and rows.is_text
     if train.loss == "distill" or (train.loss == "auto" and distils):
         needed = chain(chain.from_iterable(schedule.from_step(0)), held_out)
-        teacher = Teacher(model, needed, train.teacher, accelerator)
-    torch.manual_seed(job.seed)
-    prepared = prepare(
-        model, Setup(train, job.targets, Calibration.read(CALIBRATED), job.activations)
-    )
-    if job.earlier:
-        load_trained(prepared, Path(job.earlier.state))
-    model.to(accelerator.device)
-    if train.gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
-    objective = Objective(model, accelerator, teacher)
-    updater = Updater(
-        parameter_groups(prepared), train, _stored_narrow(prepared, job), accelerator.scaler
-    )
+        teacher = Teacher(open_model(job.model), needed, train.teacher, team)
+    prepared = _prepare(job, team)
+    if teacher and not job.sharded:
+        teacher.share_head(prepared.model)
+    objective = Objective(prepared.model, team, teacher)
+    narrow, scaler = _stored_narrow(prepared, job), team.accelerator.scaler
+    updater = Updater(parameter_groups(prepared), train, narrow, scaler)
 
+    @torch.no_grad()
     def validate() -> Figures:
         figures = {"loss": objective.mean(held_out)}
-        return figures | {"score": score(model)} if score else figures
+        if score:  # Every process scores all items, and one result counts.
+            figures["score"] = team.from_first(team.run(partial(score, prepared.model)))
+        return figures
 
-    calibration = link_to(CALIBRATED)
-    data = [hash_large_file(path) for path in sorted(TOKENS.glob("*.*"))]
-    key = hash_values(job.model_dump(), calibration.sha256, data, accelerator.mixed_precision)[:24]
-    with resume_folder(key) as scratch:
+    def write(target: Path) -> None:
+        manifest, tensors = trained_checkpoint(prepared, job.model, calibration, team.run)
+        if scratch:
+            write_checkpoint(target, manifest, tensors)
 
-        def end_epoch(epoch: int) -> None:
-            if train.keep_epochs:
-                with whole_folder(scratch / f"epoch-{epoch}") as draft:
-                    write_trained(prepared, draft, job.model, calibration)
+    def end_epoch(epoch: int) -> None:
+        if train.keep_epochs:
+            with whole_folder(scratch / f"epoch-{epoch}") if scratch else nullcontext(folder) as to:
+                write(to)
 
-        if train.tensorboard:
-            accelerator.init_trackers(f"{train.method}-{key[:8]}")
-        tracker = Tracker(accelerator, prepared)
-        history = Loop(
-            prepared, objective, updater, schedule, validate, end_epoch, tracker, job.seed, scratch
-        ).run()
-        accelerator.end_training()
-        metrics = _metrics(prepared, history, "distill" if teacher else "ce")
-        if train.hessian_draws:
-            metrics["hessian_trace"] = _flatness(prepared, objective, held_out, job.seed)
-        write_trained(prepared, folder, job.model, calibration)
-        for kept in scratch.glob("epoch-*"):
-            shutil.copytree(kept, folder / kept.name)
-    return metrics, history
+    tracker = Tracker(team.accelerator, prepared)
+    history = Loop(
+        prepared, objective, updater, schedule, validate, end_epoch, tracker, job.seed, scratch
+    ).run()
+    metrics = _metrics(prepared, history, "distill" if teacher else "ce")
+    if train.hessian_draws:
+        metrics["hessian_trace"] = _flatness(prepared, objective, held_out, job.seed)
+    write(folder)
+    for kept in scratch.glob("epoch-*") if scratch else ():
+        shutil.copytree(kept, folder / kept.name)
+    return metrics
 
 
-def _accelerator(train: TrainParams) -> Accelerator:
-    on_gpu = best_device().type == "cuda"
-    precision = train.precision
-    if precision == "auto":
-        precision = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(False) else "float32"
-    if precision == "float16" and not on_gpu:
-        raise BitfoldError("train.precision: float16 needs a CUDA GPU; use auto or bfloat16")
-    return Accelerator(
-        cpu=not on_gpu,
-        mixed_precision={"float32": "no", "bfloat16": "bf16", "float16": "fp16"}[precision],
-        log_with="tensorboard" if train.tensorboard else None,
-        project_dir=ARTIFACTS / "tensorboard",
-    )
+def _prepare(job: TrainJob, team: Team) -> Prepared:
+    model = open_model(job.model)
+    torch.manual_seed(job.seed)
+    setup = Setup(job.train, job.targets, Calibration.read(CALIBRATED), job.activations)
+    prepared = prepare(model, setup)
+    if job.earlier:
+        load_trained(prepared, Path(job.earlier.state))
+    if job.train.gradient_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    team.adopt(model)
+    # The model has all that it needs of the calibration, which would otherwise stay in memory.
+    return replace(prepared, setup=replace(setup, calibration=Calibration()))
 
 
 def _validation_batches(train: TrainParams) -> list[Selection]:
@@ -122,12 +138,12 @@ def _stored_narrow(prepared: Prepared, job: TrainJob) -> dict[torch.Tensor, torc
 
 
 def _flatness(prepared: Prepared, objective: Objective, rows: list[Selection], seed: int) -> float:
-    scaler = objective.accelerator.scaler
+    scaler = objective.team.accelerator.scaler
     trace = hessian_trace(
         lambda weight: objective.mean(rows, weight),
         list(prepared.parameters().values()),
         prepared.setup.train.hessian_draws,
-        torch.Generator(objective.accelerator.device).manual_seed(seed),
+        torch.Generator(objective.team.accelerator.device).manual_seed(seed),
     )
     return trace / (scaler.get_scale() if scaler else 1.0)
 
@@ -145,6 +161,8 @@ def _metrics(prepared: Prepared, history: History, objective: str) -> Metrics:
         **best,
         **{f"initial_{name}": value for name, value in first.items()},
     }
+    validation = [(step, figures["loss"]) for step, figures in history.validations.items()]
+    metrics["curves"] = [list(enumerate(history.losses, 1)), validation]
     if history.skipped_steps:
         metrics["skipped_steps"] = history.skipped_steps
     if history.step:
@@ -152,6 +170,9 @@ def _metrics(prepared: Prepared, history: History, objective: str) -> Metrics:
             "step_seconds": statistics.median(history.step_seconds),
             "tokens_per_second": history.tokens / sum(history.step_seconds),
         }
+        metrics["timing"]["model_bytes"] = sum(
+            map(local_bytes, prepared.model.state_dict().values())
+        )
         if torch.cuda.is_available():
             metrics["timing"]["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated()
     return metrics

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from bitfold.config.cluster import read_cluster
 from bitfold.config.jobs import TrainJob
 from bitfold.config.methods import trains_anything
+from bitfold.errors import BitfoldError
 from bitfold.files import METRICS, Metrics, write_text
 from bitfold.models.manifest import Manifest, write_manifest
 
@@ -14,11 +16,18 @@ def run(job: TrainJob, folder: Path) -> Metrics:
         _write_curves({}, {})
         return {"steps": 0, "tokens": 0, "loss": None, "trainable_parameters": 0}
 
-    from bitfold.train.run import train_model
+    cluster = read_cluster(job.train)
+    if (cluster.num_processes, cluster.sharded) != (job.processes, job.sharded):
+        raise BitfoldError(f"{job.train.accelerate_config} has changed. Run `dvc repro`.")
+    if job.processes > 1:
+        from bitfold.train.launch import launch
 
-    metrics, history = train_model(job, folder)
-    validation = {step: figures["loss"] for step, figures in history.validations.items()}
-    _write_curves(dict(enumerate(history.losses, 1)), validation)
+        metrics = launch(job, cluster, folder)
+    else:
+        from bitfold.train.run import train_model
+
+        metrics = train_model(job, cluster, folder)
+    _write_curves(*map(dict, metrics.pop("curves")))
     return metrics
 
 

@@ -24,8 +24,9 @@ class Tracker:
         self._accelerator.log(values, step)
 
     def _histogram(self, tag: str, values: Tensor, step: int) -> None:
-        writer: Any = self._accelerator.get_tracker("tensorboard", unwrap=True)
-        writer.add_histogram(tag, values.detach().float(), step)
+        if self._accelerator.is_main_process:
+            writer: Any = self._accelerator.get_tracker("tensorboard", unwrap=True)
+            writer.add_histogram(tag, values.detach().float(), step)
 
     @contextmanager
     def histograms(self, step: int) -> Iterator[None]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bitfold.config.params import TrainParams
+from bitfold.layers.sharding import own_part, whole
 
 
 class Updater:
@@ -47,7 +48,7 @@ class Updater:
         if self._scaler:
             self._scaler.unscale_(self._optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self._updated, self._clip or float("inf"))
-        finite = bool(norm.isfinite())
+        finite = bool(whole(norm).isfinite())
         if finite:
             self._optimizer.step()
             self._publish()
@@ -61,16 +62,22 @@ class Updater:
             parameter.detach().copy_(copy.to(self._stored.get(parameter, copy.dtype)))
 
     def state_dict(self) -> dict[str, Any]:
+        """Whole and on the CPU, however the model is sharded."""
+        moments = self._optimizer.state_dict()["state"]
         return {
-            "values": [tensor.detach() for tensor in self._updated],
-            "optimizer": self._optimizer.state_dict(),
+            "values": [whole(tensor.detach()).cpu() for tensor in self._updated],
+            "moments": {i: {k: whole(t).cpu() for k, t in m.items()} for i, m in moments.items()},
             "scaler": self._scaler.state_dict() if self._scaler else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for tensor, value in zip(self._updated, state["values"], strict=True):
-            tensor.detach().copy_(value)
-        self._optimizer.load_state_dict(state["optimizer"])
+            tensor.detach().copy_(own_part(value, tensor))
+        moments = {
+            index: {k: own_part(t, self._updated[index]) if t.ndim else t for k, t in own.items()}
+            for index, own in state["moments"].items()
+        }
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         if self._scaler:
             self._scaler.load_state_dict(state["scaler"])
         self._publish()

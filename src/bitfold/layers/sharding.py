@@ -1,0 +1,31 @@
+"""Tensors of which, under FSDP2, each process holds a part. A plain tensor passes through."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Its import takes a second, and without that import there can be none.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole(tensor: Any) -> Tensor:
+    """Every process must call this together."""
+    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def local_bytes(tensor: Any) -> int:
+    return int((tensor.to_local() if is_sharded(tensor) else tensor).nbytes)
+
+
+def own_part(values: Tensor, like: Any) -> Tensor:
+    """Values that every process holds whole, laid out as `like` is."""
+    if not is_sharded(like):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None)

@@ -1,0 +1,41 @@
+"""This machine's memory, and the settings of a process that is ours."""
+
+import ctypes
+import os
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def prepare_process() -> None:
+    """Settings for a process that is ours alone. The library changes none on import."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc returns each large tensor to the kernel, and faults it in again.
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 1 << 28)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
+def total_memory() -> int:
+    limits = [path.read_text().strip() for path in map(Path, CONTAINER_LIMITS) if path.is_file()]
+    return min(int(psutil.virtual_memory().total), *map(int, filter(str.isdigit, limits)), 2**63)
+
+
+def free_memory() -> int:
+    used = psutil.Process().memory_info().rss
+    return min(int(psutil.virtual_memory().available), total_memory() - int(used))
+
+
+def peak_memory() -> int | None:
+    """From /proc where there is one: getrusage would include the peak of the parent process."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None

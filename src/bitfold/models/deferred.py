@@ -1,0 +1,117 @@
+"""Stock layers whose matrix is read or decoded at each use, so that no model need be whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bitfold.machine import free_memory
+from bitfold.quant.weight import QuantizedWeight
+
+# Of a device's free memory. The rest is for activations.
+SHARE_FOR_WEIGHTS = 0.7
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    file: Path
+    key: str
+
+    def read(self) -> Tensor:
+        # The file stays mapped only while the tensor lives.
+        with safe_open(self.file, "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(self.key)
+        return tensor
+
+
+Source = OnDisk | Tensor | QuantizedWeight
+
+
+class Deferred(nn.Module):
+    source: Source
+    count: int  # of weights
+    anchor: Tensor  # empty, and on the device that the layer was moved to
+
+    @property
+    def weight(self) -> Tensor:
+        source = _compact(self.source, self.anchor.device)
+        if isinstance(source, Tensor):
+            return source.float()
+        values = source.dequantize()
+        return values.T.contiguous() if isinstance(self, Conv1D) else values
+
+
+class DeferredLinear(Deferred, nn.Linear):
+    pass
+
+
+class DeferredConv1D(Deferred, Conv1D):
+    pass
+
+
+DEFERRED_TYPES: dict[type, Any] = {nn.Linear: DeferredLinear, Conv1D: DeferredConv1D}
+
+
+def _compact(source: Source, device: torch.device) -> Tensor | QuantizedWeight:
+    if isinstance(source, QuantizedWeight):
+        return replace(source, grid=source.grid.to(device), packed=source.packed.to(device))
+    return (source.read() if isinstance(source, OnDisk) else source).to(device)
+
+
+def defer(layer: Any, source: Source) -> None:
+    """Change a stock layer in place, so that its hooks and its name stay."""
+    layer.count = layer.weight.numel()
+    layer.register_buffer("anchor", layer.weight.new_empty(0), persistent=False)
+    del layer.weight
+    layer.__class__, layer.source = DEFERRED_TYPES[type(layer)], source
+
+
+def deferred_layers(model: nn.Module) -> dict[str, Deferred]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Deferred)}
+
+
+def materialize(model: Any) -> Any:
+    """Make every deferred layer a stock one in float32."""
+    layer: Any
+    for layer in deferred_layers(model).values():
+        weight = layer.weight
+        del layer.source, layer.count, layer.anchor
+        layer.__class__ = Conv1D if isinstance(layer, Conv1D) else nn.Linear
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+    return model
+
+
+@contextmanager
+def held(block: nn.Module) -> Iterator[None]:
+    """Read each matrix once, for many uses."""
+    sources = {layer: layer.source for layer in deferred_layers(block).values()}
+    for layer in sources:
+        layer.source = layer.weight
+    try:
+        yield
+    finally:
+        for layer, source in sources.items():
+            layer.source = source
+
+
+def settle(model: Any, device: torch.device, widen: bool = True) -> Any:
+    """Move to a device, in the fastest form that fits. The results are the same in each."""
+    layers = deferred_layers(model.to(device)).values()
+    on_gpu = device.type == "cuda"
+    room = SHARE_FOR_WEIGHTS * (torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory())
+    weights = sum(layer.count for layer in layers)
+    if widen and 4 * weights <= room:
+        return materialize(model)
+    for layer in layers if on_gpu else ():
+        compact = _compact(layer.source, device)
+        room -= (compact if isinstance(compact, Tensor) else compact.packed).nbytes
+        if room < 0:
+            break
+        layer.source = compact
+    return model

@@ -1,0 +1,122 @@
+"""Refusing a run that cannot fit this machine, with the parameters that would make it fit."""
+
+import json
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from bitfold.config.methods import TRAITS
+from bitfold.config.params import Params
+from bitfold.config.reading import overlay
+from bitfold.console import notice
+from bitfold.errors import BitfoldError
+from bitfold.files import ARTIFACTS, visible_files
+from bitfold.machine import total_memory
+from bitfold.models.layout import Layout
+from bitfold.resolve.needs import Needs
+from bitfold.resolve.plan import Plan
+from bitfold.resolve.probing import probe
+
+GB = 1e9
+Changes = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Room:
+    memory: float
+    gpu: float  # 0 without one
+    disk: float
+
+
+def _gpu_memory() -> int:
+    if not Path("/dev/nvidiactl").exists():
+        return 0
+    machine = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), version("torch")
+    return int(probe("gpu_memory", key=str(machine)))
+
+
+def _room(params: Params) -> Room:
+    given = params.resources
+    # What an earlier run left will be reused or replaced.
+    earlier = 2 * sum(file.stat().st_size for file in visible_files(ARTIFACTS))
+    return Room(
+        given.memory_gb * GB if given.memory_gb else total_memory(),
+        given.gpu_gb * GB if given.gpu_gb else _gpu_memory(),
+        given.disk_gb * GB if given.disk_gb else shutil.disk_usage(".").free + earlier,
+    )
+
+
+def _amounts(needs: Needs, room: Room) -> Iterator[tuple[str, str, float, float]]:
+    """Who needs what, how much, and how much there is."""
+    for stage, need in needs.stages().items():
+        yield stage, "memory", needs.host(stage), room.memory
+        if room.gpu:
+            yield stage, "GPU memory", need.device, room.gpu
+    yield "the run", "disk", needs.disk(), room.disk
+
+
+def _savings(params: Params) -> Iterator[Changes]:
+    """From those that leave the result alone to those that change it most."""
+    train = params.train
+    yield {"train": {"gradient_checkpointing": True}}
+    if train.processes == 1 and not train.accelerate_config:
+        yield {"train": {"batch_size": 1, "grad_accum": train.batch_size * train.grad_accum}}
+    yield {"train": {"offload_optimizer": True}}
+    yield {"train": {"teacher": "live"}}
+    yield {"export": {"formats": ["compressed-tensors"]}}
+    yield {"train": {"rule": "plain"}}
+    yield {"data": {"seq_len": min(params.data.seq_len, 256)}}
+    yield {"calibrate": {"samples": min(params.calibrate.samples, 32)}}
+    if not TRAITS[train.method].rounds:
+        yield {"train": {"method": "qlora"}}
+    yield {"train": {"method": "lr_qat", "also": None}}
+    yield {"train": {"method": "none", "also": None}}
+    yield {"ptq": {"method": "rtn"}}
+
+
+def _advice(params: Params, layout: Layout, plan: Plan, room: Room) -> str:
+    def excess(changes: list[Changes]) -> float:
+        values = params.model_dump()
+        for change in changes:
+            overlay(values, change)
+        needs = Needs(Params.model_validate(values), layout, plan, bool(room.gpu))
+        return sum(max(0.0, needed - there) for *_, needed, there in _amounts(needs, room))
+
+    chosen: list[Changes] = []
+    for change in _savings(params):
+        chosen.append(change)
+        if not excess(chosen):
+            break
+    else:
+        return "No setting makes this model fit."
+    for change in reversed(list(chosen)):
+        if not excess(rest := [other for other in chosen if other is not change]):
+            chosen = rest
+    settings = (
+        f"{section}.{key}: {json.dumps(value)}".replace('"', "")
+        for change in chosen
+        for section, values in change.items()
+        for key, value in values.items()
+        if value != getattr(getattr(params, section), key)
+    )
+    return f"It would fit with {', '.join(settings)}."
+
+
+def check_fit(params: Params, layout: Layout, plan: Plan) -> None:
+    room = _room(params)
+    amounts = list(_amounts(Needs(params, layout, plan, bool(room.gpu)), room))
+    if short := [
+        f"{who} needs about {needed / GB:.3g} GB of {what}, and there are {there / GB:.3g}."
+        for who, what, needed, there in amounts
+        if needed > there
+    ]:
+        overrule = "To overrule this estimate, say what there is under `resources`."
+        raise BitfoldError("\n  ".join([*short, _advice(params, layout, plan, room), overrule]))
+    peaks = {what: needed for _, what, needed, _ in sorted(amounts, key=lambda row: row[2])}
+    listed = ", ".join(f"{peaks[what] / GB:.1f} GB of {what}" for what in sorted(peaks))
+    notice(f"this run needs about {listed}")

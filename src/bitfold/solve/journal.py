@@ -1,0 +1,49 @@
+"""Each finished block's result on disk, so that a long calibration loses at most one block."""
+
+from collections import Counter
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from bitfold.console import notice
+from bitfold.files import hash_values, whole_file
+from bitfold.models.checkpoint import by_layer, under
+
+Layers = dict[str, dict[str, Tensor]]
+
+
+class Journal:
+    """With no folder, it only collects."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self.layers: Layers = {}
+        self.events: Counter[str] = Counter()
+        for file in sorted(folder.glob("*.safetensors")) if folder else ():
+            try:
+                self._read(file)
+            except SafetensorError:
+                notice(f"{file} is damaged, so its block is worked out again")
+                file.unlink()
+        if self.layers:
+            notice(f"resuming with {len(self.layers)} entries done")
+
+    def _read(self, file: Path) -> None:
+        with safe_open(file, "pt") as stored:
+            layers = by_layer({key: stored.get_tensor(key) for key in stored.keys()})  # noqa: SIM118
+            self.events.update({key: int(n) for key, n in (stored.metadata() or {}).items()})
+        self.layers |= {name: tensors for name, tensors in layers.items() if name}
+
+    def add(self, layers: Layers, **events: int) -> None:
+        if self._folder is None or not layers:
+            self.layers |= layers
+            self.events.update(events)
+            return
+        file = self._folder / f"{hash_values(list(layers))[:16]}.safetensors"
+        flat = {k: t.contiguous() for n, own in layers.items() for k, t in under(n, own).items()}
+        with whole_file(file, durable=True) as draft:
+            save_file(flat, draft, {key: str(count) for key, count in events.items()} or None)
+        # Mapped from the file, they take no memory until they are used.
+        self._read(file)

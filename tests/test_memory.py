@@ -1,0 +1,87 @@
+"""Deferred layers against stock ones, and the estimate that comes before a run."""
+
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from bitfold.config.jobs import ModelRef
+from bitfold.errors import BitfoldError
+from bitfold.models import deferred
+from bitfold.models.loading import load_model
+from bitfold.models.opening import open_model
+from bitfold.models.structure import Weights, block_layers, is_tied, sample_logits
+from tests.tiny import FAMILIES, make_model
+
+
+def assert_opens_as_stock(folder):
+    ref = ModelRef(name=str(folder), revision=None, fingerprint="")
+    opened, stock = open_model(ref), load_model(ref)
+    torch.testing.assert_close(dict(Weights(opened)), dict(stock.state_dict()), atol=0, rtol=0)
+    assert sample_logits(opened).equal(sample_logits(stock))
+    assert is_tied(opened) == is_tied(stock)
+    assert opened.generation_config == stock.generation_config
+    assert deferred.deferred_layers(opened).keys() == block_layers(stock).keys()
+    assert sample_logits(deferred.materialize(opened)).equal(sample_logits(stock))
+    assert opened.state_dict().keys() == stock.state_dict().keys()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_opened_model_is_the_stock_one_without_its_blocks_in_memory(model_folder, family):
+    assert_opens_as_stock(model_folder(family))
+
+
+def test_shards_and_files_without_the_models_prefix_open_too(tmp_path):
+    make_model("gpt2").transformer.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_opens_as_stock(tmp_path)
+
+
+def test_no_stage_needs_the_whole_model_in_float32(new_project, monkeypatch):
+    changes = {"lm_eval.tasks": ["last_word"], "export.formats": ["compressed-tensors", "bitfold"]}
+    roomy = new_project(name="a").run(changes)
+    widened, materialize = [], deferred.materialize
+
+    def counting(model):
+        widened.extend(deferred.deferred_layers(model))
+        return materialize(model)
+
+    monkeypatch.setattr(deferred, "SHARE_FOR_WEIGHTS", 0)
+    for module in ("models.deferred", "methods.table"):
+        monkeypatch.setattr(f"bitfold.{module}.materialize", counting)
+    monkeypatch.setattr("bitfold.models.opening.load_model", None)
+    tight = new_project(name="b").run(changes)
+    assert not widened
+    for stage in ("baseline", "train", "perplexity", "lm_eval", "export"):
+        assert tight.metrics(stage) == roomy.metrics(stage)
+
+
+def test_the_export_is_checked_against_what_a_plain_load_gives(project):
+    folder = project.run(until="export").artifact("export/compressed-tensors")
+    # Were it gone, the check would quietly unpack every layer at once.
+    assert hasattr(AutoModelForCausalLM.from_pretrained(folder), "ct_decompress_hook")
+
+
+LARGE_BATCH = {"data.seq_len": 512, "train": {"method": "full", "batch_size": 1024}}
+
+
+@pytest.mark.parametrize("resource", ["memory_gb", "gpu_gb"])
+def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(project, resource):
+    changes = LARGE_BATCH | {"resources": {resource: 1.5}}
+    with pytest.raises(BitfoldError, match=r"train needs about .* and there are 1\.5") as refusal:
+        project.run(changes, "resolve")
+    advice = re.search(r"would fit with (.*)\.", str(refusal.value))[1]
+    assert advice == "train.batch_size: 1, train.grad_accum: 1024"
+    project.run(changes | {"train.batch_size": 1, "train.grad_accum": 1024}, "resolve")
+
+
+def test_the_disk_estimate_covers_what_a_run_writes(project):
+    project.run({"train.method": "qat", "export.formats": ["dense"]}, "export")
+    written = sum(f.stat().st_size for f in project.artifact("").rglob("*.safetensors"))
+    changes = {"train.method": "qat", "export.formats": ["dense"]}
+    with pytest.raises(BitfoldError, match=r"GB of disk, and there are"):
+        project.run(changes | {"resources.disk_gb": 2 * written / 1e9}, "resolve")
+    project.run(changes | {"resources.disk_gb": 10 * written / 1e9}, "resolve")
+    with pytest.raises(BitfoldError, match="No setting makes this model fit"):
+        project.run({"resources.memory_gb": 0.1}, "resolve")
