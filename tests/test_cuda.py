@@ -1,9 +1,16 @@
 """What only a GPU can show. Where there is one, the other tests use it too."""
 
+from contextlib import chdir
+
 import pytest
 import torch
 
+from bitfold.errors import BitfoldError
+from bitfold.evaluate.final import load_final
 from bitfold.models.checkpoint import Changes
+from bitfold.models.deferred import deferred_layers
+from bitfold.models.manifest import read_manifest
+from bitfold.models.structure import block_layers, sample_logits
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),
@@ -13,7 +20,7 @@ pytestmark = [
 
 @pytest.mark.parametrize("precision", ["auto", "float16"])
 @pytest.mark.parametrize(
-    "method", ["lr_qat", "qat", "scales", "sparse_qat", "full", "lora", "sparse"]
+    "method", ["lr_qat", "qat", "scales", "sparse_qat", "full", "lora", "qlora", "sparse"]
 )
 def test_mixed_precision_training_fuses_exactly_on_the_cpu(project, method, precision):
     def digests(steps):
@@ -27,6 +34,26 @@ def test_mixed_precision_training_fuses_exactly_on_the_cpu(project, method, prec
     assert project.timing("train")["peak_gpu_memory_bytes"] > 0
     assert project.metrics("fuse")["max_logit_error"] < 1e-4
     assert project.metrics("export")["compressed_tensors"]["max_weight_error"] == 0
+
+
+def test_a_model_that_fits_only_packed_is_evaluated_from_the_gpus_memory(project, monkeypatch):
+    project.run(until="ptq")
+    with chdir(project.folder):
+        ref = read_manifest(project.artifact("ptq")).model
+        whole = load_final(ref)
+        weights = sum(layer.weight.numel() for layer in block_layers(whole).values())
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 * weights, None))
+        packed = load_final(ref)
+    assert [layer.source.packed.is_cuda for layer in deferred_layers(packed).values()] == [
+        True
+    ] * 14
+    assert sample_logits(packed).equal(sample_logits(whole))
+
+
+def test_more_processes_than_gpus_are_refused(project):
+    count = torch.cuda.device_count() + 1
+    with pytest.raises(BitfoldError, match="need a GPU each"):
+        project.run({"train": {"processes": count, "batch_size": count}}, "train")
 
 
 def test_float16_scales_the_loss_with_the_optimizer_on_the_cpu(project):

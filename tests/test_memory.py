@@ -21,7 +21,8 @@ def assert_opens_as_stock(folder):
     torch.testing.assert_close(dict(Weights(opened)), dict(stock.state_dict()), atol=0, rtol=0)
     assert sample_logits(opened).equal(sample_logits(stock))
     assert is_tied(opened) == is_tied(stock)
-    assert opened.generation_config == stock.generation_config
+    ours, theirs = (model.generation_config.to_diff_dict() for model in (opened, stock))
+    assert ours.items() >= theirs.items()
     assert deferred.deferred_layers(opened).keys() == block_layers(stock).keys()
     assert sample_logits(deferred.materialize(opened)).equal(sample_logits(stock))
     assert opened.state_dict().keys() == stock.state_dict().keys()

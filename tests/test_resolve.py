@@ -45,7 +45,7 @@ ROOT = Path(__file__).parents[1]
         ),
         ({"quant": {"bits": 1.58, "symmetric": False}}, "always symmetric"),
         ({"train": {"rule": "sam", "precision": "float16"}}, "sam cannot run under float16"),
-        ({"train.processes": 2}, "only 1 is supported"),
+        ({"train.processes": 8}, "batch_size is shared by 8 processes"),
         ({"perplexity.seq_len": 513}, "the model has 512 positions"),
         ({"data.train": "missing.txt"}, r"data\.train: missing\.txt is not a file"),
         ({"data.train": "allenai/c4"}, "write hub:allenai/c4"),
@@ -150,6 +150,7 @@ def test_a_parameter_reaches_only_the_jobs_that_use_it(project, change, reached)
         return {
             p.stem: hash_file(p)
             for p in project.run(changes, "resolve").artifact("resolve").iterdir()
+            if p.stem in STAGES
         }
 
     before, after = jobs({}), jobs(change)

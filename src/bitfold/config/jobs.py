@@ -1,7 +1,7 @@
 """What each stage is told.
 
-Resolve writes one job a stage to artifacts/resolve/. A stage reads its job and never
-params.yaml, and DVC watches that file, so a stage reruns exactly when what it is told changes.
+Resolve writes one job a stage to artifacts/resolve/. A stage takes its values from that job
+alone, and DVC watches the file, so a stage reruns exactly when what it is told changes.
 """
 
 from typing import Any, Literal

@@ -9,6 +9,7 @@ from bitfold.data.grading import same_answer
 from bitfold.data.readers import Row, column_name
 from bitfold.data.textfiles import is_valid_unicode
 from bitfold.errors import BitfoldError, some
+from bitfold.files import hash_values
 
 USUAL_NAMES = {
     "text": ("text", "content"),
@@ -45,7 +46,8 @@ class Example:
     def identity(self) -> str:
         """Rows with the same one belong in the same split."""
         asked = [turn["content"] for turn in self.messages if turn["role"] != "assistant"]
-        return " ".join(" ".join([self.prompt, *asked]).lower().split())
+        # A digest, since one is kept for every row.
+        return hash_values(" ".join([self.prompt, *asked]).lower().split())[:20]
 
 
 class RowReader:
