@@ -11,7 +11,7 @@ from bitfold.errors import BitfoldError
 from bitfold.models import deferred
 from bitfold.models.loading import load_model
 from bitfold.models.opening import open_model
-from bitfold.models.structure import Weights, block_layers, is_tied, sample_logits
+from bitfold.models.structure import Weights, block_layers, is_tied, name_of, sample_logits
 from tests.tiny import FAMILIES, make_model
 
 
@@ -23,7 +23,8 @@ def assert_opens_as_stock(folder):
     assert is_tied(opened) == is_tied(stock)
     ours, theirs = (model.generation_config.to_diff_dict() for model in (opened, stock))
     assert ours.items() >= theirs.items()
-    assert deferred.deferred_layers(opened).keys() == block_layers(stock).keys()
+    outer = set() if is_tied(stock) else {name_of(stock, stock.get_input_embeddings())}
+    assert deferred.deferred_layers(opened).keys() == block_layers(stock).keys() | outer
     assert sample_logits(deferred.materialize(opened)).equal(sample_logits(stock))
     assert opened.state_dict().keys() == stock.state_dict().keys()
 
@@ -44,9 +45,9 @@ def test_no_stage_needs_the_whole_model_in_float32(new_project, monkeypatch):
     roomy = new_project(name="a").run(changes)
     widened, materialize = [], deferred.materialize
 
-    def counting(model):
+    def counting(model, **options):
         widened.extend(deferred.deferred_layers(model))
-        return materialize(model)
+        return materialize(model, **options)
 
     monkeypatch.setattr(deferred, "SHARE_FOR_WEIGHTS", 0)
     for module in ("models.deferred", "methods.table"):
@@ -68,7 +69,8 @@ LARGE_BATCH = {"data.seq_len": 512, "train": {"method": "full", "batch_size": 10
 
 
 @pytest.mark.parametrize("resource", ["memory_gb", "gpu_gb"])
-def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(project, resource):
+def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(project, resource, monkeypatch):
+    monkeypatch.setattr("bitfold.resolve.fitting._gpu_memory", lambda: 0)
     changes = LARGE_BATCH | {"resources": {resource: 1.5}}
     with pytest.raises(BitfoldError, match=r"train needs about .* and there are 1\.5") as refusal:
         project.run(changes, "resolve")

@@ -157,6 +157,7 @@ def prepare(
         revision=getattr(model.config, "_commit_hash", None),
         fingerprint="",
         dtype=layout.dtype,
+        weights=layout.weights,
         add_bos=add_bos and layout.has_bos,
         # Its code is running already.
         trust_remote_code=type(model).__module__.startswith("transformers_modules."),

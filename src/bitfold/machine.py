@@ -8,20 +8,26 @@ from pathlib import Path
 
 import psutil
 
+LARGE_MODEL = 300_000_000  # weights
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def prepare_process() -> None:
+def prepare_process(weights: int = 0) -> None:
     """Settings for a process that is ours alone. The library changes none on import."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    if platform.libc_ver()[0] == "glibc":
-        # By default glibc returns each large tensor to the kernel, and faults it in again.
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 1 << 28)
-        libc.mallopt(trim_threshold, 1 << 30)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # Keeping freed tensors saves faulting them in again, but the holes between them nearly
+    # double a large model's memory. There, huge pages make the faults cheap instead.
+    large = weights > LARGE_MODEL
+    if large:
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_threshold, 1 << (20 if large else 28))
+    libc.mallopt(trim_threshold, 1 << (26 if large else 30))
 
 
 def total_memory() -> int:

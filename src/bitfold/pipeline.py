@@ -52,8 +52,9 @@ AFTER_RESUMABLE = ("fuse", "perplexity", "export")
 
 def main(name: str) -> None:
     """Run a stage as a program, in the project's folder."""
-    prepare_process()
     try:
+        job = _read_job(name)
+        prepare_process(job.model.weights if isinstance(job, jobs.ModelJob) else 0)
         run_stage(name)
     except BitfoldError as error:
         sys.exit(f"error: {error}")

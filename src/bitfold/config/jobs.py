@@ -25,6 +25,7 @@ class ModelRef(Strict):
     revision: str | None  # the hub commit; None for a folder
     fingerprint: str
     dtype: StoredDtype = "float32"
+    weights: int = 0  # a tied matrix counted once
     add_bos: bool = False
     trust_remote_code: bool = False
 
@@ -150,8 +151,7 @@ class PtqJob(ModelJob):
     samples: int
     rounding: Rounding | None
     activations: Activations | None
-    original_weights: int  # a tied matrix counted once
-    weights: int  # more, if training untied the head
+    weights: int  # more than the source has, if training untied the head
     block_weights: dict[str, int]
 
 

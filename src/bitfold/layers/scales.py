@@ -36,7 +36,9 @@ class Scales(nn.Module):
             return self.start
         if self.mode == "log":
             # Devices disagree in the last bit of a float32 exp, which would move some scales.
-            scale = (self.start * self.learned.double().exp()).float()
+            value = (self.start * self.learned.detach().double().exp()).float()
+            # The same value and derivative, with no float64 tensor kept for backward.
+            scale = torch.addcmul(value, value, self.learned - self.learned.detach())
         else:
             alpha = straight_through(self.learned.clamp(min=ALPHA_FLOOR), self.learned)
             scale = alpha * self.start.sign() * (1 / steps_per_alpha(self.scheme))

@@ -97,7 +97,7 @@ def prepare(model: Model, setup: Setup) -> Prepared:
     prepared = Prepared(model, setup, frozenset(Weights(model)), transposed, untied)
 
     METHODS[setup.train.method](model, setup)
-    materialize(model)
+    materialize(model, embeddings="embeddings" in parts)
     for part in parts:
         for parameter in part_parameters(model, part):
             parameter.requires_grad_()

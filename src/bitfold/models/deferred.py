@@ -47,7 +47,7 @@ class Deferred(nn.Module):
         return values.T.contiguous() if isinstance(self, Conv1D) else values
 
 
-class DeferredLinear(Deferred, nn.Linear):
+class DeferredLinear(Deferred, nn.Linear):  # type: ignore[override]
     pass
 
 
@@ -55,7 +55,18 @@ class DeferredConv1D(Deferred, Conv1D):
     pass
 
 
-DEFERRED_TYPES: dict[type, Any] = {nn.Linear: DeferredLinear, Conv1D: DeferredConv1D}
+class DeferredEmbedding(Deferred, nn.Embedding):  # type: ignore[override]
+    def forward(self, tokens: Tensor) -> Tensor:
+        if isinstance(self.source, OnDisk):
+            return self.source.read()[tokens.cpu()].to(tokens.device).float()
+        return super().forward(tokens)
+
+
+DEFERRED_TYPES: dict[type, Any] = {
+    nn.Linear: DeferredLinear,
+    Conv1D: DeferredConv1D,
+    nn.Embedding: DeferredEmbedding,
+}
 
 
 def _compact(source: Source, device: torch.device) -> Tensor | QuantizedWeight:
@@ -76,13 +87,15 @@ def deferred_layers(model: nn.Module) -> dict[str, Deferred]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Deferred)}
 
 
-def materialize(model: Any) -> Any:
-    """Make every deferred layer a stock one in float32."""
+def materialize(model: Any, embeddings: bool = True) -> Any:
+    """Make deferred layers stock ones in float32."""
     layer: Any
     for layer in deferred_layers(model).values():
+        if isinstance(layer, nn.Embedding) and not embeddings:
+            continue
         weight = layer.weight
         del layer.source, layer.count, layer.anchor
-        layer.__class__ = Conv1D if isinstance(layer, Conv1D) else nn.Linear
+        layer.__class__ = next(stock for stock in DEFERRED_TYPES if isinstance(layer, stock))
         layer.weight = nn.Parameter(weight, requires_grad=False)
     return model
 

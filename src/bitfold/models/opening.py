@@ -12,7 +12,7 @@ from bitfold.files import read_json
 from bitfold.models.deferred import DEFERRED_TYPES, OnDisk, defer
 from bitfold.models.hub import model_folder
 from bitfold.models.loading import auto_class, load_model
-from bitfold.models.structure import Model, block_layers
+from bitfold.models.structure import Model, block_layers, name_of
 
 
 def _stored_tensors(folder: Path) -> dict[str, OnDisk]:
@@ -20,7 +20,7 @@ def _stored_tensors(folder: Path) -> dict[str, OnDisk]:
     if not files[0].is_file():
         names = read_json(index)["weight_map"].values() if index.is_file() else ()
         files = [folder / name for name in sorted(set(names))]
-    stored = {}
+    stored: dict[str, OnDisk] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
             stored |= {key: OnDisk(file.absolute(), key) for key in tensors.keys()}  # noqa: SIM118
@@ -40,7 +40,10 @@ def open_model(ref: ModelRef) -> Model:
         outline = auto_class(config).from_config(config, dtype=torch.float32, **trust)
 
     sources, state = {}, {}
-    for name, layer in block_layers(outline).items():
+    layers = block_layers(outline)
+    if not (config.is_encoder_decoder or getattr(config, "tie_word_embeddings", True)):
+        layers[name_of(outline, outline.get_input_embeddings())] = outline.get_input_embeddings()
+    for name, layer in layers.items():
         keys = f"{name}.weight", f"{name}.weight".removeprefix(f"{outline.base_model_prefix}.")
         key = next((key for key in keys if key in stored), None)
         if key and type(layer) in DEFERRED_TYPES:

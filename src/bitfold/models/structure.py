@@ -50,7 +50,7 @@ def matrix_of(layer: Any) -> Tensor:
 def shape_of(layer: Any) -> tuple[int, int]:
     """A stock layer's [out, in], without reading its weight."""
     if isinstance(layer, nn.Embedding):
-        return layer.weight.shape[0], layer.weight.shape[1]
+        return layer.num_embeddings, layer.embedding_dim
     return (layer.nf, layer.nx) if is_transposed(layer) else (layer.out_features, layer.in_features)
 
 
@@ -59,7 +59,8 @@ def name_of(model: Model, module: nn.Module) -> str:
 
 
 def is_tied(model: Model) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    head = model.get_output_embeddings().weight
+    return any(head is own for own in model.get_input_embeddings().parameters())
 
 
 def untie(model: Model) -> None:
@@ -80,7 +81,7 @@ def part_parameters(model: Model, part: str) -> list[nn.Parameter]:
 
 
 def device_of(model: Model) -> torch.device:
-    return torch.device(model.get_input_embeddings().weight.device)
+    return torch.device(next(model.get_output_embeddings().parameters()).device)
 
 
 def sample_inputs(model: Model, length: int = 16) -> dict[str, Tensor]:

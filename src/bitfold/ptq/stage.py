@@ -49,5 +49,5 @@ def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
     return {
         "bits_per_weight": 8 * in_blocks / sum(job.block_weights.values()),
         "bytes": total,
-        "original_bytes": job.original_weights * width,
+        "original_bytes": job.model.weights * width,
     }

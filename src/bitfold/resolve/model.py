@@ -44,6 +44,7 @@ def resolve_model(params: ModelParams) -> tuple[ModelRef, Layout]:
         revision=revision,
         fingerprint=fingerprint,
         dtype=layout.dtype,
+        weights=layout.weights,
         add_bos=layout.adds_bos if params.add_bos is None else params.add_bos,
         trust_remote_code=trusted,
     )

@@ -145,7 +145,6 @@ class WeightJobs:
             samples=self._params.calibrate.samples if rest or activations else 0,
             rounding=self._rounding(rest, self._params.ptq.method),
             activations=activations,
-            original_weights=layout.weights,
             weights=layout.weights + new_head,
             block_weights={name: m.rows * m.columns for name, m in layout.layers.items()},
         )

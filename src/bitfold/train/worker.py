@@ -29,13 +29,13 @@ def _end_with(stage: int) -> None:
 
 def main(exchange: Path, folder: Path, stage: int) -> None:
     threading.Thread(target=_end_with, args=(stage,), daemon=True).start()
-    prepare_process()
+    job = TrainJob.model_validate_json((exchange / JOB).read_bytes())
+    cluster = Cluster.model_validate_json((exchange / CLUSTER).read_bytes())
+    prepare_process(job.model.weights)
     if os.environ["LOCAL_RANK"] != "0":
         os.environ["TQDM_DISABLE"] = "1"
     from bitfold.train.run import train_model
 
-    job = TrainJob.model_validate_json((exchange / JOB).read_bytes())
-    cluster = Cluster.model_validate_json((exchange / CLUSTER).read_bytes())
     try:
         with explaining_full_disk("train"):
             metrics = train_model(job, cluster, folder)
