@@ -31,6 +31,9 @@ METHODS: dict[str, Settings] = {
     **{method: {"train.method": method, **SHORT} for method in ("lr_qat", "scales", "qat")},
 }
 PRESET_METHODS = ("round to nearest", "GPTQ", "lr_qat")
+ROWS = {grid: list(METHODS) for grid in WIDTHS} | {grid: list(PRESET_METHODS) for grid in PRESETS}
+METHODS["sparse_qat"] = {"train.method": "sparse_qat", **SHORT}
+ROWS["4 bits"].append("sparse_qat")
 LONG = {"train.steps": 32}
 
 
@@ -79,7 +82,7 @@ def main() -> None:
         row(preset, "round to nearest")
     exports, cells = [], []
     for grid in WIDTHS:
-        for method in METHODS:
+        for method in ROWS[grid]:
             row(grid, method)
         if grid in ("4 bits", "3 bits"):
             found = kept.get(
@@ -97,10 +100,11 @@ def main() -> None:
             for method in PRESET_METHODS:
                 row(preset, method)
 
-    for grid in WIDTHS | PRESETS:
-        for method in METHODS if grid in WIDTHS else PRESET_METHODS:
+    for grid, methods in ROWS.items():
+        for method in methods:
             found = row(grid, method)
-            perplexity = f"{found['perplexity']:,.{2 if found['perplexity'] < 1000 else 0}f}"
+            value = found["perplexity"]
+            perplexity = f"{value:.2f}" if value < 100 else f"{float(f'{value:.3g}'):,.0f}"
             size, trained = f"{found['bytes'] / 1e6:.1f}", f"{found['trained']:,}"
             cells.append([grid, method, trained, size, perplexity, f"{found['kl']:.3f}"])
     original = [
