@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.memory import needs
 from benchmarks.project import Project
 from benchmarks.random_models import random_model
 from benchmarks.tables import Rows, publish
@@ -25,14 +26,13 @@ SETTINGS = {
 }
 
 
+def changes(size: str, method: str) -> dict[str, Any]:
+    return {"train.method": method, "train.gradient_checkpointing": size == "7B"}
+
+
 def measure(project: Project, size: str, method: str) -> dict[str, Any]:
     model = str(random_model(size, project.folder))
-    changes = {
-        "model.name": model,
-        "train.method": method,
-        "train.gradient_checkpointing": size == "7B",
-    }
-    project.run(changes, "train", alone="train")
+    project.run(changes(size, method) | {"model.name": model}, "train", alone="train")
     return project.timing("train") | {"trained": project.metrics("train")["trainable_parameters"]}
 
 
@@ -46,19 +46,11 @@ def main() -> None:
     project, kept, cells = Project(options.work, SETTINGS), Rows(options.work), []
     for size, method in RUNS:
         found = kept.get(f"{size}, {method}", partial(measure, project, size, method))
-        memory = [
-            f"{found[key] / 1e9:.1f}" for key in ("peak_gpu_memory_bytes", "peak_memory_bytes")
-        ]
-        cells.append(
-            [
-                size,
-                method,
-                f"{found['trained'] / 1e6:,.0f}",
-                f"{found['step_seconds']:.2f}",
-                *memory,
-            ]
-        )
-    header = ["Model", "Method", "Trained weights, millions", "Seconds a step", "GPU GB", "Host GB"]
+        estimate = needs(size, True, SETTINGS, changes(size, method)).stages()["train"].device
+        trained, seconds = f"{found['trained'] / 1e6:,.0f}", f"{found['step_seconds']:.2f}"
+        memory = (f"{amount / 1e9:.1f}" for amount in (found["peak_gpu_memory_bytes"], estimate))
+        cells.append([size, method, trained, seconds, *memory])
+    header = ["Model", "Method", "Trained, millions", "Seconds a step", "GPU GB", "Estimated GB"]
     publish("steps", header, cells)
 
 

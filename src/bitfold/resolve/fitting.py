@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bitfold.config.methods import TRAITS
-from bitfold.config.params import Params
+from bitfold.config.params import FLOAT_BITS, Params
 from bitfold.config.reading import overlay
 from bitfold.console import notice
 from bitfold.errors import BitfoldError
@@ -66,15 +66,16 @@ def _savings(params: Params) -> Iterator[Changes]:
     yield {"train": {"gradient_checkpointing": True}}
     if train.processes == 1 and not train.accelerate_config:
         yield {"train": {"batch_size": 1, "grad_accum": train.batch_size * train.grad_accum}}
-    yield {"train": {"offload_optimizer": True}}
+        yield {"train": {"offload_optimizer": True}}
     yield {"train": {"teacher": "live"}}
     yield {"export": {"formats": ["compressed-tensors"]}}
     yield {"train": {"rule": "plain"}}
     yield {"data": {"seq_len": min(params.data.seq_len, 256)}}
     yield {"calibrate": {"samples": min(params.calibrate.samples, 32)}}
-    if not TRAITS[train.method].rounds:
+    if not TRAITS[train.method].rounds and not train.accelerate_config:
         yield {"train": {"method": "qlora"}}
-    yield {"train": {"method": "lr_qat", "also": None}}
+    if params.quant.bits != FLOAT_BITS:
+        yield {"train": {"method": "lr_qat", "also": None}}
     yield {"train": {"method": "none", "also": None}}
     yield {"ptq": {"method": "rtn"}}
 

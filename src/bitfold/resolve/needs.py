@@ -33,6 +33,9 @@ class Needs:
         matrices = layout.layers.values()
         self._weights = sum(m.rows * m.columns for m in matrices)
         self._outer = layout.weights - self._weights
+        # Embeddings that neither train nor serve as the head stay on disk.
+        apart = not (layout.tied or layout.seq2seq or "embeddings" in trained_parts(params.train))
+        self._held = self._outer - apart * layout.vocabulary.rows * layout.vocabulary.columns
         self._sides = sum(m.rows + m.columns for m in matrices)
         self._largest = max(m.rows * m.columns for m in matrices)
         self._blocks = len({re.sub(r"(\.\d+)\..*", r"\1", name) for name in layout.layers})
@@ -83,7 +86,9 @@ class Needs:
             work = 8 * self._weights + 6 * self._sides * self._params.data.seq_len
         if self._traits.rounds:
             work = max(work, self._solving(settings.init))
-        return Need(self._weights * self._traits.rounds, 4 * self._outer + work)
+        # The starts wait on disk until the work is done.
+        starts = self._weights * self._traits.rounds
+        return Need(max(0, starts - work * (not self._on_gpu)), 4 * self._held + work)
 
     def _train(self) -> Need:
         train, cluster = self._params.train, self._cluster
@@ -95,7 +100,8 @@ class Needs:
             activations = activations / self._blocks + inputs
         # Value, gradient and two moments; a rule adds a shift and a copy.
         copies = 4 + 2 * (train.rule != "plain") - 2 * (train.offload_optimizer and self._on_gpu)
-        model = self._frozen + 4 * self._outer + 4 * copies * self._trained
+        copies += train.method == "lr_qat"  # its factors, kept for backward
+        model = self._frozen + 4 * self._held + 4 * copies * self._trained
         if narrow and train.method == "lora":
             model += 2 * self._weights  # autocast's copy
         if cluster.sharded:
@@ -114,7 +120,7 @@ class Needs:
         return Need(host, model + work)
 
     def stages(self) -> dict[str, Need]:
-        params, outer = self._params, 4 * self._outer
+        params, outer = self._params, 4 * self._held
         found = {}
         if self._traits.rounds or self._traits.masks:
             found["calibrate"] = self._calibrate()
@@ -129,7 +135,8 @@ class Needs:
         scoring = outer * 1.5 + 4 * 4 * self._largest + self._logits(params.perplexity.seq_len)
         found["perplexity"] = Need(self._packed, scoring)
         whole = 8 * self._weights * bool({"dense", "peft"} & {*params.export.formats})
-        found["export"] = Need(2 * outer + 2.5 * self._packed + max(whole, self._merged), 0)
+        work = outer + 4 * self._outer + 3 * self._packed + 4 * 8 * self._largest
+        found["export"] = Need(work + max(whole, self._merged), 0)
         return found
 
     def host(self, stage: str) -> float:
