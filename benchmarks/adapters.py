@@ -41,7 +41,7 @@ def main() -> None:
     rows = list(range(HELD_OUT, HELD_OUT + TRAINED_ON))
     settings = {
         "data": {"train": source(options.data), "validation": str(held_out), "rows": rows},
-        "train": {"steps": 16, "validate_every": 16, "validation_rows": None},
+        "train": {"steps": 12, "validate_every": 12, "validation_rows": None},
         "calibrate.samples": 16,
     }
     project, kept, cells = Project(options.work, settings), Rows(options.work), []
