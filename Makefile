@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # dvc runs the stages with whichever `python` is first on the path.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Compiling only the modules that are used saves minutes, as long as they are kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup repro test lint
 
@@ -9,7 +11,7 @@ setup: .venv/.installed
 .venv/.installed: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("bitfold needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet -r requirements.lock
+	.venv/bin/pip install --quiet --no-compile -r requirements.lock
 	.venv/bin/pip install --quiet --no-deps --no-build-isolation -e .
 	touch $@
 

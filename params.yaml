@@ -58,7 +58,7 @@ train:
   rule: plain                  # plain | sam | nso
   also: null                   # any of head, norms, embeddings; null: the method's own choice
   lr: null                     # null: the method's own default
-  steps: 16
+  steps: 12
   epochs: null                 # if set, in place of steps
   batch_size: 2
   grad_accum: 1
@@ -97,7 +97,7 @@ train:
   offload_optimizer: false
   teacher: auto                # cached | live
 
-  validate_every: null         # null: four times a run, or each epoch
+  validate_every: null         # null: three times a run, or each epoch
   validation_rows: 8           # null: all
   select_by: loss              # loss | accuracy | a harness task
   stop_at: null

@@ -103,6 +103,7 @@ def main() -> None:
     prepare_process()
     # llama.cpp does the scoring, so the pipeline's own is kept short.
     settings = standard_protocol(options.train, options.test) | {"perplexity.max_windows": 1}
+    settings["train"] = {"steps": 16, "validate_every": 4}
     project, kept = Project(options.work, settings), Rows(options.work)
     original = kept.get("original", partial(prepare_peers, project))
     ours = kept.get("ours", partial(score_ours, project))

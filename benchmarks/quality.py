@@ -34,7 +34,7 @@ PRESET_METHODS = ("round to nearest", "GPTQ", "lr_qat")
 ROWS = {grid: list(METHODS) for grid in WIDTHS} | {grid: list(PRESET_METHODS) for grid in PRESETS}
 METHODS["sparse_qat"] = {"train.method": "sparse_qat", **SHORT}
 ROWS["4 bits"].append("sparse_qat")
-LONG = {"train.steps": 32}
+LONG = {"train.steps": 32, "train.validate_every": 8}
 
 
 def measure(project: Project, settings: Settings) -> Settings:

@@ -117,9 +117,10 @@ def read_json(path: Path) -> Any:
 
 
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    # Never empty, which DVC would warn about.
+    write_text(path, "\n".join(map(json.dumps, rows)) + "\n")
 
 
 def read_json_lines(path: Path) -> list[Any]:
     with path.open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
+        return [json.loads(line) for line in lines if line.strip()]

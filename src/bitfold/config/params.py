@@ -125,7 +125,7 @@ class TrainParams(Strict):
     rule: Literal["plain", "sam", "nso"] = "plain"
     also: list[Part] | None = None
     lr: Positive | None = None
-    steps: Whole = 16
+    steps: Whole = 12
     epochs: Count | None = None
     batch_size: Count = 2
     grad_accum: Count = 1

@@ -9,7 +9,7 @@ from bitfold.data.batches import epoch_batches
 from bitfold.data.store import Rows
 from bitfold.train.objective import Selection
 
-VALIDATIONS_PER_RUN = 4
+VALIDATIONS_PER_RUN = 3
 
 
 class Schedule:
