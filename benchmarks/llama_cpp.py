@@ -72,7 +72,6 @@ def score_peer(work: Path, kind: str, weighted: bool) -> dict[str, float]:
     return score(work, work / "peer.gguf")
 
 
-@torch.no_grad()
 def score_ours(project: Project) -> dict[str, Any]:
     """Also score, in transformers, the tokens that llama.cpp does: each window's second half."""
     project.run(
@@ -84,7 +83,7 @@ def score_ours(project: Project) -> dict[str, Any]:
     theirs = llama("tokenize", "-m", file, "-f", work / "test.txt", "--no-escape", "--ids")
     if json.loads(theirs) != ids:
         raise SystemExit("llama.cpp tokenizes the test text differently")
-    model, half = AutoModelForCausalLM.from_pretrained(dense), WINDOW // 2
+    model, half = AutoModelForCausalLM.from_pretrained(dense).requires_grad_(False), WINDOW // 2
     losses = [
         cross_entropy(model(window[None], logits_to_keep=half).logits[0, :-1], window[half + 1 :])
         for window in torch.tensor(ids[: WINDOW * WINDOWS]).view(WINDOWS, WINDOW)
