@@ -152,8 +152,11 @@ def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
         windows[:, 0] = tokenizer.bos_token_id
     logits = model(windows).logits.detach()[:, CONTEXT // 2 : -1]
     ours = cross_entropy(logits.transpose(1, 2), windows[:, CONTEXT // 2 + 1 :]).exp()
-    output = llama("llama-perplexity", *common, "-f", tmp_path / "text", "-c", CONTEXT, "-t", 1)
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", "".join(output))[1])
+    scoring = "llama-perplexity", *common, "-f", tmp_path / "text", "-c", CONTEXT, "-t", 1
+    # On a busy machine it can exit before its logging thread has written the last line.
+    outputs = ("".join(llama(*scoring)) for _ in range(20))
+    whole = next(output for output in outputs if "Final estimate" in output)
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", whole)[1])
     assert theirs == pytest.approx(float(ours), rel=0.01)
 
     prompt = tokenizer("The value of", return_tensors="pt")
