@@ -246,3 +246,17 @@ def test_padded_cached_generation_with_a_quantized_cache_equals_one_prompt_at_a_
 
 def test_metric_keys():
     assert metric_key("exact_match_stderr,strict-match") == "exact_match_strict_match_stderr"
+
+
+def test_mmlu_scores_every_subject_and_weights_them_by_size(project, tmp_path):
+    sizes = {"anatomy": 4, "virology": 2}
+    (tmp_path / "mmlu").mkdir()
+    for subject, size in sizes.items():
+        for split in ("dev", "val", "test"):
+            rows = "".join(f"Which?,1,2,3,4,{letter}\n" for letter in "ABCD"[:size])
+            (tmp_path / f"mmlu/{subject}_{split}.csv").write_text(rows)
+    harness = {"tasks": ["mmlu"], "files": {"mmlu": str(tmp_path / "mmlu")}}
+    scores = project.run({"lm_eval": harness}, "baseline").metrics("baseline")["lm_eval"]
+    assert {s: scores[f"mmlu_{s}"]["protocol"]["samples"] for s in sizes} == sizes
+    right = sum(size * scores[f"mmlu_{subject}"]["acc"] for subject, size in sizes.items())
+    assert scores["mmlu"]["acc"] == pytest.approx(right / 6, abs=1e-5)

@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 from bitfold.config.jobs import Harness, ModelRef
 from bitfold.data.store import TOKENS
 from bitfold.errors import BitfoldError, first_line, some
-from bitfold.evaluate.local_tasks import LAST_WORD, convert_files
+from bitfold.evaluate.local_tasks import LAST_WORD, convert_files, read_benchmark
 from bitfold.files import Metrics, hash_values, read_json_lines
 from bitfold.models.loading import load_tokenizer
 from bitfold.models.structure import Model
@@ -56,6 +56,20 @@ def _last_word_task() -> dict[str, Any]:
     }
 
 
+def _from_files(name: str, path: Path, scratch: Path) -> dict[str, Any]:
+    """A group's member may override its data, and keep the harness's prompts."""
+    source = convert_files(name, path, scratch)
+    if name != "mmlu":
+        return {"group": "local", "task": [{"task": name, **source}]}
+    # Overriding the harness's own group would give all subjects one name, and keep only the last.
+    subjects = {
+        "group": "subjects",
+        "task": [{"task": f"mmlu_{subject}", **source} for subject in read_benchmark(name, path)],
+        "aggregate_metric_list": [{"metric": "acc", "weight_by_size": True}],
+    }
+    return {"group": "local", "task": [subjects]}
+
+
 def load_tasks(harness: Harness) -> Tasks:
     from lm_eval.tasks import TaskManager
 
@@ -70,9 +84,7 @@ def load_tasks(harness: Harness) -> Tasks:
         with tempfile.TemporaryDirectory() as scratch:
             spec: Any = name
             if name in settings.files:
-                source = convert_files(name, Path(settings.files[name]), Path(scratch))
-                # A group's member may override its data, and keep the harness's prompts.
-                spec = {"group": "local", "task": [{"task": name, **source}]}
+                spec = _from_files(name, Path(settings.files[name]), Path(scratch))
             elif name == LAST_WORD and name not in manager.all_tasks:
                 spec = _last_word_task()
             try:
@@ -83,6 +95,9 @@ def load_tasks(harness: Harness) -> Tasks:
                     "Without hub access, see lm_eval.files and lm_eval.include_path."
                 ) from None
         groups = loaded.get("groups", {})
+        if name == "mmlu" and name in settings.files:
+            groups[name] = next(group for key, group in groups.items() if key.endswith("subjects"))
+            groups[name].name = name
         named += [groups[name]] if name in groups else loaded["tasks"].values()
         leaves |= loaded["tasks"]
     return Tasks(manager, named, leaves)
