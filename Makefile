@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Compiling only the modules that are used saves minutes, as long as they are kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup repro test lint
+.PHONY: setup repro test lint bench
 
 setup: .venv/.installed
 
@@ -27,3 +27,14 @@ lint: setup
 
 test: lint
 	.venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
+
+PEERS = runs/peers/env
+
+$(PEERS)/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet -r $<
+	touch $@
+
+# For local text: make bench ARGS="--train c4.jsonl --test wiki.test.raw"
+bench: setup $(PEERS)/.installed
+	.venv/bin/python -m benchmarks.versus --peer-python $(PEERS)/bin/python $(ARGS)

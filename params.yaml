@@ -8,13 +8,14 @@ model:
   trust_remote_code: false
 
 data:
-  train: builtin:python-docs   # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, or a list
+  train: builtin:python-docs   # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
   validation: null             # null: held out from train
   test: builtin:python-docs
   format: auto                 # text | completion | chat | cot
   seq_len: 256
   validation_fraction: 0.05
   max_tokens: null             # stop reading each split here
+  self_tokens: 18000           # how many the model samples for `train: self`
   rows: null                   # train on these row indices only: a list or a file
   preset: chain_of_thought     # chain_of_thought | answer_only
   columns:                     # null: found by the usual names
@@ -30,6 +31,7 @@ data:
 
 quant:
   bits: 4                      # 1, 1.58, 2 to 8; 16 leaves the model in float
+  target_bits: null            # such as 3.5: a mean, under which each layer is allotted its width
   group_size: 64               # null: per output channel; tensor: one scale a layer
   symmetric: true
   grid: auto                   # integer | midrise
@@ -44,7 +46,7 @@ quant:
 
 calibrate:
   samples: 32
-  init: gptq                   # rtn | gptq
+  init: gptq                   # rtn | gptq | guided
   damping: 0.01
   storage: auto                # fixed | integer | float32 | float16 | bfloat16
   sparsity: 0.95
@@ -108,7 +110,7 @@ train:
   histograms: []               # any of weights, scales, activations
 
 ptq:
-  method: gptq                 # rtn | gptq
+  method: gptq                 # rtn | gptq | guided
 
 perplexity:
   seq_len: 512

@@ -24,7 +24,7 @@ METHODS = {
 
 
 def measure(project: Project, settings: dict[str, Any]) -> dict[str, Any]:
-    project.run(settings, "train", alone="train")
+    project.run(settings, "train", alone=["train"])
     return project.metrics("train") | project.timing("train")
 
 

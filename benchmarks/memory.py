@@ -45,7 +45,7 @@ def needs(size: str, on_gpu: bool, *settings: Settings) -> Needs:
 
 
 def measure(project: Project, stage: str) -> int:
-    return int(project.run(STAGES[stage], stage, alone=stage).timing(stage)["peak_memory_bytes"])
+    return int(project.run(STAGES[stage], stage, alone=[stage]).timing(stage)["peak_memory_bytes"])
 
 
 def predictions(sharded: Path) -> list[list[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.project import Project
-from benchmarks.stock_scorer import score_folder
+from benchmarks.stock_scorer import StockScorer
 from benchmarks.tables import C4, WIKITEXT, Rows, publish, standard_protocol
 from bitfold.config.params import ModelParams
 from bitfold.data.store import Rows as TokenRows
@@ -57,7 +57,9 @@ def measure_export(project: Project, settings: Settings) -> Settings:
         for token in ids
     ]
     folder = project.artifact("export/compressed-tensors")
-    scores = score_folder(folder, ModelParams().name, torch.tensor(stream).view(16, 512))
+    scores = StockScorer(ModelParams().name, torch.tensor(stream).view(16, 512)).score_folder(
+        folder
+    )
     return scores | {"bytes": (folder / "model.safetensors").stat().st_size}
 
 

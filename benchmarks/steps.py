@@ -32,7 +32,7 @@ def changes(size: str, method: str) -> dict[str, Any]:
 
 def measure(project: Project, size: str, method: str) -> dict[str, Any]:
     model = str(random_model(size, project.folder))
-    project.run(changes(size, method) | {"model.name": model}, "train", alone="train")
+    project.run(changes(size, method) | {"model.name": model}, "train", alone=["train"])
     return project.timing("train") | {"trained": project.metrics("train")["trainable_parameters"]}
 
 

@@ -1,21 +1,43 @@
-"""Perplexity and KL of an exported folder, by stock transformers and none of our scoring."""
+"""Perplexity and KL by stock transformers, and none of our scoring."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import kl_div, nll_loss
 from transformers import AutoModelForCausalLM
 
 
-@torch.no_grad()
-def score_folder(folder: Path, original: str, windows: torch.Tensor) -> dict[str, float]:
-    final = AutoModelForCausalLM.from_pretrained(folder)
-    source = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-    loss = divergence = 0.0
-    for window in windows:
-        ours, theirs = (m(window[None]).logits[0, :-1].log_softmax(-1) for m in (final, source))
-        loss += float(nll_loss(ours, window[1:])) / len(windows)
-        divergence += float(kl_div(ours, theirs, log_target=True, reduction="batchmean")) / len(
-            windows
-        )
-    return {"perplexity": float(torch.tensor(loss).exp()), "kl": divergence}
+class StockScorer:
+    """Keeps the original's log-probabilities: 1.6 GB on the standard protocol."""
+
+    def __init__(self, original: str, windows: Tensor) -> None:
+        self._name, self._windows = original, windows
+        self._original = list(self._log_probs(self._load_original()))
+
+    def _load_original(self) -> Any:
+        return AutoModelForCausalLM.from_pretrained(self._name, dtype=torch.float32)
+
+    @torch.no_grad()
+    def _log_probs(self, model: Any) -> Iterator[Tensor]:
+        for window in self._windows:
+            yield model(window[None]).logits[0, :-1].log_softmax(-1)
+
+    def score_folder(self, folder: Path) -> dict[str, float]:
+        return self._score(AutoModelForCausalLM.from_pretrained(folder))
+
+    def score_weights(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
+        model = self._load_original()
+        model.load_state_dict(weights)
+        return self._score(model)
+
+    def _score(self, model: Any) -> dict[str, float]:
+        losses, divergences = [], []
+        rows = zip(self._windows, self._log_probs(model), self._original, strict=True)
+        for window, ours, theirs in rows:
+            losses.append(nll_loss(ours, window[1:]))
+            divergences.append(kl_div(ours, theirs, log_target=True, reduction="batchmean"))
+        perplexity, kl = torch.stack(losses).mean().exp(), torch.stack(divergences).mean()
+        return {"perplexity": float(perplexity), "kl": float(kl)}

@@ -21,7 +21,7 @@ def measure(project: Project, megabytes: int) -> dict[str, Any]:
     with path.open("wb") as corpus:
         while corpus.tell() < megabytes * 10**6:
             corpus.write(next(rows).encode())
-    project.run({"data.train": str(path)}, "tokenize", alone="tokenize")
+    project.run({"data.train": str(path)}, "tokenize", alone=["tokenize"])
     path.unlink()
     return project.timing("tokenize") | project.metrics("tokenize")["train"]
 

@@ -11,7 +11,7 @@ from bitfold.files import Metrics, hash_values
 from bitfold.models.activations import observe_ranges, range_tensors
 from bitfold.models.calibration import Calibration, LayerStart
 from bitfold.models.checkpoint import Changes
-from bitfold.models.loading import best_device
+from bitfold.models.loading import best_device, source_dtype
 from bitfold.models.structure import Model, shape_of
 from bitfold.quant.grid import Grid
 from bitfold.quant.positions import PositionFormat, loftq
@@ -38,8 +38,11 @@ def calibrate(
             journal.add({MASKS: choose_masks(model, job.masking, rows, job.seed, device)})
         calibration.masks, calibration.block_size = journal.layers[MASKS], job.masking.block_size
     if job.rounding:
-        place_layers(model, job.rounding, inputs, device, partial(_start, job), journal)
-        for name, scheme in job.rounding.plan.items():
+        plan, calibration.equalization = place_layers(
+            model, job.rounding, inputs, source_dtype(job.model), partial(_start, job), journal
+        )
+        rounded.floats = calibration.equalization.floats
+        for name, scheme in plan.items():
             own, shape = journal.layers[name], shape_of(model.get_submodule(name))
             start = LayerStart.from_tensors(own, _format(job, scheme, shape))
             calibration.starts[name] = start
@@ -54,6 +57,8 @@ def calibrate(
         "sample_sha256": hash_values(rows),
         "damping_retries": journal.events["damping_retries"],
     }
+    if job.rounding and job.rounding.solver == "guided":
+        metrics["equalized_layers"] = calibration.equalization.layers
     if calibration.masks:
         metrics["blocks"] = sum(int(mask.sum()) for mask in calibration.masks.values())
     return calibration, metrics

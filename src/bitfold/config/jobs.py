@@ -12,6 +12,7 @@ from bitfold.config.params import (
     ExportFormat,
     Format,
     LmEvalParams,
+    Solver,
     Strict,
     TrainParams,
 )
@@ -37,23 +38,32 @@ class ModelRef(Strict):
 class Source(Strict):
     """One entry of `data.train`, `data.validation` or `data.test`, pinned."""
 
-    kind: Literal["files", "hub", "builtin"]
+    kind: Literal["files", "hub", "builtin", "self"]
     name: str
     fingerprint: str
     files: list[str] = []
     config: str | None = None
     split: str | None = None
+    tokens: int | None = None  # how many the model samples
+
+
+class Budget(Strict):
+    """Layers whose widths in the plan only stand in for those that are yet to be allotted."""
+
+    layers: list[str]
+    bits: int  # for all their codes together
 
 
 class Rounding(Strict):
     """How float layers are put on their grids."""
 
     plan: dict[str, Scheme]
-    solver: Literal["rtn", "gptq"]
+    solver: Solver
     range: Literal["auto", "minmax", "lp", "signed", "paretoq"]
     range_p: float
     percentile: float
     damping: float
+    budget: Budget | None = None
 
 
 class Activations(Strict):

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from bitfold.quant.scheme import TERNARY
 
 FLOAT_BITS = 16
+NARROWEST_ALLOTTED, WIDEST_ALLOTTED = 2, 6  # under quant.target_bits
+SELF = "self"  # as a source: text that the model samples
 
 
 def _check_bits(bits: float) -> float:
@@ -31,6 +33,7 @@ GroupSize = Count | Literal["tensor"] | None
 MethodName = Literal[
     "none", "full", "lora", "qlora", "sparse", "qat", "lr_qat", "sparse_qat", "scales"
 ]
+Solver = Literal["rtn", "gptq", "guided"]
 Part = Literal["head", "norms", "embeddings"]
 Format = Literal["text", "completion", "chat", "cot"]
 ExportFormat = Literal["compressed-tensors", "dense", "gguf", "peft", "bitfold"]
@@ -67,9 +70,14 @@ class DataParams(Strict):
     seq_len: Length = 256
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.05
     max_tokens: Count | None = None
+    self_tokens: Count = 18000
     rows: Annotated[list[Whole], Field(min_length=1)] | Text | None = None
     preset: Literal["chain_of_thought", "answer_only"] = "chain_of_thought"
     columns: Columns = Columns()
+
+    @property
+    def samples_itself(self) -> bool:
+        return SELF in ([self.train] if isinstance(self.train, str) else self.train)
 
 
 class LayerRule(Strict):
@@ -83,6 +91,7 @@ class LayerRule(Strict):
 
 class QuantParams(Strict):
     bits: Bits = 4
+    target_bits: Annotated[float, Field(ge=NARROWEST_ALLOTTED, le=WIDEST_ALLOTTED)] | None = None
     group_size: GroupSize = 64
     symmetric: bool = True
     grid: Literal["auto", "integer", "midrise"] = "auto"
@@ -98,7 +107,7 @@ class QuantParams(Strict):
 
 class CalibrateParams(Strict):
     samples: Count = 32
-    init: Literal["rtn", "gptq"] = "gptq"
+    init: Solver = "gptq"
     damping: NonNegative = 0.01
     storage: Literal["auto", "fixed", "integer", "float32", "float16", "bfloat16"] = "auto"
     sparsity: BelowOne = 0.95
@@ -170,7 +179,7 @@ class TrainParams(Strict):
 
 
 class PtqParams(Strict):
-    method: Literal["rtn", "gptq"] = "gptq"
+    method: Solver = "gptq"
 
 
 class ExtraPerplexity(Strict):

@@ -32,9 +32,9 @@ def column_name(name: str) -> str:
 
 def read_source(source: Source, known_columns: Collection[str]) -> Iterator[Row]:
     if source.kind == "builtin":
-        yield from _numbered(source.name, builtin_rows(source.name, source.split or "train"))
+        yield from numbered(source.name, builtin_rows(source.name, source.split or "train"))
     elif source.kind == "hub":
-        yield from _numbered(source.name, _hub_rows(source))
+        yield from numbered(source.name, _hub_rows(source))
     else:
         for name in source.files:
             yield from read_file(Path(name), known_columns)
@@ -56,7 +56,7 @@ def _row(where: str, values: Any) -> Row:
     return Row(where, named)
 
 
-def _numbered(origin: str, rows: Iterable[Any]) -> Iterator[Row]:
+def numbered(origin: str, rows: Iterable[Any]) -> Iterator[Row]:
     return (_row(f"{origin}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -81,7 +81,7 @@ def _parquet(path: Path) -> Iterator[Row]:
         with open_bytes(path) as raw:
             table = pyarrow.parquet.ParquetFile(raw if raw.seekable() else io.BytesIO(raw.read()))
             batches = table.iter_batches(batch_size=256)
-            yield from _numbered(str(path), (row for b in batches for row in b.to_pylist()))
+            yield from numbered(str(path), (row for b in batches for row in b.to_pylist()))
     except (pyarrow.ArrowException, OSError, EOFError) as error:
         raise BitfoldError(f"{path}: not readable as Parquet ({first_line(error)})") from None
 

@@ -9,7 +9,7 @@ from bitfold.config.jobs import Source, TokenizeJob
 from bitfold.console import progress
 from bitfold.data.encoding import Encoder
 from bitfold.data.formats import Example, RowReader, reasoning_prompt
-from bitfold.data.readers import Row, read_source
+from bitfold.data.readers import Row, numbered, read_source
 from bitfold.data.store import IGNORED, TokenRow
 from bitfold.errors import BitfoldError
 
@@ -39,12 +39,12 @@ class Split:
 
     def _read(self) -> Iterator[tuple[Row, Example]]:
         reader = RowReader(self.job.format, self.job.columns)
-        # The built-in sets have columns of their own.
+        # The built-in and sampled sets have columns of their own.
         own_reader = RowReader("auto", type(self.job.columns)())
         rows = (
-            (row, own_reader if source.kind == "builtin" else reader)
+            (row, own_reader if source.kind in ("builtin", "self") else reader)
             for source in self.sources
-            for row in read_source(source, reader.known_columns)
+            for row in self._rows(source, reader)
         )
         wanted = set(self.chosen_rows or ())
         index, first = -1, None
@@ -62,6 +62,14 @@ class Split:
             yield row, example
         if wanted and max(wanted) > index:
             raise BitfoldError(f"data.rows holds {max(wanted)}, but the last row is {index}")
+
+    def _rows(self, source: Source, reader: RowReader) -> Iterator[Row]:
+        if source.tokens is None:
+            return read_source(source, reader.known_columns)
+        from bitfold.data.sampling import sampled_documents
+
+        texts = sampled_documents(self.job, self.encoder.tokenizer, source.tokens)
+        return numbered(source.name, ({"text": text} for text in texts))
 
     def _drop(self, reason: str) -> None:
         self.counts.update(["rows_dropped", f"rows_{reason}"])

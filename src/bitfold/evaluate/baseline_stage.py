@@ -1,5 +1,6 @@
 """The baseline stage: the untouched model, scored once for every experiment to share."""
 
+import time
 from pathlib import Path
 
 from bitfold.config.jobs import BaselineJob
@@ -19,11 +20,11 @@ def run(job: BaselineJob, folder: Path) -> Metrics:
     model = settle(open_model(job.model), best_device())
 
     (folder / "states").mkdir()
-    figures = {}
+    figures, started = {}, time.perf_counter()
     for test in tests:
         with states_file(folder / "states", test.name).open("wb") as record:
             figures[test.name] = score(model, test, record) | {"protocol": test.protocol(job.model)}
-    metrics = nest(figures)
+    metrics = nest(figures) | {"timing": {"perplexity_seconds": time.perf_counter() - started}}
     scores = evaluate_tasks(model, job.model, job.harness, tasks) if tasks else {}
     write_json(folder / "lm_eval.json", scores)
     if scores:

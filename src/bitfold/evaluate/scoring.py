@@ -16,7 +16,7 @@ from bitfold.data.batches import inference_batches
 from bitfold.data.store import IGNORED, TOKENS, Rows, TokenRow
 from bitfold.errors import BitfoldError
 from bitfold.files import Metrics, hash_file
-from bitfold.models.head import Head, hidden_states
+from bitfold.models.head import Head, hidden_states, log_softmax_
 from bitfold.models.structure import Model, device_of
 
 MAIN = "test"
@@ -123,7 +123,7 @@ class Reference:
         if len(values) < tokens * width:
             raise BitfoldError("artifacts/baseline does not match the test set. Run `dvc repro`.")
         hidden = torch.from_numpy(values).view(tokens, width).to(self.head.weight.device)
-        return self.head(hidden).log_softmax(-1)
+        return log_softmax_(self.head(hidden))
 
 
 def states_file(folder: Path, name: str) -> Path:
@@ -164,12 +164,12 @@ def score(
 
 
 def _per_token(logits: Tensor, targets: Tensor, reference: Reference | None) -> Tensor:
-    log_probs = logits.log_softmax(-1)
+    log_probs = log_softmax_(logits)
     figures = [-log_probs.gather(1, targets[:, None])[:, 0]]
     if reference:
         original = reference.log_probs(len(targets))
         agrees = original.max(-1).indices == log_probs.max(-1).indices
-        divergence = torch.linalg.vecdot(log_probs.neg_().add_(original), original.exp())
+        divergence = log_probs.neg_().add_(original).mul_(original.exp_()).sum(-1)
         figures += [divergence, agrees.float()]
     return torch.stack(figures)
 

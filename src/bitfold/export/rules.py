@@ -23,6 +23,17 @@ def check_formats(
             _refuse(name, _peft(params))
         else:
             check_format(name, layout, plan, activations)
+        if name == "compressed-tensors" and params.quant.target_bits and _is_unpacked(layout):
+            _refuse(
+                name,
+                f"it packs only one width for {layout.model_type}, so the file would break "
+                "quant.target_bits. Use bitfold.",
+            )
+
+
+def _is_unpacked(layout: Layout) -> bool:
+    """Whether transformers unpacks the weights as it loads them."""
+    return layout.seq2seq or any(matrix.transposed for matrix in layout.layers.values())
 
 
 def check_format(
@@ -59,7 +70,7 @@ def _compressed_tensors(layout: Layout, activations: Activations | None) -> str 
         return f"transformers would expect {some(experts, 1)} to be packed too. {instead}"
     if not activations:
         return None
-    if any(matrix.transposed for matrix in layout.layers.values()) or layout.seq2seq:
+    if _is_unpacked(layout):
         return f"its reader does not quantize the activations of {layout.model_type}. {instead}"
     if activations.query_bits not in (None, activations.kv_bits):
         return (

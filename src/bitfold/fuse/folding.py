@@ -27,11 +27,12 @@ def fuse_trained(ref: ModelRef, train: TrainParams, trained: Path, folder: Path)
     prepared = prepare(open_model(ref), setup)
     trained_logits = load_trained(prepared, trained)
     changes = prepared.fuse()
+    equalization = setup.calibration.equalization
     del prepared, setup
 
     if moved := [n for n, e in manifest.layers.items() if changes.layers[n].digest() != e.digest]:
         raise BitfoldError(f"fusing gave other codes than training's for {some(moved)}")
-    fused = changes.apply(open_model(ref), note_errors=True).to(best_device())
+    fused = changes.apply(open_model(ref), note_errors=equalization).to(best_device())
     error = logit_error(
         sample_logits(fused), trained_logits, "the fused model", changes.activations is not None
     )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bitfold.layers.linear import Gradients
+from bitfold.layers.linear import Gradients, weight_gradient
 from bitfold.layers.rounded import RoundedWeight
 from bitfold.layers.scales import Scales
 from bitfold.quant.grid import grouped, round_to_codes
@@ -22,9 +22,6 @@ class FrozenCodesWeight(RoundedWeight):
     def positions(self, *factors: Tensor) -> Tensor:
         return self.codes.float()
 
-    def build(self, *factors: Tensor) -> Tensor:
-        return self.scales.grid(factors[0]).decode(self.codes)
-
     def differentiate(
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Gradients]:
@@ -32,6 +29,6 @@ class FrozenCodesWeight(RoundedWeight):
         steps = self.scales.grid(scale).steps(self.codes)
         grad_scale = None
         if scale.requires_grad:
-            grad_weight = grouped((grad_outputs.T @ inputs).float(), self.scheme)
-            grad_scale = torch.linalg.vecdot(grad_weight, steps)
+            grad_weight = grouped(weight_gradient(grad_outputs, inputs), self.scheme)
+            grad_scale = grad_weight.mul_(steps).sum(-1)
         return steps.mul_(scale[..., None]).view_as(self.codes), (grad_scale,)

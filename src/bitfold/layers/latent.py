@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vecdot
 
-from bitfold.layers.linear import Gradients
+from bitfold.layers.linear import Gradients, weight_gradient
 from bitfold.layers.rounded import RoundedWeight, gate
 from bitfold.layers.scales import Scales
 from bitfold.quant.grid import grouped, round_to_codes
@@ -47,7 +47,7 @@ class LatentWeight(RoundedWeight):
         scale, latent = factors
         positions = self.positions(*factors)
         steps = self.scales.grid(scale).steps(round_to_codes(positions, self.scheme))
-        grad_weight = (grad_outputs.T @ inputs).float()
+        grad_weight = weight_gradient(grad_outputs, inputs)
         grad_latent = gate(grad_weight, positions, *gradient_window(self.scheme))
         grad_scale = None
         if scale.requires_grad:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitfold.quant.product import product
 from bitfold.quant.weight import QuantizedWeight
 
 Gradients = tuple[Tensor | None, ...]
@@ -39,14 +40,15 @@ class _RebuildingProduct(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, module: WeightModule, *factors: Tensor) -> Tensor:
         ctx.module = module
         ctx.save_for_backward(inputs, *factors)
-        return inputs @ module.build(*factors).to(inputs.dtype).T
+        return product(inputs, module.build(*factors).to(inputs.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         inputs, *factors = ctx.saved_tensors
         with torch.autocast(inputs.device.type, enabled=False):
             weight, gradients = ctx.module.differentiate(grads[0], inputs, *factors)
-            grad_inputs = grads[0] @ weight.to(inputs.dtype) if ctx.needs_input_grad[0] else None
+            wanted = ctx.needs_input_grad[0]
+            grad_inputs = product(grads[0], weight.to(inputs.dtype)) if wanted else None
         return grad_inputs, None, *gradients
 
 
@@ -70,6 +72,10 @@ class Linear(nn.Module):
         if self.bias is not None:
             outputs = outputs + self.bias.to(outputs.dtype)
         return outputs.view(*inputs.shape[:-1], -1)
+
+
+def weight_gradient(grad_outputs: Tensor, inputs: Tensor) -> Tensor:
+    return product(grad_outputs.T, inputs).float()
 
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:

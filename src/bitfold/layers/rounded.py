@@ -5,7 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from bitfold.layers.linear import WeightModule
+from bitfold.layers.linear import WeightModule, weight_gradient
 from bitfold.layers.scales import Scales
 from bitfold.quant.grid import grouped, round_to_codes
 from bitfold.quant.weight import QuantizedWeight
@@ -21,23 +21,25 @@ class RoundedWeight(WeightModule):
 
     @abstractmethod
     def positions(self, *factors: Tensor) -> Tensor:
-        """Must give the same bits on every device: training and fusing both round these."""
+        """A new tensor, with the same bits on every device: training and fusing both round it."""
 
     def build(self, *factors: Tensor) -> Tensor:
-        codes = round_to_codes(self.positions(*factors), self.scheme)
-        return self.scales.grid(factors[0]).decode(codes)
+        # In place, since one buffer stays in the cache where three would not.
+        scale, positions = factors[0], self.positions(*factors)
+        codes = round_to_codes(positions, self.scheme, out=positions)
+        return self.scales.grid(scale).steps(codes).mul_(scale[..., None]).view_as(codes)
 
     def backward_to_codes(
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Ŵ, the scale's gradient with the codes held, and Ŵ's gradient where nothing clips."""
         scale, positions = factors[0], self.positions(*factors)
-        steps = self.scales.grid(scale).steps(round_to_codes(positions, self.scheme))
-        grad_weight = (grad_outputs.T @ inputs).float()
+        grad_weight = weight_gradient(grad_outputs, inputs)
+        unclipped = gate(grad_weight, positions, self.scheme.lo - 0.5, self.scheme.hi + 0.5)
+        steps = self.scales.grid(scale).steps(round_to_codes(positions, self.scheme, positions))
         grad_scale = None
         if scale.requires_grad:
-            grad_scale = torch.linalg.vecdot(grouped(grad_weight, self.scheme), steps)
-        unclipped = gate(grad_weight, positions, self.scheme.lo - 0.5, self.scheme.hi + 0.5)
+            grad_scale = grouped(grad_weight, self.scheme).mul_(steps).sum(-1)
         return steps.mul_(scale[..., None]).view_as(positions), grad_scale, unclipped
 
     @torch.no_grad()

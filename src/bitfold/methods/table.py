@@ -67,6 +67,7 @@ class Prepared:
     @torch.no_grad()
     def fuse(self) -> Changes:
         changes = Changes(untied=self.untied, activations=self.setup.activations)
+        changes.floats |= self.setup.calibration.equalization.floats
         matrices = dict(lora.merged_matrices(self.model))
         for name, module in self.model.named_modules():
             if isinstance(module, Linear):
@@ -96,6 +97,7 @@ def prepare(model: Model, setup: Setup) -> Prepared:
     )
     prepared = Prepared(model, setup, frozenset(Weights(model)), transposed, untied)
 
+    load_named(model, setup.calibration.equalization.floats)
     METHODS[setup.train.method](model, setup)
     materialize(model, embeddings="embeddings" in parts)
     for part in parts:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bitfold.config.jobs import ModelRef
 from bitfold.models.checkpoint import by_layer, read_tensors, under, write_checkpoint
+from bitfold.models.equalization import EQUALIZATION, Equalization
 from bitfold.models.manifest import LayerEntry, Manifest, read_manifest
 from bitfold.quant.grid import Grid
 from bitfold.quant.positions import PositionFormat
@@ -39,9 +40,10 @@ class Calibration:
     masks: dict[str, Tensor] = field(default_factory=dict)  # bool, one entry a block
     block_size: int | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
+    equalization: Equalization = field(default_factory=Equalization)
 
     def write(self, folder: Path, ref: ModelRef) -> None:
-        tensors, entries = dict(self.ranges), {}
+        tensors, entries = self.ranges | under(EQUALIZATION, self.equalization.tensors), {}
         for name, start in self.starts.items():
             tensors |= under(name, start.tensors())
             entries[name] = LayerEntry(
@@ -59,6 +61,7 @@ class Calibration:
         manifest = read_manifest(folder)
         tensors = by_layer(read_tensors(folder, manifest))
         calibration = cls(block_size=manifest.block_size, ranges=tensors.pop(""))
+        calibration.equalization = Equalization(tensors.pop(EQUALIZATION, {}))
         for name, entry in manifest.layers.items():
             stored_as = PositionFormat(entry.storage or "float32", entry.scheme, entry.shape)
             calibration.starts[name] = LayerStart.from_tensors(tensors[name], stored_as)

@@ -13,6 +13,7 @@ from bitfold.files import hash_file
 from bitfold.layers.sharding import own_part
 from bitfold.models.activations import attach_quantizers
 from bitfold.models.deferred import Deferred, deferred_layers
+from bitfold.models.equalization import Equalization
 from bitfold.models.loading import narrow_if_exact, source_dtype
 from bitfold.models.manifest import (
     TENSORS,
@@ -128,8 +129,11 @@ class Changes:
         )
 
     @torch.no_grad()
-    def apply(self, model: Model, note_errors: bool = False) -> Model:
-        """Write the changes into the stock layers of the source model."""
+    def apply(self, model: Model, note_errors: Equalization | None = None) -> Model:
+        """Write the changes into the stock layers of the source model.
+
+        With `note_errors`, compare each layer with the matrix that it replaces, so rescaled.
+        """
         if self.untied and is_tied(model):
             untie(model)
         if self.activations:
@@ -143,7 +147,8 @@ class Changes:
             if weight.shape != shape_of(layer):
                 raise BitfoldError(f"the checkpoint does not fit this model: see {name}")
             if note_errors:
-                self.errors[name] = relative_error(weight.dequantize(), matrix_of(layer).cpu())
+                source = note_errors.rescale(name, matrix_of(layer).cpu())
+                self.errors[name] = relative_error(weight.dequantize(), source)
             if isinstance(layer, Deferred):
                 layer.source = weight
             else:

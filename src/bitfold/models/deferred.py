@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from bitfold.machine import free_memory
+from bitfold.quant.product import affine
 from bitfold.quant.weight import QuantizedWeight
 
 # Of a device's free memory. The rest is for activations.
@@ -48,11 +49,15 @@ class Deferred(nn.Module):
 
 
 class DeferredLinear(Deferred, nn.Linear):  # type: ignore[override]
-    pass
+    def forward(self, inputs: Tensor) -> Tensor:
+        return affine(inputs, self.weight, self.bias)
 
 
 class DeferredConv1D(Deferred, Conv1D):
-    pass
+    bias: Tensor
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return affine(inputs, self.weight.T, self.bias)
 
 
 class DeferredEmbedding(Deferred, nn.Embedding):  # type: ignore[override]
@@ -120,7 +125,9 @@ def settle(model: Any, device: torch.device, widen: bool = True) -> Any:
     room = SHARE_FOR_WEIGHTS * (torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory())
     weights = sum(layer.count for layer in layers)
     if widen and 4 * weights <= room:
-        return materialize(model)
+        for layer in layers:
+            layer.source = layer.weight
+        return model
     for layer in layers if on_gpu else ():
         compact = _compact(layer.source, device)
         room -= (compact if isinstance(compact, Tensor) else compact.packed).nbytes

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from bitfold.errors import BitfoldError
 from bitfold.models.structure import Model, sample_inputs, sample_logits
+from bitfold.quant.product import affine
 
 
 class StopForward(Exception):  # noqa: N818
@@ -57,14 +57,28 @@ class Head:
 
     @property
     def tokens_per_chunk(self) -> int:
-        """So that a chunk's logits take about 64 MB, or 1 GB on a GPU."""
-        return max(1, (1 << (28 if self.weight.is_cuda else 24)) // len(self.weight))
+        """So that a chunk's logits take about 128 MB, or 1 GB on a GPU."""
+        return max(1, (1 << (28 if self.weight.is_cuda else 25)) // len(self.weight))
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = linear(hidden, self.weight, self.bias).float()
+        logits = affine(hidden, self.weight, self.bias).float()
         if self.gain != 1:
             logits = logits * self.gain
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+
+
+def log_softmax_(logits: Tensor) -> Tensor:
+    """In place, so that a chunk takes its memory once."""
+    return torch.log_softmax(logits, -1, out=logits)
+
+
+def draw_tokens(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """A token for each row, from one uniform number: `multinomial` draws one for every token."""
+    below = probabilities.cumsum(-1)
+    chosen = torch.searchsorted(
+        below, uniform.to(below.device)[:, None] * below[:, -1:], right=True
+    )
+    return chosen[:, 0].clamp_(max=below.shape[1] - 1)
 
 
 @torch.no_grad()

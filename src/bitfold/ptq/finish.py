@@ -6,7 +6,8 @@ from bitfold.config.jobs import PtqJob
 from bitfold.data.store import TokenRow
 from bitfold.models.activations import observe_ranges, range_tensors
 from bitfold.models.checkpoint import Changes
-from bitfold.models.loading import best_device
+from bitfold.models.equalization import Equalization
+from bitfold.models.loading import best_device, source_dtype
 from bitfold.models.structure import Model, shape_of
 from bitfold.quant.grid import Grid
 from bitfold.quant.weight import QuantizedWeight
@@ -22,14 +23,16 @@ def quantize_rest(model: Model, job: PtqJob, rows: list[TokenRow], journal: Jour
     """Changes the model, which is on the CPU, in place."""
     device = best_device()
     inputs = calibration_inputs(rows, model, device)
-    changes = Changes(activations=job.activations)
+    changes, equalization = Changes(activations=job.activations), Equalization()
     if job.rounding:
-        place_layers(model, job.rounding, inputs, device, _codes, journal)
-        for name, scheme in job.rounding.plan.items():
+        dtype = source_dtype(job.model)
+        plan, equalization = place_layers(model, job.rounding, inputs, dtype, _codes, journal)
+        changes.floats = equalization.floats
+        for name, scheme in plan.items():
             shape = shape_of(model.get_submodule(name))
             changes.layers[name] = QuantizedWeight.from_tensors(journal.layers[name], scheme, shape)
-    changes.apply(model, note_errors=True)
+    changes.apply(model, note_errors=equalization)
     if job.activations and job.activations.range != "dynamic":
         observe_ranges(model.to(device), inputs)
-        changes.floats = range_tensors(model.cpu())
+        changes.floats |= range_tensors(model.cpu())
     return changes

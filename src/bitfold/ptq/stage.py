@@ -1,5 +1,6 @@
 """The ptq stage."""
 
+from collections import Counter
 from pathlib import Path
 
 from bitfold.config.jobs import PtqJob
@@ -24,6 +25,8 @@ def run(job: PtqJob, folder: Path) -> Metrics:
             changes = quantize_rest(open_changed(job.model, FUSED), job, rows, journal)
             changes.write(folder, job.model, link_to(FUSED))
         events |= {**journal.events, "sample_sha256": hash_values(rows)}
+        if job.rounding and job.rounding.solver == "guided":
+            events["equalized_layers"] = journal.equalization.layers
     else:
         write_manifest(folder, Manifest(kind="model", model=job.model, parent=link_to(FUSED)))
     own = read_manifest(folder)
@@ -46,7 +49,11 @@ def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
         stored.get(f"{name}.weight", (count, count * width))[1]
         for name, count in job.block_weights.items()
     )
+    widths = Counter(
+        f"{e.scheme.bits:g}".replace(".", "_") for m in manifests for e in m.layers.values()
+    )
     return {
+        **({"layers_by_bits": dict(sorted(widths.items()))} if len(widths) > 1 else {}),
         "bits_per_weight": 8 * in_blocks / sum(job.block_weights.values()),
         "bytes": total,
         "original_bytes": job.model.weights * width,

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from bitfold.errors import BitfoldError
 from bitfold.quant.grid import Grid, round_to_codes
+from bitfold.quant.product import product
 
-COLUMNS_PER_BLOCK = 128
-PANEL = 384
+COLUMNS_PER_BLOCK = 64
+PANEL = 192
 RETRIES = 8
 
 
@@ -21,9 +22,15 @@ class Gram:
 
     def add(self, inputs: Tensor) -> None:
         rows = inputs.reshape(-1, inputs.shape[-1]).float()
-        for start in range(0, rows.shape[1], PANEL):
-            panel = slice(start, start + PANEL)
-            self._upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
+        if rows.shape[1] <= 4 * PANEL:  # Too narrow to repay a transposed copy.
+            for start in range(0, rows.shape[1], PANEL):
+                panel = slice(start, start + PANEL)
+                self._upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
+            return
+        columns = rows.T.contiguous()
+        for start in range(0, len(columns), 2 * PANEL):
+            panel = slice(start, start + 2 * PANEL)
+            self._upper[panel, start:] += product(columns[panel], columns[start:].T)
 
     def matrix(self) -> Tensor:
         return self._upper.triu() + self._upper.triu(1).T
@@ -35,6 +42,7 @@ class Feedback:
 
     order: Tensor  # columns by falling diag(H)
     shares: Tensor  # U / diag(U), where U is the upper Cholesky factor of H⁻¹ in that order
+    variances: Tensor  # what a squared error in each column costs, once it is passed on
     retries: int  # how often the damping had to be raised
 
 
@@ -52,7 +60,8 @@ def factorize(hessian: Tensor, damping: float) -> Feedback:
         if not failed:
             upper = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
             if upper.isfinite().all():
-                return Feedback(order, upper / upper.diagonal()[:, None], retries)
+                variances = lower.diagonal().square()[backwards.argsort()]
+                return Feedback(order, upper / upper.diagonal()[:, None], variances, retries)
         damping = max(10 * damping, 1e-4)
     raise BitfoldError("GPTQ's Hessian cannot be factored at any damping; use rtn instead")
 
@@ -71,16 +80,21 @@ def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> 
     groups = (feedback.order // (len(columns) // len(scales))).tolist()
     received = feedback.shares.T.contiguous()
     positions = torch.empty_like(columns)
+    scale_of, offset_of, has_offset = scales.unbind(), offsets.unbind(), grids[0].has_offset
 
-    for start in range(0, len(columns), COLUMNS_PER_BLOCK):
-        end = min(start + COLUMNS_PER_BLOCK, len(columns))
-        errors = torch.empty_like(columns[start:end])
-        for i in range(start, end):
-            scale, offset = scales[groups[i]], offsets[groups[i]]
-            column = torch.addmv(columns[i], errors[: i - start].T, received[i, start:i], alpha=-1)
-            position = torch.addcdiv(offset, column, scale, out=positions[i])
-            steps = round_to_codes(position, scheme).sub_(offset)
-            torch.addcmul(column, steps, scale, value=-1, out=errors[i - start])
-        columns[end:].addmm_(received[end:, start:end], errors, alpha=-1)
+    # The loop is bound by the count of calls, so all views are made beforehand.
+    with torch.inference_mode():
+        for start in range(0, len(columns), COLUMNS_PER_BLOCK):
+            block = slice(start, start + COLUMNS_PER_BLOCK)
+            errors = torch.zeros_like(columns[block])
+            so_far = errors.T
+            views = columns[block], received[block, block], positions[block], errors, groups[block]
+            for column, shares, position, error, group in zip(*views, strict=True):
+                scale, offset = scale_of[group], offset_of[group]
+                column.addmv_(so_far, shares, alpha=-1)
+                steps = round_to_codes(torch.addcdiv(offset, column, scale, out=position), scheme)
+                steps = steps.sub_(offset) if has_offset else steps
+                torch.addcmul(column, steps, scale, value=-1, out=error)
+            columns[block.stop :].addmm_(received[block.stop :, block], errors, alpha=-1)
 
     return list(positions[feedback.order.argsort()].T.contiguous().split(heights))

@@ -15,9 +15,9 @@ SMALLEST_SCALE = 2.0**-23
 LARGEST_SCALE = 65504.0
 
 
-def round_to_codes(positions: Tensor, scheme: Scheme) -> Tensor:
+def round_to_codes(positions: Tensor, scheme: Scheme, out: Tensor | None = None) -> Tensor:
     """Training, fusing and PTQ all round here, and exports never round."""
-    return positions.round().clamp_(scheme.lo, scheme.hi)
+    return torch.round(positions, out=out).clamp_(scheme.lo, scheme.hi)
 
 
 def storable_scale(scale: Tensor) -> Tensor:
@@ -68,6 +68,17 @@ class Grid:
 
     def nearest(self, weight: Tensor) -> Tensor:
         return self.decode(round_to_codes(self.positions(weight), self.scheme))
+
+    @classmethod
+    def stacked(cls, grids: list["Grid"]) -> "Grid":
+        """Of matrices one below the other, each with scales of its own for every row."""
+        zeros = [grid.zero for grid in grids if grid.zero is not None]
+        scale = torch.cat([grid.scale for grid in grids])
+        return cls(grids[0].scheme, scale, torch.cat(zeros) if zeros else None)
+
+    def rows(self, indices: Tensor) -> "Grid":
+        zero = None if self.zero is None else self.zero[indices]
+        return Grid(self.scheme, self.scale[indices], zero)
 
     def to(self, device: torch.device | str) -> "Grid":
         zero = None if self.zero is None else self.zero.to(device)

@@ -16,6 +16,7 @@ METHOD_KEYS = {key for traits in TRAITS.values() for key in traits.reads}
 def effective(params: Params) -> Params:
     """With no weight to round, a quantization-aware method has nothing of its own to train."""
     widths = [params.quant.bits, *(rule.bits or params.quant.bits for rule in params.quant.layers)]
+    widths += filter(None, [params.quant.target_bits])
     if not TRAITS[params.train.method].rounds or any(bits != FLOAT_BITS for bits in widths):
         return params
     notice(f"quant.bits is 16, so train.method {params.train.method} is run as none")
@@ -111,6 +112,8 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
         yield "train.steps", "when train.epochs is set"
     if train.schedule == "constant":
         yield "train.final_lr_fraction", "on a constant schedule"
+    if quant.target_bits:
+        yield "quant.bits", "when quant.target_bits is set"
     if quant.range != "lp" and quant.symmetric:
         yield "quant.range_p", "unless quant.range is lp"
     if quant.range != "minmax":
@@ -119,5 +122,7 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
         yield "quant.act_range", "without quant.act_bits or quant.kv_bits"
     if not (quant.act_bits and quant.kv_bits):
         yield "quant.queries", "without both quant.act_bits and quant.kv_bits"
+    if not params.data.samples_itself:
+        yield "data.self_tokens", "unless data.train is self"
     if params.data.validation is not None:
         yield "data.validation_fraction", "when data.validation is set"

@@ -70,6 +70,10 @@ def _savings(params: Params) -> Iterator[Changes]:
     yield {"train": {"teacher": "live"}}
     yield {"export": {"formats": ["compressed-tensors"]}}
     yield {"train": {"rule": "plain"}}
+    for section, key in (("calibrate", "init"), ("ptq", "method")):
+        if getattr(getattr(params, section), key) == "guided":
+            yield {section: {key: "gptq"}}
+    yield {"quant": {"target_bits": None}}
     yield {"data": {"seq_len": min(params.data.seq_len, 256)}}
     yield {"calibrate": {"samples": min(params.calibrate.samples, 32)}}
     if not TRAITS[train.method].rounds and not train.accelerate_config:

@@ -69,10 +69,22 @@ class Needs:
         return 4 * self._weights * floats
 
     def _logits(self, tokens: int) -> int:
-        chunk = 1 << (28 if self._on_gpu else 24)
+        chunk = 1 << (28 if self._on_gpu else 25)
         return 4 * LOGIT_COPIES * min(tokens * self._layout.vocabulary.rows, chunk)
 
     def _solving(self, solver: str) -> float:
+        if solver != "guided" and not self._params.quant.target_bits:
+            return self._block_by_block(solver)
+        # A backward pass through the float32 model, and every layer's moments at once. Layers
+        # that share an input share H and have one G, which makes about these multiples.
+        matrices = self._layout.layers.values()
+        moments = 0.8 * sum(m.columns**2 for m in matrices)
+        moments += 2 * sum(m.rows**2 for m in matrices) * (solver == "guided")
+        tokens = max(8192 if self._on_gpu else 1024, self._params.data.seq_len)
+        backward = 4 * (self._weights + self._sides * tokens) + self._logits(tokens)
+        return 4 * moments + max(backward, self._block_by_block(solver))
+
+    def _block_by_block(self, solver: str) -> float:
         if solver == "rtn":
             return 4 * 5 * self._largest
         widest = max(m.columns for m in self._layout.layers.values())

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bitfold.config.jobs import Activations
-from bitfold.config.params import FLOAT_BITS, LayerRule, QuantParams
+from bitfold.config.jobs import Activations, Budget
+from bitfold.config.params import FLOAT_BITS, NARROWEST_ALLOTTED, LayerRule, QuantParams
 from bitfold.errors import BitfoldError, some
 from bitfold.models.layout import Layout
 from bitfold.quant.scheme import Scheme
@@ -48,6 +48,11 @@ def make_plan(quant: QuantParams, layout: Layout, tied: bool, method: str) -> Pl
     plan = {name: decide(name) for name in layout.layers}
     for rule in quant.layers:
         if rule.match in outer:
+            if quant.target_bits and _is_allotted(rule):
+                raise BitfoldError(
+                    f"quant.layers: {rule.match} needs its own bits, since quant.target_bits "
+                    "covers only the blocks"
+                )
             name = layout.embeddings if tied else outer[rule.match]
             scheme = _scheme(quant, rule, method, name)
             if plan.setdefault(name, scheme) != scheme:
@@ -59,6 +64,30 @@ def make_plan(quant: QuantParams, layout: Layout, tied: bool, method: str) -> Pl
     return chosen
 
 
+def _is_allotted(rule: LayerRule | None) -> bool:
+    return rule is None or rule.bits is None
+
+
+def make_budget(quant: QuantParams, layout: Layout, plan: Plan) -> Budget | None:
+    """The mean is over the quantized layers of the blocks, those with a rule's width included."""
+    if not quant.target_bits:
+        return None
+    sizes = {name: m.rows * m.columns for name, m in layout.layers.items() if name in plan}
+    outer = ("embeddings", "head", layout.embeddings, layout.head)
+    rules = [rule for rule in quant.layers if rule.match not in outer]
+    free = [n for n in sizes if _is_allotted(next((r for r in rules if matches(r.match, n)), None))]
+    if not free:
+        raise BitfoldError("quant.target_bits has nothing to allot: quant.layers sets every width")
+    fixed = sum(plan[name].bits * size for name, size in sizes.items() if name not in free)
+    least = (fixed + NARROWEST_ALLOTTED * sum(sizes[name] for name in free)) / sum(sizes.values())
+    if least > quant.target_bits:
+        raise BitfoldError(
+            f"quant.target_bits is {quant.target_bits:g}, but with the widths in quant.layers the "
+            f"mean is at least {least:.3f}"
+        )
+    return Budget(layers=free, bits=math.floor(quant.target_bits * sum(sizes.values()) - fixed))
+
+
 def _scheme(quant: QuantParams, rule: LayerRule | None, method: str, name: str) -> Scheme | None:
     def setting(key: str) -> Any:
         stated = rule is not None and key in rule.model_fields_set
@@ -67,6 +96,8 @@ def _scheme(quant: QuantParams, rule: LayerRule | None, method: str, name: str) 
         return getattr(quant, key)
 
     bits, symmetric = setting("bits"), setting("symmetric")
+    if quant.target_bits and _is_allotted(rule):
+        bits = max(math.ceil(quant.target_bits), 3)
     if bits == FLOAT_BITS:
         return None
     # ParetoQ's 2-bit grid has no level at 0. No binary grid has.

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from bitfold.config.jobs import Source
+from bitfold.config.params import SELF
 from bitfold.data.builtin import BUILTINS, builtin_rows
 from bitfold.data.readers import READABLE_KINDS
 from bitfold.data.textfiles import file_kind, read_lines
@@ -16,14 +17,23 @@ HUB_SET = re.compile(r"hub:([^:@]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?")
 DVC_POINTER = ".dvc"
 
 
-def resolve_sources(entries: str | list[str], key: str, split: str) -> list[Source]:
+def resolve_sources(
+    entries: str | list[str], key: str, split: str, self_tokens: int | None = None
+) -> list[Source]:
     """`split` is the one that a built-in or hub set gives if the entry names none."""
-    return [
-        _source(entry, key, split) for entry in ([entries] if isinstance(entries, str) else entries)
-    ]
+    listed = [entries] if isinstance(entries, str) else entries
+    if listed.count(SELF) > 1:
+        raise BitfoldError(f"{key} repeats {SELF}; for more of it, raise data.self_tokens")
+    return [_source(entry, key, split, self_tokens) for entry in listed]
 
 
-def _source(entry: str, key: str, split: str) -> Source:
+def _source(entry: str, key: str, split: str, self_tokens: int | None) -> Source:
+    if entry == SELF:
+        if not self_tokens:
+            raise BitfoldError(f"{key}: {SELF} is for data.train only. For a folder, write ./self")
+        return Source(
+            kind="self", name=entry, fingerprint=f"{self_tokens} tokens", tokens=self_tokens
+        )
     if entry.startswith("builtin:"):
         if entry not in BUILTINS:
             raise BitfoldError(f"{key}: there is no {entry}.{suggest(entry, BUILTINS)}")

@@ -35,7 +35,7 @@ def make_jobs(params: Params) -> dict[str, jobs.Job]:
     params = effective(params)
     check_combinations(params)
     data = params.data
-    train = resolve_sources(data.train, "data.train", "train")
+    train = resolve_sources(data.train, "data.train", "train", data.self_tokens)
     validation = data.validation and resolve_sources(
         data.validation, "data.validation", "validation"
     )
@@ -48,6 +48,8 @@ def make_jobs(params: Params) -> dict[str, jobs.Job]:
     rows = resolve_rows(data.rows)
 
     ref, layout = resolve_model(params.model)
+    if layout.seq2seq and data.samples_itself:
+        raise BitfoldError("data.train: self is for decoder-only models")
     windows = _windows(params, layout)
     weights = WeightJobs(params, ref, layout)
     check_formats(params, layout, weights.plan, weights.activations)

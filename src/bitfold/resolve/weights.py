@@ -1,5 +1,7 @@
 """The jobs of the stages that make the weights: calibrate, train and ptq."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 
 from bitfold.config.cluster import read_cluster
@@ -14,12 +16,19 @@ from bitfold.config.jobs import (
     TrainJob,
 )
 from bitfold.config.methods import TRAITS, adapter_rank, trained_parts, trains_anything
-from bitfold.config.params import Params, TrainParams
+from bitfold.config.params import Params, Solver, TrainParams
 from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_file
 from bitfold.models.layout import Layout
-from bitfold.models.manifest import MANIFEST, link_to, read_manifest
-from bitfold.resolve.plan import Plan, check_divides, make_activations, make_plan, select
+from bitfold.models.manifest import MANIFEST, LayerEntry, link_to, read_manifest
+from bitfold.resolve.plan import (
+    Plan,
+    check_divides,
+    make_activations,
+    make_budget,
+    make_plan,
+    select,
+)
 from bitfold.resolve.sources import check_outside_artifacts, missing
 
 
@@ -33,6 +42,7 @@ class WeightJobs:
         parts = trained_parts(train)
         self.tied = layout.tied and ("head" in parts) == ("embeddings" in parts)
         self.plan = make_plan(params.quant, layout, self.tied, train.method)
+        self._budget = make_budget(params.quant, layout, self.plan)
         self.activations = make_activations(params.quant, layout, self.plan)
         self._trained_plan: Plan = {}
         if self._traits.rounds:
@@ -59,17 +69,18 @@ class WeightJobs:
             )
         return candidates
 
-    def _rounding(self, plan: Plan, solver: str) -> Rounding | None:
+    def _rounding(self, plan: Plan, solver: Solver) -> Rounding | None:
         quant = self._params.quant
         if not plan:
             return None
         return Rounding(
             plan=plan,
-            solver=solver,  # type: ignore[arg-type]
+            solver=solver,
             range=quant.range,
             range_p=quant.range_p,
             percentile=quant.percentile,
             damping=self._params.calibrate.damping,
+            budget=self._budget if self._budget and self._budget.layers[0] in plan else None,
         )
 
     def _masking(self) -> Masking | None:
@@ -165,7 +176,7 @@ class WeightJobs:
             "model": earlier.model.fingerprint == self._ref.fingerprint,
             "calibrate folder": earlier.parent == link_to(root / "calibrate"),
             "train.targets": earlier.targets == self._targets,
-            "quant": {n: e.scheme for n, e in earlier.layers.items()} == self._trained_plan,
+            "quant": self._follows_plan(earlier.layers),
             "activation setting": earlier.activations == self.train_activations,
             **{
                 f"train.{name}": getattr(before, name) == getattr(train, name)
@@ -178,6 +189,15 @@ class WeightJobs:
                 "export it as dense and give that folder as model.name."
             )
         return Earlier(path=str(root), state=str(state), fingerprint=hash_file(state / MANIFEST))
+
+    def _follows_plan(self, layers: dict[str, LayerEntry]) -> bool:
+        plan, budget = dict(self._trained_plan), self._budget
+        if budget and plan and plan.keys() == layers.keys():
+            allotted = [layers[name] for name in budget.layers]
+            if sum(entry.scheme.bits * math.prod(entry.shape) for entry in allotted) > budget.bits:
+                return False
+            plan |= {n: replace(plan[n], bits=layers[n].scheme.bits) for n in budget.layers}
+        return {name: entry.scheme for name, entry in layers.items()} == plan
 
     @property
     def train_activations(self) -> Activations | None:

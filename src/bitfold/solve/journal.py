@@ -10,6 +10,7 @@ from torch import Tensor
 from bitfold.console import notice
 from bitfold.files import hash_values, whole_file
 from bitfold.models.checkpoint import by_layer, under
+from bitfold.models.equalization import EQUALIZATION, Equalization
 
 Layers = dict[str, dict[str, Tensor]]
 
@@ -35,6 +36,10 @@ class Journal:
             layers = by_layer({key: stored.get_tensor(key) for key in stored.keys()})  # noqa: SIM118
             self.events.update({key: int(n) for key, n in (stored.metadata() or {}).items()})
         self.layers |= {name: tensors for name, tensors in layers.items() if name}
+
+    @property
+    def equalization(self) -> Equalization:
+        return Equalization(self.layers.get(EQUALIZATION, {}))
 
     def add(self, layers: Layers, **events: int) -> None:
         if self._folder is None or not layers:

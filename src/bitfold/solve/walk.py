@@ -90,11 +90,7 @@ def walk(
                 replay.batch = index
                 with suppress(StopForward):
                     model(**inputs, use_cache=False)
-        if silent := [name for name in layers if name not in recorder.leader]:
-            raise BitfoldError(
-                f"no calibration input reached {some(silent)}. Raise calibrate.samples, use rtn, "
-                "or leave these layers in float with quant.layers."
-            )
+        check_reached(layers, recorder.leader)
         return recorder.shared()
 
     _move_all_but_blocks(model, device)
@@ -111,6 +107,14 @@ def walk(
         for _, _, block in blocks:
             vars(block).pop("forward", None)
         model.cpu()
+
+
+def check_reached(names: Collection[str], reached: Collection[str]) -> None:
+    if silent := [name for name in names if name not in reached]:
+        raise BitfoldError(
+            f"no calibration input reached {some(silent)}. Raise calibrate.samples, use rtn, "
+            "or leave these layers in float with quant.layers."
+        )
 
 
 def _stop(*_: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
-from bitfold.models.head import Head
+from bitfold.models.head import Head, log_softmax_
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -45,12 +45,13 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | Non
         states = hidden[chunk].detach().requires_grad_("hidden" in trained)
         logits = head(states)
         with torch.no_grad():
-            loss, grad_logits = _chunk_loss(logits, targets[chunk], teacher, bool(trained))
+            loss, grad_logits = _chunk_loss(logits.detach(), targets[chunk], teacher, bool(trained))
         total += loss
         if trained:
             found = torch.autograd.grad(logits, [own.get(n, states) for n in trained], grad_logits)
             for name, gradient in zip(trained, found, strict=True):
                 gradients[name][chunk if name == "hidden" else slice(None)] += gradient
+        del logits, grad_logits
     if not trained:
         return total
     joined: Tensor = _KnownGradients.apply(total, list(gradients.values()), *trained.values())
@@ -61,7 +62,7 @@ def _chunk_loss(
     logits: Tensor, targets: Tensor, teacher: Head | None, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient at the logits is softmax minus the target distribution."""
-    log_probs = logits.log_softmax(-1)
+    log_probs = log_softmax_(logits)
     if teacher is None:
         loss = nll_loss(log_probs, targets, reduction="sum")
         if not with_gradient:
@@ -69,7 +70,7 @@ def _chunk_loss(
         gradient = log_probs.exp_()
         gradient[torch.arange(len(targets), device=targets.device), targets] -= 1
         return loss, gradient
-    log_wanted = teacher(targets).log_softmax(-1)
+    log_wanted = log_softmax_(teacher(targets))
     wanted = log_wanted.exp()
     loss = log_wanted.sub_(log_probs).mul_(wanted).sum()
     return loss, log_probs.exp_().sub_(wanted) if with_gradient else None

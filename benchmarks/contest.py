@@ -1,0 +1,90 @@
+"""One model and its text, quantized by a peer or by us, each timed as whole processes."""
+
+import os
+import re
+import subprocess
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.project import ROOT, Project
+from benchmarks.stock_scorer import StockScorer
+from benchmarks.tables import Rows
+from bitfold.data.store import Rows as TokenRows
+from bitfold.files import write_json
+
+Settings = dict[str, Any]
+
+CALIBRATION_WINDOWS = 64
+TEST_SHAPE = 16, 512
+TIMED_STAGES = ["calibrate", "train", "fuse", "ptq"]
+
+
+class Contest:
+    def __init__(self, folder: Path, settings: Settings, peer_python: Path) -> None:
+        self.project, self.kept = Project(folder, settings), Rows(folder)
+        self.model: str = settings["model.name"]
+        self._peer_python = peer_python.absolute()
+
+    @cached_property
+    def _tokens(self) -> tuple[list[list[int]], list[int]]:
+        self.project.run(until="tokenize")
+        train, test = (
+            TokenRows(self.project.artifact(f"tokenize/{name}.arrow"))
+            for name in ("train", "test/test")
+        )
+        stream = [token for ids, _ in test.first(2) for token in ids]
+        return [ids for ids, _ in train.first(CALIBRATION_WINDOWS)], stream
+
+    def windows_file(self, split: str) -> Path:
+        """What our stages read, for a peer."""
+        path = self.project.folder / f"{split}-windows.json"
+        write_json(path, self._tokens[0] if split == "train" else self._test_windows().tolist())
+        return path
+
+    def _test_windows(self) -> torch.Tensor:
+        return torch.tensor(self._tokens[1]).view(TEST_SHAPE)
+
+    @cached_property
+    def scorer(self) -> StockScorer:
+        return StockScorer(self.model, self._test_windows())
+
+    def run_peer(self, program: str, *arguments: object) -> str:
+        command = [self._peer_python, "-m", f"benchmarks.peers.{program}", *map(str, arguments)]
+        with (self.project.folder / "peers.log").open("a") as log:
+            return subprocess.run(
+                command,
+                cwd=self.project.folder,
+                env=os.environ | {"PYTHONPATH": str(ROOT)},
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                check=True,
+            ).stdout
+
+    def peer(self, peer: str, setting: str, bits: int) -> Settings:
+        name = f"{peer} {setting}, {bits} bits"
+        weights = self.project.folder / (re.sub(r"\W+", "-", name) + ".safetensors")
+
+        def measure() -> Settings:
+            windows, started = self.windows_file("train"), time.perf_counter()
+            self.run_peer("quantize", peer, setting, bits, self.model, windows, weights)
+            seconds = time.perf_counter() - started
+            scores = self.scorer.score_weights(load_file(weights))
+            weights.unlink()
+            return scores | {"seconds": seconds}
+
+        return dict(self.kept.get(name, measure))
+
+    def ours(self, name: str, settings: Settings, tokenize: bool = False) -> Settings:
+        def measure() -> Settings:
+            seconds = self.project.timed(settings, ["tokenize"] * tokenize + TIMED_STAGES)
+            size = self.project.metrics("ptq")["bits_per_weight"]
+            scores = self.scorer.score_weights(self.project.final_weights())
+            return scores | {"seconds": sum(seconds.values()), "stages": seconds, "bits": size}
+
+        return dict(self.kept.get(name, measure))

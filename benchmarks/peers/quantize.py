@@ -1,0 +1,85 @@
+"""Quantize a model with a peer, and save its weights in float32."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+GROUP_SIZE = 64
+
+
+def auto_round(model: Any, tokenizer: Any, windows: torch.Tensor, options: Any) -> None:
+    from auto_round import AutoRound
+
+    AutoRound(
+        model,
+        tokenizer,
+        bits=options.bits,
+        group_size=GROUP_SIZE,
+        sym=True,
+        iters=int(options.setting),
+        dataset=[window[None] for window in windows],
+        nsamples=len(windows),
+        seqlen=windows.shape[1],
+        batch_size=2,
+        device_map="cpu",
+        amp=False,  # The protocol computes in float32.
+        low_cpu_mem_usage=False,
+        enable_torch_compile=False,
+        enable_alg_ext=options.bits == 2,  # as its README advises
+    ).quantize()
+
+
+def llm_compressor(model: Any, tokenizer: Any, windows: torch.Tensor, options: Any) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+
+    weights = {
+        "num_bits": options.bits,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": GROUP_SIZE,
+        "observer": options.setting,
+    }
+    groups = {"blocks": {"targets": ["Linear"], "weights": weights}}
+    rows = {"input_ids": windows.tolist(), "attention_mask": torch.ones_like(windows).tolist()}
+    oneshot(
+        model=model,
+        processor=tokenizer,
+        dataset=Dataset.from_dict(rows),
+        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head", "embed_out"]),
+        num_calibration_samples=len(windows),
+        max_seq_length=windows.shape[1],
+        batch_size=4,
+    )
+
+
+PEERS = {"auto-round": auto_round, "llm-compressor": llm_compressor}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("setting", help="AutoRound's iterations, or llm-compressor's observer")
+    parser.add_argument("bits", type=int)
+    parser.add_argument("model")
+    parser.add_argument("windows", type=Path)
+    parser.add_argument("output", type=Path)
+    options = parser.parse_args()
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    names = list(model.state_dict())
+    windows = torch.tensor(json.loads(options.windows.read_text()))
+    PEERS[options.peer](model, AutoTokenizer.from_pretrained(options.model), windows, options)
+    # Both leave the rounded values in the stock layers, beside tensors of their own.
+    state = model.state_dict()
+    save_file({name: state[name].clone() for name in names}, options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+# The least KL for the time: the guided solver, then a short distillation of scales and norms.
+calibrate: {init: guided, samples: 64}
+train:
+  method: scales
+  also: [norms]
+  steps: 24
+  validate_every: 24
+  validation_rows: 4

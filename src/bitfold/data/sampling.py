@@ -1,0 +1,51 @@
+"""Training text that the original model writes itself, as in LLM-QAT (Liu et al. 2023)."""
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from bitfold.config.jobs import TokenizeJob
+from bitfold.console import progress
+from bitfold.models.deferred import settle
+from bitfold.models.head import draw_tokens
+from bitfold.models.loading import best_device
+from bitfold.models.opening import open_model
+from bitfold.models.structure import Model, device_of
+
+TOKENS_AT_ONCE = 1 << 14  # which bounds the KV cache
+
+
+def sampled_documents(job: TokenizeJob, tokenizer: Any, tokens: int) -> Iterator[str]:
+    """Samples of seq_len tokens from the start of a document, cut wherever the model ends one."""
+    start = tokenizer.bos_token_id if job.model.add_bos else tokenizer.eos_token_id
+    model = settle(open_model(job.model), best_device())
+    generator = torch.Generator().manual_seed(job.seed)
+    draws = torch.rand(math.ceil(tokens / job.seq_len), job.seq_len, generator=generator)
+    special = set(tokenizer.all_special_ids)
+    for batch in draws.tensor_split(math.ceil(draws.numel() / TOKENS_AT_ONCE)):
+        for row in sample(model, start, batch, len(tokenizer)).tolist():
+            for is_special, run in groupby(row, special.__contains__):
+                if not is_special:
+                    yield tokenizer.decode(list(run), clean_up_tokenization_spaces=False)
+
+
+def sample(model: Model, start: int, draws: Tensor, vocabulary: int) -> Tensor:
+    """A token for each uniform draw, at temperature 1."""
+    remaining = iter(progress(draws.T, "Sampling", "token"))
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        drawn = draw_tokens(logits[:, :vocabulary].softmax(-1), next(remaining))
+        return torch.zeros_like(logits).scatter_(1, drawn[:, None], 1.0)
+
+    # The model's own settings would add penalties, and stop at its end token.
+    model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], use_cache=True)
+    first = torch.full((len(draws), 1), start, device=device_of(model))
+    tokens: Tensor = model.generate(
+        first, attention_mask=torch.ones_like(first), logits_processor=[choose]
+    )
+    return tokens[:, 1:].cpu()

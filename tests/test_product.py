@@ -1,0 +1,29 @@
+"""The oneDNN path of the matrix product, on any CPU, against float64 and autograd."""
+
+import pytest
+import torch
+
+from bitfold.quant import product as module
+from bitfold.quant.product import affine
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+LAYOUTS = {
+    "plain": lambda t: t,
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "sliced": lambda t: torch.cat([t, t], -1)[..., : t.shape[-1]],
+}
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_values_and_gradients_in_every_layout(monkeypatch, left, right):
+    monkeypatch.setattr(module, "_prefers_onednn", lambda: True)
+    monkeypatch.setattr(module, "SMALLEST_FOR_ONEDNN", 1)
+    torch.manual_seed(0)
+    sources = [torch.randn(shape, requires_grad=True) for shape in ((2, 9, 20), (7, 20), (7,))]
+    inputs, weight, bias = sources
+    ours = affine(LAYOUTS[left](inputs), LAYOUTS[right](weight), bias)
+    theirs = (inputs.double() @ weight.double().T + bias).float()
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(y, sources, upstream) for y in (ours, theirs)))
