@@ -24,8 +24,7 @@ METHODS = {
 
 
 def measure(project: Project, settings: dict[str, Any]) -> dict[str, Any]:
-    project.run(settings, "train", alone=["train"])
-    return project.metrics("train") | project.timing("train")
+    return dict(project.run(settings, "train").metrics("train"))
 
 
 def main() -> None:
@@ -49,17 +48,11 @@ def main() -> None:
         runs = [
             kept.get(f"{name}, {s}", partial(measure, project, method | {"seed": s})) for s in SEEDS
         ]
-
-        def spread(key: str, digits: int, unit: float = 1, runs: Any = runs) -> str:
-            values = [run[key] / unit for run in runs]
-            return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
-
-        trained = f"{runs[0]['trainable_parameters']:,}"
-        figures = spread("loss", 3), spread("step_seconds", 2), spread("peak_memory_bytes", 2, 1e9)
-        cells.append([name, trained, *figures])
-    cells.insert(0, ["original", "", f"{runs[0]['initial_loss']:.3f}", "", ""])
-    header = ["Method", "Trained weights", "Validation loss", "Seconds a step", "Peak GB"]
-    publish("adapters", header, cells)
+        losses = [run["loss"] for run in runs]
+        spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
+        cells.append([name, f"{runs[0]['trainable_parameters']:,}", spread])
+    cells.insert(0, ["original", "", f"{runs[0]['initial_loss']:.3f}"])
+    publish("adapters", ["Method", "Trained weights", "Validation loss"], cells)
 
 
 if __name__ == "__main__":

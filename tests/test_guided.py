@@ -5,6 +5,8 @@ import itertools
 import pytest
 import torch
 
+from benchmarks.project import nested
+from bitfold import prepare
 from bitfold.errors import BitfoldError
 from bitfold.models.checkpoint import load_named
 from bitfold.models.manifest import read_manifest
@@ -13,10 +15,10 @@ from bitfold.quant import ranges, two_sided
 from bitfold.quant.gptq import compensate, factorize
 from bitfold.quant.grid import round_to_codes
 from bitfold.quant.scheme import Scheme
-from bitfold.solve import guided, rounding
+from bitfold.solve import guided, placer
 from bitfold.solve.budget import allot
 from bitfold.solve.fisher import measure_curvature
-from tests.tiny import VOCABULARY, make_model
+from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
 CPU = torch.device("cpu")
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
@@ -147,7 +149,7 @@ def test_guided_goes_with_other_settings(new_project, family, changes):
 def test_guided_goes_on_after_an_interruption(new_project, monkeypatch):
     settings = GUIDED | {"quant.target_bits": 3.5}
     whole = new_project(name="whole").run(settings, "ptq")
-    calls, solve, project = [], rounding.solve_guided, new_project()
+    calls, solve, project = [], placer.solve_guided, new_project()
 
     def dying(*args):
         calls.append(args[2])
@@ -155,7 +157,7 @@ def test_guided_goes_on_after_an_interruption(new_project, monkeypatch):
             raise KeyboardInterrupt
         return solve(*args)
 
-    monkeypatch.setattr(rounding, "solve_guided", dying)
+    monkeypatch.setattr(placer, "solve_guided", dying)
     with pytest.raises(KeyboardInterrupt):
         project.run(settings, "ptq")
     project.run(settings, "ptq")
@@ -208,3 +210,14 @@ def test_a_budget_is_kept_and_beats_the_uniform_widths_beside_it(project, tmp_pa
 def test_a_budget_that_cannot_be_kept_is_refused(new_project, family, quant, message):
     with pytest.raises(BitfoldError, match=message):
         new_project(family).run({"quant": {"target_bits": 3.5} | quant}, "resolve")
+
+
+def test_norms_beside_scales_move_by_the_same_share():
+    model = make_model()
+    model.model.layers[0].input_layernorm.weight.data /= 10
+    params = {"data.seq_len": 32, "quant": {"bits": 2, "group_size": 32}, "calibrate.init": "rtn"}
+    params |= {"train": {"method": "scales", "also": ["norms"]}}
+    groups = prepare(model, make_tokenizer(), corpus(), nested(params)).parameter_groups()
+    rates = {p: group["lr"] for group in groups for p in group["params"]}
+    first, second = (rates[block.input_layernorm.weight] for block in model.model.layers)
+    assert (first, second) == pytest.approx((1e-3, 1e-2), rel=0.05)

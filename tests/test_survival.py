@@ -13,7 +13,7 @@ from bitfold.files import hash_file, read_json, write_json
 from bitfold.models import hub
 from bitfold.pipeline import run_stage
 from bitfold.resuming import resume_folder
-from bitfold.solve import rounding
+from bitfold.solve import placer
 from bitfold.train import loop, resume
 from bitfold.train.objective import Objective
 from tests.running import COIN, at_step, finish, start_train
@@ -161,7 +161,7 @@ def test_other_data_or_code_never_resumes(project, monkeypatch, tmp_path, capsys
 def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage, method):
     changes = {"train.method": method}
     undisturbed, killed = new_project(name="a").run(changes, stage), new_project(name="b")
-    calls, factorize = [], rounding.factorize
+    calls, factorize = [], placer.factorize
 
     def dying(*args):
         calls.append(None)
@@ -169,7 +169,7 @@ def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage,
             raise Killed
         return factorize(*args)
 
-    monkeypatch.setattr(rounding, "factorize", dying)
+    monkeypatch.setattr(placer, "factorize", dying)
     with pytest.raises(Killed):
         killed.run(changes, stage)
     killed.run(changes, stage)

@@ -1,5 +1,6 @@
 """Which parameters train at which rate, and how the rates change over a run."""
 
+import statistics
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ def parameter_groups(prepared: Prepared) -> list[dict[str, Any]]:
     parts_lr = train.also_lr or (train.lr if traits.lr_fits_floats else None) or PARTS_LR
     own_default = traits.lr * _unit(model)
 
+    given = train.also_lr or train.method != "scales"
+    norm_rates = {} if given else _norm_rates(model, statistics.median(coarseness.values()))
+
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in named.items():
         factor = coarseness.get(parameter, 1.0)
@@ -45,12 +49,20 @@ def parameter_groups(prepared: Prepared) -> list[dict[str, Any]]:
             default = LINEAR_SCALE_LR if linear else LOG_SCALE_LR * factor
             key = scale_lr or default, train.scale_decay
         elif parameter in parts:
-            key = parts_lr, decay
+            key = norm_rates.get(parameter, parts_lr), decay
         else:
             in_steps = 1.0 if traits.lr_fits_floats else max(factor, 1.0)
             key = train.lr or own_default * in_steps, decay
         groups.setdefault(key, []).append(parameter)
     return [{"params": ps, "lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()]
+
+
+def _norm_rates(model: nn.Module, coarseness: float) -> dict[nn.Parameter, float]:
+    """A norm scales columns, so it moves by the share that scales do, however small it is."""
+    trained = [p for p in part_parameters(model, "norms") if p.requires_grad]
+    sizes = {p: float(whole(p.detach()).abs().median()) for p in trained}
+    usual = statistics.median(sizes.values()) if sizes else 0.0
+    return {p: LOG_SCALE_LR * coarseness * min(size, usual) for p, size in sizes.items() if size}
 
 
 def _unit(model: nn.Module) -> float:

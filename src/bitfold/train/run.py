@@ -88,7 +88,7 @@ def _train(
 
     def write(target: Path) -> None:
         manifest, tensors = trained_checkpoint(prepared, job.model, calibration, team.run)
-        if scratch:
+        if team.writes:
             write_checkpoint(target, manifest, tensors)
 
     def end_epoch(epoch: int) -> None:
