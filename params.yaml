@@ -15,7 +15,7 @@ data:
   seq_len: 256
   validation_fraction: 0.05
   max_tokens: null             # stop reading each split here
-  self_tokens: 18000           # how many the model samples for `train: self`
+  self_tokens: 10240           # how many the model samples for `train: self`
   rows: null                   # train on these row indices only: a list or a file
   preset: chain_of_thought     # chain_of_thought | answer_only
   columns:                     # null: found by the usual names

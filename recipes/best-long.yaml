@@ -1,8 +1,8 @@
-# As `best`, with twice the calibration and more distillation.
-calibrate: {init: guided, samples: 128}
+# As `best`, with three times the calibration and more distillation.
+calibrate: {init: guided, samples: 192}
 train:
   method: scales
   also: [norms]
-  steps: 48
-  validate_every: 24
+  steps: 32
+  validate_every: 32
   validation_rows: 4

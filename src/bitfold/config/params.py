@@ -70,7 +70,7 @@ class DataParams(Strict):
     seq_len: Length = 256
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.05
     max_tokens: Count | None = None
-    self_tokens: Count = 18000
+    self_tokens: Count = 10240
     rows: Annotated[list[Whole], Field(min_length=1)] | Text | None = None
     preset: Literal["chain_of_thought", "answer_only"] = "chain_of_thought"
     columns: Columns = Columns()

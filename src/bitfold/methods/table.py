@@ -55,6 +55,7 @@ class Prepared:
     stock_names: frozenset[str]  # of the source model's own tensors
     transposed: frozenset[str]
     untied: bool
+    equalized: bool  # by the guided solver
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -95,7 +96,8 @@ def prepare(model: Model, setup: Setup) -> Prepared:
     transposed = frozenset(
         name for name, layer in block_layers(model).items() if is_transposed(layer)
     )
-    prepared = Prepared(model, setup, frozenset(Weights(model)), transposed, untied)
+    equalized = bool(setup.calibration.equalization.tensors)
+    prepared = Prepared(model, setup, frozenset(Weights(model)), transposed, untied, equalized)
 
     load_named(model, setup.calibration.equalization.floats)
     METHODS[setup.train.method](model, setup)

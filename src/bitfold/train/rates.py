@@ -25,9 +25,8 @@ def parameter_groups(prepared: Prepared) -> list[dict[str, Any]]:
     parts = {p for part in trained_parts(train) for p in part_parameters(model, part)}
     named = prepared.parameters()
     scales = {p for name, p in named.items() if name.endswith(SCALE_NAMES)}
-    # The default rates are for 16 levels. A coarser grid has more error to undo.
     coarseness = {
-        parameter: 16 / module.scheme.levels
+        parameter: _coarseness(module.scheme.levels, prepared.equalized)
         for module in model.modules()
         if isinstance(module, RoundedWeight)
         for parameter in module.parameters()
@@ -55,6 +54,12 @@ def parameter_groups(prepared: Prepared) -> list[dict[str, Any]]:
             key = train.lr or own_default * in_steps, decay
         groups.setdefault(key, []).append(parameter)
     return [{"params": ps, "lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()]
+
+
+def _coarseness(levels: int, guided: bool) -> float:
+    """The default rates are for 16 levels. A coarser grid has more error to undo."""
+    # On a fine grid a guided start is so near its best that the usual rates only add noise.
+    return 16 / levels * (min(1.0, 4 / levels) if guided else 1.0)
 
 
 def _norm_rates(model: nn.Module, coarseness: float) -> dict[nn.Parameter, float]:
