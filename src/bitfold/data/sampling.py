@@ -27,7 +27,7 @@ def sampled_documents(job: TokenizeJob, tokenizer: Any, tokens: int) -> Iterator
     generator = torch.Generator().manual_seed(job.seed)
     draws = torch.rand(math.ceil(tokens / job.seq_len), job.seq_len, generator=generator)
     special = set(tokenizer.all_special_ids)
-    for batch in draws.tensor_split(math.ceil(draws.numel() / TOKENS_AT_ONCE)):
+    for batch in draws.split(max(1, TOKENS_AT_ONCE // job.seq_len)):
         for row in sample(model, start, batch, len(tokenizer)).tolist():
             for is_special, run in groupby(row, special.__contains__):
                 if not is_special:
