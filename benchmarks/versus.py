@@ -29,13 +29,6 @@ def ours(contest: Contest, name: str, bits: int) -> Settings:
     return contest.ours(f"{name}, {bits} bits", OURS[name] | {"quant.bits": bits})
 
 
-def peers(contest: Contest, bits: int, iterations: int = 50) -> tuple[Settings, Settings]:
-    return (
-        contest.peer("auto-round", str(iterations), bits),
-        contest.peer("llm-compressor", OBSERVER, bits),
-    )
-
-
 def cells(bits: float, name: str, found: Settings) -> list[str]:
     figures = f"{found['perplexity']:.2f}", f"{found['kl']:.3f}", f"{found['seconds']:.0f}"
     return [f"{bits:g}", name, *figures]
@@ -46,11 +39,12 @@ def ratios(own: Settings, kl: float, seconds: float) -> list[str]:
 
 
 def race(contest: Contest, bits: int, iterations: int = 50) -> list[list[str]]:
-    """Our recipe against the better peer's KL, and AutoRound's time."""
+    """Our recipe against the best peer's KL, and AutoRound's time."""
     name = "best" if iterations == 50 else "best-long"
-    tuned, gptq = peers(contest, bits, iterations)
+    short, tuned = (contest.peer("auto-round", str(count), bits) for count in (50, iterations))
+    gptq = contest.peer("llm-compressor", OBSERVER, bits)
     own = ours(contest, name, bits)
-    against = ratios(own, min(tuned["kl"], gptq["kl"]), tuned["seconds"])
+    against = ratios(own, min(peer["kl"] for peer in (short, tuned, gptq)), tuned["seconds"])
     return [
         *([[*cells(bits, "llm-compressor GPTQ", gptq), "", ""]] if iterations == 50 else []),
         [*cells(bits, f"AutoRound, {iterations} iterations", tuned), "", ""],
