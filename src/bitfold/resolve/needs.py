@@ -81,7 +81,7 @@ class Needs:
         moments = 0.8 * sum(m.columns**2 for m in matrices)
         moments += 2 * sum(m.rows**2 for m in matrices) * (solver == "guided")
         tokens = max(8192 if self._on_gpu else 1024, self._params.data.seq_len)
-        backward = 4 * (self._weights + self._sides * tokens) + self._logits(tokens)
+        backward = 4 * self._weights + 7 * self._sides * tokens + self._logits(tokens)
         return 4 * moments + max(backward, self._block_by_block(solver))
 
     def _block_by_block(self, solver: str) -> float:
