@@ -68,7 +68,7 @@ def measure(contest: Contest) -> None:
         for method, (_, *products) in (item for item in OURS.items() if item[1][0] == peer):
             own = kept.get(f"{method} step", partial(_step, contest, method))
             ratios = (f"{own[key] / theirs[key]:.2f}" for key in ("seconds", "bytes"))
-            rows.append([*cells(f"bitfold `{method}`", own, *products), *ratios])
+            rows.append([*cells(f"bitfold {method}", own, *products), *ratios])
     share = f"Share of {rate / 1e9:.0f} GFLOP/s"
     publish("speeds", ["Step", "Seconds", "Peak GB", share, "Time ratio", "Memory ratio"], rows)
 

@@ -48,7 +48,7 @@ def race(contest: Contest, bits: int, iterations: int = 50) -> list[list[str]]:
     return [
         *([[*cells(bits, "llm-compressor GPTQ", gptq), "", ""]] if iterations == 50 else []),
         [*cells(bits, f"AutoRound, {iterations} iterations", tuned), "", ""],
-        [*cells(bits, f"bitfold `{name}`", own), *against],
+        [*cells(bits, f"bitfold {name}", own), *against],
     ]
 
 
@@ -78,8 +78,8 @@ def own_text(contest: Contest) -> None:
     for text in ("builtin:python-docs", "self"):
         default = {"data.max_tokens": None, "calibrate.samples": CalibrateParams().samples}
         found = contest.ours(f"default, {text}", default | {"data.train": text}, tokenize=True)
-        rows.append(cells(4, f"`{text}`", found))
-    publish("self", ["Bits", "`data.train`", *HEADER[2:]], rows)
+        rows.append(cells(4, text, found))
+    publish("self", ["Bits", "Training text", *HEADER[2:]], rows)
 
 
 def main() -> None:
