@@ -1,0 +1,115 @@
+"""What users wrote against a release, or stored with it, must keep working."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import bitfold
+from benchmarks.project import Project
+from bitfold.config.reading import flatten, read_params
+from bitfold.files import read_json, visible_files
+from bitfold.models.checkpoint import Changes
+from tests.release import interface
+from tests.release.write import RUNS, TOKENS
+from tests.test_dvc import ROOT, Shell
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("release/*/interface.json"))
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def runs(release, tmp_path):
+    shutil.unpack_archive(release / "runs.tar.xz", tmp_path)
+    return tmp_path
+
+
+def assert_holds_the_released_weights(folder, run):
+    expected, model = load_file(run / "expected.safetensors"), bitfold.load(folder).model
+    logits = expected.pop("logits")
+    torch.testing.assert_close(dict(model.named_parameters()), expected, atol=0, rtol=0)
+    # Another CPU may round an activation the other way.
+    tolerance = 0.05 if run.name == "activations" else 1e-4
+    torch.testing.assert_close(model(TOKENS).logits, logits, atol=tolerance, rtol=0)
+
+
+def figure_keys(folder):
+    return set(flatten({path.stem: read_json(path) for path in folder.glob("metrics/*.json")}))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_saved_model_and_the_pipelines_checkpoints_open_whole(runs, name):
+    run = runs / name
+    assert_holds_the_released_weights(run / "artifacts/export/bitfold", run)
+    expected = load_file(run / "expected.safetensors")
+    layers = Changes.read(run / "artifacts/ptq").layers
+    assert len(layers) >= 7
+    for layer, weight in layers.items():
+        assert weight.dequantize().equal(expected[f"{layer}.weight"])
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("ternary", "binary")])
+def test_a_calibration_and_what_trained_on_it_fuse_to_the_same_bytes(runs, name):
+    old = runs / name / "artifacts"
+    project = Project(runs / "new", read_json(runs / name / "params.yaml"))
+    project.run({"train": {"start_from": str(old), "steps": 0}}, "export")
+    files = ["fuse/tensors.safetensors"]
+    files += ["export/peft/adapter_model.safetensors"] if name == "adapter" else []
+    for file in files:
+        ours, theirs = load_file(project.artifact(file)), load_file(old / file)
+        # A float adapter's product may differ in its last bit on another CPU.
+        torch.testing.assert_close(ours, theirs, atol=1e-7 if name == "adapter" else 0, rtol=0)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_released_parameters_give_every_released_metric_and_file(runs, name):
+    old = runs / name
+    new = Project(runs / "new", read_json(old / "params.yaml")).run().folder
+    # Which widths a budget allots may change.
+    assert not {key for key in figure_keys(old) - figure_keys(new) if "layers_by_bits" not in key}
+    paths = [path.relative_to(old) for path in visible_files(old) if path.parent != old]
+    assert not [path for path in paths if not (new / path).is_file()]
+
+
+def test_the_public_names_flags_and_keys_stay(release):
+    released, names, flags = (
+        read_json(release / "interface.json"),
+        interface.python_names(),
+        interface.flags(),
+    )
+    for name, arguments in released["python"].items():
+        assert names[name][: len(arguments)] == arguments, name
+        assert all(default is not None for *_, default in names[name][len(arguments) :]), name
+    for command, own in released["flags"].items():
+        assert own.items() <= flags[command].items(), command
+        assert not [flag for flag in flags[command].keys() - own.keys() if flags[command][flag][1]]
+    assert set(released["parameters"]) <= set(interface.parameter_keys())
+
+
+def test_the_stages_and_their_outputs_stay(release):
+    old, new = (
+        yaml.safe_load((folder / "dvc.yaml").read_text())["stages"]
+        for folder in (release / "project", ROOT)
+    )
+    for name, stage in old.items():
+        for key in ("outs", "metrics", "plots"):
+            assert all(entry in new[name][key] for entry in stage.get(key, [])), name
+
+
+def test_a_project_from_init_runs_under_dvc(release, tmp_path, small):
+    run = Shell(shutil.copytree(release / "project", tmp_path / "project"))
+    assert read_params(run.folder / "params.yaml").train.method == "lr_qat"
+    run("git", "init")
+    run("dvc", "init")
+    run.set(small("llama"))
+    stages = set(yaml.safe_load((run.folder / "dvc.yaml").read_text())["stages"])
+    assert run.stages_run("repro") == stages - {"resolve"}
+    assert "KL from the original" in run("bitfold", "summary")
+    assert "Samples" in (run.folder / "artifacts/report/index.html").read_text()
