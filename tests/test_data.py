@@ -52,10 +52,10 @@ def test_every_kind_of_source_gives_the_same_tokens(project, tmp_path, monkeypat
     (hub / "en").mkdir(parents=True)
     pyarrow.parquet.write_table(table, hub / "en/train.parquet")
     (hub / "README.md").write_text("---\nconfigs:\n- {config_name: en, data_dir: en}\n---\n")
-    load, asked = datasets.load_dataset, []
+    load, asked = datasets.load_dataset_builder, []
     monkeypatch.setattr(
         datasets,
-        "load_dataset",
+        "load_dataset_builder",
         lambda name, *a, revision, **k: asked.append((name, revision)) or load(str(hub), *a, **k),
     )
     files = sorted(map(str, folder.iterdir()))
@@ -68,6 +68,28 @@ def test_every_kind_of_source_gives_the_same_tokens(project, tmp_path, monkeypat
     ):
         assert tokens(project.run({"data.train": source}, "tokenize")) == expected
     assert asked == [("me/set", "a" * 40)]
+
+
+def test_offline_a_hub_set_comes_from_the_cache_at_the_commit_that_it_has(
+    project, tmp_path, monkeypatch, capsys
+):
+    expected, cache = tokens(project.run(until="tokenize")), tmp_path / "cache"
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (tmp_path / "set").mkdir()
+    write_rows(tmp_path / "set/train.jsonl", [{"text": text} for text in corpus()])
+    datasets.load_dataset(str(tmp_path / "set"), cache_dir=str(cache))
+    # As a download from the hub leaves it: under its owner, and its commit.
+    (version,) = (cache / "set").rename(cache / "me___set").glob("default/*")
+    next(path for path in version.iterdir() if path.is_dir()).rename(version / ("c" * 40))
+
+    assert tokens(project.run({"data.train": "hub:me/set"}, "tokenize")) == expected
+    assert "using the copy in the local cache" in capsys.readouterr().err
+    assert "c" * 40 in project.artifact("resolve/tokenize.json").read_text()
+    with pytest.raises(BitfoldError, match="the cache has commit c"):
+        project.run({"data.train": f"hub:me/set@{'d' * 40}"}, "tokenize")
+    with pytest.raises(BitfoldError, match="did not serve"):
+        project.run({"data.train": "hub:me/set@a-branch"}, "tokenize")
 
 
 def test_text_is_packed_shuffled_and_split_without_loss(project):

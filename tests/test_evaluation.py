@@ -244,6 +244,22 @@ def test_padded_cached_generation_with_a_quantized_cache_equals_one_prompt_at_a_
     assert batched != unquantized or layout.seq2seq
 
 
+def test_the_harness_forks_no_pool(project, monkeypatch):
+    monkeypatch.setattr("multiprocessing.Pool", None)
+    scores = project.run({"lm_eval.tasks": ["last_word"]}, "baseline").metrics("baseline")
+    assert scores["lm_eval"]["last_word"]["perplexity_stderr"] > 0
+
+
+def test_a_model_that_changes_its_logits_after_the_head_is_refused():
+    def scale(module, args, output):
+        output.logits *= 1.001
+
+    model = make_model()
+    model.register_forward_hook(scale)
+    with pytest.raises(BitfoldError, match="changes its logits after the head"):
+        describe(model, make_tokenizer())
+
+
 def test_metric_keys():
     assert metric_key("exact_match_stderr,strict-match") == "exact_match_strict_match_stderr"
 

@@ -27,3 +27,11 @@ def test_values_and_gradients_in_every_layout(monkeypatch, left, right):
     torch.testing.assert_close(ours, theirs)
     upstream = torch.randn_like(ours)
     torch.testing.assert_close(*(torch.autograd.grad(y, sources, upstream) for y in (ours, theirs)))
+
+
+def test_without_onednns_op_the_product_is_torchs(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD EPYC"})
+    monkeypatch.setattr(module, "_prefers_onednn", module._prefers_onednn.__wrapped__)
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    square = torch.randn(256, 256)
+    assert module.product(square, square).equal(square @ square)

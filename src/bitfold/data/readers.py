@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -134,17 +135,26 @@ def _table(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
         raise BitfoldError(f"{where}: broken quoting ({error})") from None
 
 
+def cached_commit(name: str, config: str | None) -> str | None:
+    """Of the copy that `datasets` falls back on when the hub does not answer."""
+    from datasets.packaged_modules.cache.cache import Cache
+
+    with suppress(ValueError):  # how it says that it has none
+        return str(Cache(repo_id=name, config_name=config, version="auto", hash="auto").hash)
+    return None
+
+
 def _hub_rows(source: Source) -> Iterator[Any]:
     import datasets
+    from datasets.packaged_modules.cache.cache import Cache
 
     try:
-        yield from datasets.load_dataset(
-            source.name,
-            source.config,
-            split=source.split,
-            revision=source.fingerprint,
-            streaming=True,
+        builder = datasets.load_dataset_builder(
+            source.name, source.config, revision=source.fingerprint
         )
+        if isinstance(builder, Cache) and builder.hash != source.fingerprint:
+            raise ConnectionError(f"the hub is silent, and the cache has commit {builder.hash}")
+        yield from builder.as_streaming_dataset(source.split)
     except Exception as error:  # Its loaders and its HTTP library each raise their own.
         raise BitfoldError(
             f"hub:{source.name} (config {source.config}, split {source.split}) could not be "

@@ -2,9 +2,12 @@
 
 import logging
 import math
+import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -121,15 +124,17 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
             add_bos_token=None if seq2seq else ref.add_bos,
         )
     try:
-        results: Any = simple_evaluate(
-            wrapped,
-            tasks=tasks.named,
-            task_manager=tasks.manager,
-            num_fewshot=settings.num_fewshot,
-            limit=settings.limit,
-            bootstrap_iters=BOOTSTRAP_DRAWS,
-            log_samples=False,
-        )
+        # Its bootstrap would fork a pool, and hang if a worker inherits a handler of SIGTERM.
+        with patch.dict(os.environ, DISABLE_MULTIPROC="1"), redirect_stdout(sys.stderr):
+            results: Any = simple_evaluate(
+                wrapped,
+                tasks=tasks.named,
+                task_manager=tasks.manager,
+                num_fewshot=settings.num_fewshot,
+                limit=settings.limit,
+                bootstrap_iters=BOOTSTRAP_DRAWS,
+                log_samples=False,
+            )
     except (AssertionError, ValueError, TemplateError) as error:  # how it refuses a task
         raise BitfoldError(
             f"lm_eval stopped on {some(settings.tasks)}: {first_line(error)}"

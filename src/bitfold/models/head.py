@@ -86,8 +86,9 @@ def check_head(model: Model) -> None:
     """Refuse a model that does more to its logits than `Head` knows of."""
     ours = Head.of(model)(hidden_states(model, sample_inputs(model))).cpu()
     theirs = sample_logits(model)
-    tolerance = 4 * torch.finfo(model.dtype).eps * float(theirs.abs().max()) + 1e-5
-    if (ours - theirs).abs().max() > tolerance:
+    # Two libraries that sum in another order differ by tens of epsilons on a real head.
+    tolerance = max(4 * torch.finfo(model.dtype).eps, 1e-4)
+    if (ours - theirs).abs().max() > tolerance * theirs.abs().max():
         raise BitfoldError(
             f"{type(model).__name__} changes its logits after the head in a way that bitfold "
             "does not know, so its losses would be wrong"

@@ -17,6 +17,8 @@ def _prefers_onednn() -> bool:
     The maker decides and not a trial, so that two runs on one machine give the same bits.
     """
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    # The op is private, so a later torch may drop it.
+    available = available and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return available and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from bitfold.config.jobs import Source
 from bitfold.config.params import SELF
+from bitfold.console import notice
 from bitfold.data.builtin import BUILTINS, builtin_rows
-from bitfold.data.readers import READABLE_KINDS
+from bitfold.data.readers import READABLE_KINDS, cached_commit
 from bitfold.data.textfiles import file_kind, read_lines
 from bitfold.errors import BitfoldError, first_line, some, suggest
 from bitfold.files import ARTIFACTS, hash_large_file, hash_values, visible_files
@@ -91,10 +92,13 @@ def _hub_source(entry: str, key: str, usual_split: str) -> Source:
         try:
             revision = HfApi().dataset_info(name, revision=revision, timeout=10).sha
         except Exception as error:  # The hub's client raises its HTTP library's own errors.
-            raise BitfoldError(
-                f"{key}: the hub did not serve the data set {name} ({first_line(error)}). "
-                "Check the name and the connection, or use local files."
-            ) from None
+            # The cache knows its copy's commit, but not which branch or tag that was.
+            if revision or not (revision := cached_commit(name, config or None)):
+                raise BitfoldError(
+                    f"{key}: the hub did not serve the data set {name} ({first_line(error)}). "
+                    "Check the name and the connection, or use local files."
+                ) from None
+            notice(f"the hub did not answer for {name}; using the copy in the local cache")
     return Source(
         kind="hub",
         name=name,
