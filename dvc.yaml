@@ -138,11 +138,11 @@ stages:
     cmd: python -m stages.report
     deps:
       - artifacts/resolve/report.json
-      - artifacts/tokenize/test/last_word.jsonl
       - artifacts/baseline
       - artifacts/calibrate
       - artifacts/fuse
       - artifacts/ptq
+      - artifacts/perplexity
       - artifacts/answers
       - metrics/baseline.json
       - metrics/train.json

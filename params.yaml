@@ -31,6 +31,7 @@ data:
 
 quant:
   bits: 4                      # 1, 1.58, 2 to 8; 16 leaves the model in float
+  type: null                   # a named format in place of bits: IQ4_NL
   target_bits: null            # such as 3.5: a mean, under which each layer is allotted its width
   group_size: 64               # null: per output channel; tensor: one scale a layer
   symmetric: true

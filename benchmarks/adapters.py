@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.project import Project
-from benchmarks.tables import Rows, publish, source
+from benchmarks.tables import Measurements, publish, source
 from bitfold.data.readers import read_source
 from bitfold.files import write_json_lines
 from bitfold.machine import prepare_process
-from bitfold.resolve.sources import resolve_sources
+from bitfold.run.resolve.sources import resolve_sources
 
 SEEDS = (0, 1, 2)
 HELD_OUT, TRAINED_ON = 24, 976
@@ -35,7 +35,8 @@ def main() -> None:
     prepare_process()
     # Every seed validates on the same rows: the first ones, which none trains on.
     held_out = options.work.resolve() / "validation.jsonl"
-    (dolly,) = resolve_sources(source(options.data), "--data", "train")
+    workspace = Project(options.work, {}).workspace
+    (dolly,) = resolve_sources(source(options.data), "--data", "train", workspace)
     write_json_lines(held_out, (row.values for row in islice(read_source(dolly, ()), HELD_OUT)))
     rows = list(range(HELD_OUT, HELD_OUT + TRAINED_ON))
     settings = {
@@ -43,7 +44,7 @@ def main() -> None:
         "train": {"steps": 12, "validate_every": 12, "validation_rows": None},
         "calibrate.samples": 16,
     }
-    project, kept, cells = Project(options.work, settings), Rows(options.work), []
+    project, kept, cells = Project(options.work, settings), Measurements(options.work), []
     for name, method in METHODS.items():
         runs = [
             kept.get(f"{name}, {s}", partial(measure, project, method | {"seed": s})) for s in SEEDS

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from benchmarks.project import ROOT, Project
 from benchmarks.stock_scorer import StockScorer
-from benchmarks.tables import Rows
-from bitfold.data.store import Rows as TokenRows
+from benchmarks.tables import Measurements
+from bitfold.data.store import TokenRows
 from bitfold.files import write_json
 
 Settings = dict[str, Any]
@@ -26,7 +26,7 @@ TIMED_STAGES = ["calibrate", "train", "fuse", "ptq"]
 
 class Contest:
     def __init__(self, folder: Path, settings: Settings, peer_python: Path) -> None:
-        self.project, self.kept = Project(folder, settings), Rows(folder)
+        self.project, self.kept = Project(folder, settings), Measurements(folder)
         self.model: str = settings["model.name"]
         self._peer_python = peer_python.absolute()
 

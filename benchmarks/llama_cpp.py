@@ -14,10 +14,10 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.project import ROOT, Project
-from benchmarks.tables import C4, WIKITEXT, Rows, publish, standard_protocol
+from benchmarks.tables import C4, WIKITEXT, Measurements, publish, standard_protocol
 from bitfold.config.params import ModelParams
 from bitfold.config.reading import read_yaml
-from bitfold.data.store import Rows as TokenRows
+from bitfold.data.store import TokenRows
 from bitfold.machine import prepare_process
 
 WINDOW, WINDOWS = 512, 16
@@ -103,7 +103,7 @@ def main() -> None:
     # llama.cpp does the scoring, so the pipeline's own is kept short.
     settings = standard_protocol(options.train, options.test) | {"perplexity.max_windows": 1}
     settings["train"] = {"steps": 16, "validate_every": 4}
-    project, kept = Project(options.work, settings), Rows(options.work)
+    project, kept = Project(options.work, settings), Measurements(options.work)
     original = kept.get("original", partial(prepare_peers, project))
     ours = kept.get("ours", partial(score_ours, project))
     rows = {

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.project import Project, nested
+from benchmarks.project import Project
 from benchmarks.random_models import layout_of, random_model
-from benchmarks.tables import Rows, publish
-from bitfold.config.reading import overlay, parse_params
+from benchmarks.tables import Measurements, publish
+from bitfold.config.reading import nested, overlay, parse_params
 from bitfold.files import write_json
 from bitfold.machine import prepare_process
-from bitfold.resolve.needs import Needs
-from bitfold.resolve.plan import make_plan
+from bitfold.run.resolve.memory import Estimate
+from bitfold.run.resolve.plan import make_plan
 
 Settings = dict[str, Any]
 
@@ -34,12 +34,12 @@ PAPER = {
 }
 
 
-def needs(size: str, on_gpu: bool, *settings: Settings) -> Needs:
+def needs(size: str, on_gpu: bool, *settings: Settings) -> Estimate:
     values: Settings = {}
     for more in settings:
         overlay(values, nested(more))
     params, layout = parse_params(values), layout_of(size)
-    return Needs(
+    return Estimate(
         params, layout, make_plan(params.quant, layout, False, params.train.method), on_gpu
     )
 
@@ -71,7 +71,7 @@ def main() -> None:
     work = parser.parse_args().work.resolve()
     prepare_process()
     project = Project(work, SETTINGS | {"model.name": str(random_model("1.1B", work))})
-    kept, cells = Rows(work), []
+    kept, cells = Measurements(work), []
     for stage, changes in STAGES.items():
         peak = kept.get(stage, partial(measure, project, stage))
         estimate = needs("1.1B", False, SETTINGS, changes).host(stage)

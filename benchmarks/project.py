@@ -1,47 +1,32 @@
-"""A scratch project whose stages run in this process: DVC's rule for skipping, less start-up."""
+"""A scratch project, whose stages run in this process as they do under `bitfold quantize`."""
 
-import copy
-import gc
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Collection, Sequence
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-from accelerate.state import AcceleratorState
-
-from bitfold.config.reading import overlay
-from bitfold.files import hash_file, hash_values, read_json, visible_files, write_json
-from bitfold.models.checkpoint import open_changed
-from bitfold.models.manifest import read_manifest
-from bitfold.models.structure import Weights
-from bitfold.pipeline import run_stage
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.manifest import read_manifest
+from bitfold.config.reading import nested, overlay
+from bitfold.files import read_json, write_json
+from bitfold.models.graph import Weights
+from bitfold.models.load import open_model
+from bitfold.run.runner import run_stage, run_stale, stamp_file, upstream
+from bitfold.run.workspace import Workspace
 
 ROOT = Path(__file__).resolve().parents[1]
-DEPENDENCIES = {
-    name: stage.get("deps", [])
-    for name, stage in yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"].items()
-}
-
-
-def nested(settings: dict[str, Any]) -> dict[str, Any]:
-    """{'a.b': 1} becomes {'a': {'b': 1}}."""
-    result: dict[str, Any] = {}
-    for key, value in settings.items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        overlay(result, copy.deepcopy(value))
-    return result
 
 
 class Project:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.settings = folder.resolve(), settings
+        self.workspace = Workspace(self.folder, self.folder / ".bitfold")
         self.ran: list[str] = []
         self._seconds: dict[str, float] = {}
 
@@ -52,58 +37,42 @@ class Project:
         alone: Collection[str] = (),
     ) -> "Project":
         """Run `until` and what it depends on. The stages `alone` get a process each."""
-        params = overlay(nested(self.settings), nested(changes or {}))
-        write_json(self.folder / "params.yaml", params)
-        self.ran = []
+
+        def run(name: str, workspace: Workspace) -> None:
+            started = time.perf_counter()
+            if name in alone:
+                program = f"import bitfold.pipeline as pipeline; pipeline.main({name!r})"
+                subprocess.run([sys.executable, "-c", program], check=True)
+            else:
+                run_stage(name, workspace)
+            self._seconds[name] = time.perf_counter() - started
+
+        write_json(
+            self.workspace.params_file, overlay(nested(self.settings), nested(changes or {}))
+        )
         with chdir(self.folder):
-            for name in _upstream(until):
-                self._run_if_stale(name, name in alone)
+            self.ran = run_stale(
+                upstream(until), replace(self.workspace, models=None if alone else {}), run
+            )
         return self
 
     def timed(self, changes: dict[str, Any], stages: Sequence[str]) -> dict[str, float]:
         """Each stage's seconds as a whole process, with nothing kept from an earlier run."""
-        shutil.rmtree(self.folder / ".bitfold/resume", ignore_errors=True)
+        shutil.rmtree(self.workspace.state_folder("resume"))
         for name in stages:
-            (self.folder / ".done" / name).unlink(missing_ok=True)
+            stamp_file(name, self.workspace).unlink(missing_ok=True)
         self.run(changes, stages[-1], alone=stages)
         return {name: self._seconds[name] for name in stages}
 
     def final_weights(self) -> dict[str, Any]:
-        ref = read_manifest(self.artifact("ptq")).model
-        return dict(Weights(open_changed(ref, self.artifact("ptq"))))
-
-    def _run_if_stale(self, name: str, alone: bool) -> None:
-        paths = [Path(dependency) for dependency in DEPENDENCIES[name]]
-        files = [f for path in paths for f in (visible_files(path) if path.is_dir() else [path])]
-        inputs, memo = hash_values([hash_file(file) for file in files]), Path(f".done/{name}")
-        if name != "resolve" and memo.exists() and read_json(memo) == inputs:
-            return
-        memo.unlink(missing_ok=True)
-        started = time.perf_counter()
-        if alone:
-            program = f"import bitfold.pipeline as pipeline; pipeline.main({name!r})"
-            subprocess.run([sys.executable, "-c", program], check=True)
-        else:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            run_stage(name)
-            gc.collect(0)
-        self._seconds[name] = time.perf_counter() - started
-        write_json(memo, inputs)
-        self.ran.append(name)
+        final = self.workspace.folder("ptq")
+        return dict(Weights(Changes.read(final).apply(open_model(read_manifest(final).model))))
 
     def metrics(self, stage: str) -> Any:
-        return read_json(self.folder / "metrics" / f"{stage}.json")
+        return self.workspace.read_metrics(stage)[stage]
 
     def timing(self, stage: str) -> Any:
         return read_json(self.artifact(f"timings/{stage}.json"))
 
     def artifact(self, path: str) -> Path:
-        return self.folder / "artifacts" / path
-
-
-def _upstream(target: str) -> list[str]:
-    needed = {target}
-    for name in reversed(DEPENDENCIES):
-        if name in needed:
-            needed |= {Path(Path(dependency).parts[1]).stem for dependency in DEPENDENCIES[name]}
-    return [name for name in DEPENDENCIES if name in needed]
+        return self.workspace.artifacts / path

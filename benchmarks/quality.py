@@ -9,9 +9,9 @@ import torch
 
 from benchmarks.project import Project
 from benchmarks.stock_scorer import StockScorer
-from benchmarks.tables import C4, WIKITEXT, Rows, publish, standard_protocol
+from benchmarks.tables import C4, WIKITEXT, Measurements, publish, standard_protocol
 from bitfold.config.params import ModelParams
-from bitfold.data.store import Rows as TokenRows
+from bitfold.data.store import TokenRows
 from bitfold.machine import prepare_process
 
 Settings = dict[str, Any]
@@ -72,7 +72,7 @@ def main() -> None:
     prepare_process()
     project, kept = (
         Project(options.work, standard_protocol(options.train, options.test)),
-        Rows(options.work),
+        Measurements(options.work),
     )
 
     def row(grid: str, method: str) -> Settings:

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from bitfold.models.layout import Layout, Matrix
-from bitfold.models.loading import best_device
-from bitfold.models.structure import block_layers
-from tests.tiny import make_tokenizer
+from bitfold.config.layout import Layout, Target
+from bitfold.models.describe import describe
+from bitfold.models.load import best_device
+from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
 KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -37,25 +37,29 @@ def random_model(size: str, work: Path) -> Path:
 
 
 def layout_of(size: str) -> Layout:
+    """That of a narrow model of the same depth, with each of its widths replaced."""
+    hidden, inner, depth, heads, kv_heads = SIZES[size]
+    widths = {
+        64: hidden,
+        128: inner,
+        32: hidden // heads * kv_heads,
+        VOCABULARY: LlamaConfig().vocab_size,
+    }
+    narrow = make_model(num_hidden_layers=depth, tie_word_embeddings=False)
+    layout = describe(narrow, make_tokenizer(), "bfloat16")
+
+    def widened(target: Target) -> Target:
+        return target.model_copy(
+            update={"rows": widths[target.rows], "columns": widths[target.columns]}
+        )
+
     with torch.device("meta"):
-        model = _model(size)
-
-    def matrix(layer: torch.nn.Module) -> Matrix:
-        return Matrix(rows=layer.weight.shape[0], columns=layer.weight.shape[1])
-
-    return Layout(
-        model_type="llama",
-        seq2seq=False,
-        max_positions=None,
-        weights=sum(parameter.numel() for parameter in model.parameters()),
-        dtype="bfloat16",
-        layers={name: matrix(layer) for name, layer in block_layers(model).items()},
-        uncovered=[],
-        attention=[],
-        embeddings="model.embed_tokens",
-        head="lm_head",
-        vocabulary=matrix(model.lm_head),
-        tied=False,
-        has_bos=True,
-        adds_bos=False,
+        weights = _model(size).num_parameters()
+    return layout.model_copy(
+        update={
+            "weights": weights,
+            "layers": {name: widened(target) for name, target in layout.layers.items()},
+            "embeddings": widened(layout.embeddings),
+            "head": widened(layout.head),
+        }
     )

@@ -11,8 +11,8 @@ from benchmarks.contest import Contest, Settings
 from benchmarks.peers.step import BATCH, STEPS
 from benchmarks.tables import publish
 from bitfold.config.params import ModelParams
-from bitfold.quant.product import product
-from bitfold.resolve.model import resolve_model
+from bitfold.layers.product import product
+from bitfold.run.resolve.sources import resolve_model
 
 SETTINGS = {
     # A step's time does not depend on where it starts from.
@@ -53,9 +53,10 @@ def _perplexity(contest: Contest) -> Settings:
 
 
 def measure(contest: Contest) -> None:
-    kept, layout = contest.kept, resolve_model(ModelParams(name=contest.model))[1]
-    blocks = sum(matrix.rows * matrix.columns for matrix in layout.layers.values())
-    head, rate = layout.vocabulary.rows * layout.vocabulary.columns, kept.get("rate", product_rate)
+    kept = contest.kept
+    _, layout = resolve_model(ModelParams(name=contest.model), contest.project.workspace)
+    blocks = sum(target.size for target in layout.layers.values())
+    head, rate = layout.head.size, kept.get("rate", product_rate)
 
     def cells(name: str, found: Settings, by_blocks: float, by_head: float) -> list[str]:
         share = 2 * TOKENS * (by_blocks * blocks + by_head * head) / rate / found["seconds"]

@@ -10,7 +10,7 @@ import torch
 from benchmarks.memory import needs
 from benchmarks.project import Project
 from benchmarks.random_models import random_model
-from benchmarks.tables import Rows, publish
+from benchmarks.tables import Measurements, publish
 from bitfold.machine import prepare_process
 
 RUNS = [
@@ -43,7 +43,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     prepare_process()
-    project, kept, cells = Project(options.work, SETTINGS), Rows(options.work), []
+    project, kept, cells = Project(options.work, SETTINGS), Measurements(options.work), []
     for size, method in RUNS:
         found = kept.get(f"{size}, {method}", partial(measure, project, size, method))
         estimate = needs(size, True, SETTINGS, changes(size, method)).stages()["train"].device

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.project import ROOT, Project
-from benchmarks.tables import Rows, publish
+from benchmarks.tables import Measurements, publish
 from bitfold.config.reading import read_yaml
 from bitfold.machine import prepare_process
 
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/students"))
     work = parser.parse_args().work
     prepare_process()
-    kept, cells = Rows(work), []
+    kept, cells = Measurements(work), []
     for recipe in RECIPES:
         found = kept.get(recipe, partial(measure, work, recipe))
         cells.append(

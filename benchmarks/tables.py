@@ -13,7 +13,7 @@ C4 = "hub:allenai/c4:en:train"
 WIKITEXT = "hub:Salesforce/wikitext:wikitext-2-raw-v1:test"
 
 
-class Rows:
+class Measurements:
     """Results by name in the work folder, so that an interrupted benchmark goes on."""
 
     def __init__(self, folder: Path) -> None:

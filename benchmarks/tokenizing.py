@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.project import Project
-from benchmarks.tables import Rows, publish
+from benchmarks.tables import Measurements, publish
 from bitfold.data.builtin import builtin_rows
 from bitfold.machine import prepare_process
 
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/tokenizing"))
     work = parser.parse_args().work
     prepare_process()
-    project, kept, cells = Project(work, {}), Rows(work), []
+    project, kept, cells = Project(work, {}), Measurements(work), []
     for megabytes in MEGABYTES:
         found = kept.get(f"{megabytes} MB", partial(measure, project, megabytes))
         peak = f"{found['peak_memory_bytes'] / 1e6:,.0f}"

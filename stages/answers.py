@@ -1,4 +1,4 @@
-"""Generate and grade answers. See bitfold.evaluate.answers_stage."""
+"""Generate and grade answers. See bitfold.run.stages.answers."""
 
 from bitfold.pipeline import main
 

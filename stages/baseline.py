@@ -1,4 +1,4 @@
-"""Score the untouched model. See bitfold.evaluate.baseline_stage."""
+"""Score the untouched model. See bitfold.run.stages.baseline."""
 
 from bitfold.pipeline import main
 

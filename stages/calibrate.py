@@ -1,4 +1,4 @@
-"""Choose starting scales, codes and masks. See bitfold.calibrate.stage."""
+"""Choose starting scales, codes and masks. See bitfold.run.stages.calibrate."""
 
 from bitfold.pipeline import main
 

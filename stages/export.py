@@ -1,4 +1,4 @@
-"""Write each format, load it back and compare. See bitfold.export.stage."""
+"""Write each format, load it back and compare. See bitfold.run.stages.export."""
 
 from bitfold.pipeline import main
 

@@ -1,4 +1,4 @@
-"""Fold what trained into the weights. See bitfold.fuse.stage."""
+"""Fold what trained into the weights. See bitfold.run.stages.fuse."""
 
 from bitfold.pipeline import main
 

@@ -1,4 +1,4 @@
-"""Run lm-evaluation-harness on the final model. See bitfold.evaluate.lm_eval_stage."""
+"""Run lm-evaluation-harness on the final model. See bitfold.run.stages.lm_eval."""
 
 from bitfold.pipeline import main
 

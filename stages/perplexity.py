@@ -1,4 +1,4 @@
-"""Score the final model against the original. See bitfold.evaluate.perplexity_stage."""
+"""Score the final model against the original. See bitfold.run.stages.perplexity."""
 
 from bitfold.pipeline import main
 

@@ -1,4 +1,4 @@
-"""Quantize what is still float. See bitfold.ptq.stage."""
+"""Quantize what is still float. See bitfold.run.stages.ptq."""
 
 from bitfold.pipeline import main
 

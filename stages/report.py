@@ -1,4 +1,4 @@
-"""Write the report page. See bitfold.report.stage."""
+"""Write the report page. See bitfold.run.stages.report."""
 
 from bitfold.pipeline import main
 

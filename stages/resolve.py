@@ -1,4 +1,4 @@
-"""Check params.yaml, and write each stage's job. See bitfold.resolve.stage."""
+"""Check params.yaml, and write each stage's job. See bitfold.run.stages.resolve."""
 
 from bitfold.pipeline import main
 

@@ -1,4 +1,4 @@
-"""Read, format and tokenize the splits. See bitfold.data.stage."""
+"""Read, format and tokenize the splits. See bitfold.run.stages.tokenize."""
 
 from bitfold.pipeline import main
 

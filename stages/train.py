@@ -1,4 +1,4 @@
-"""Train, and keep the best validated state. See bitfold.train.stage."""
+"""Train, and keep the best validated state. See bitfold.run.stages.train."""
 
 from bitfold.pipeline import main
 

@@ -17,25 +17,11 @@ from hypothesis import settings
 
 from benchmarks.project import Project
 from bitfold.machine import prepare_process
-from bitfold.resolve import probing
 from tests.tiny import corpus, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 prepare_process()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _quick_probes():
-    """Answer probes in this process, which has torch already. The DVC tests use the real child."""
-    with pytest.MonkeyPatch.context() as patch:
-        stock = cache(probing._call)
-        patch.setattr(
-            probing,
-            "in_child_process",
-            lambda name, args: (stock if args == (None,) else probing._call)(name, args),
-        )
-        yield
 
 
 @pytest.fixture(scope="session")

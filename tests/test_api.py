@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM
 
 import bitfold
-from bitfold.models.structure import sample_logits
+from bitfold.models.graph import sample_logits
 from tests.tiny import corpus, make_model, make_tokenizer
 
 SMALL = {"data": {"seq_len": 32}, "calibrate": {"samples": 4, "block_size": 16}}

@@ -5,12 +5,12 @@ from contextlib import chdir
 import pytest
 import torch
 
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.manifest import read_manifest
 from bitfold.errors import BitfoldError
-from bitfold.evaluate.final import load_final
-from bitfold.models.checkpoint import Changes
-from bitfold.models.deferred import deferred_layers
-from bitfold.models.manifest import read_manifest
-from bitfold.models.structure import block_layers, sample_logits
+from bitfold.models.graph import block_layers, sample_logits
+from bitfold.models.lazy import lazy_layers
+from bitfold.run.evaluating import open_final
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),
@@ -40,13 +40,11 @@ def test_a_model_that_fits_only_packed_is_evaluated_from_the_gpus_memory(project
     project.run(until="ptq")
     with chdir(project.folder):
         ref = read_manifest(project.artifact("ptq")).model
-        whole = load_final(ref)
+        whole = open_final(ref, project.workspace)
         weights = sum(layer.weight.numel() for layer in block_layers(whole).values())
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 * weights, None))
-        packed = load_final(ref)
-    assert [layer.source.packed.is_cuda for layer in deferred_layers(packed).values()] == [
-        True
-    ] * 14
+        packed = open_final(ref, project.workspace)
+    assert [layer.source.packed.is_cuda for layer in lazy_layers(packed).values()] == [True] * 14
     assert sample_logits(packed).equal(sample_logits(whole))
 
 

@@ -15,7 +15,7 @@ from bitfold.data.builtin import builtin_rows
 from bitfold.data.encoding import Encoder
 from bitfold.data.formats import Example
 from bitfold.data.grading import detect_kind, grade
-from bitfold.data.store import IGNORED, Rows
+from bitfold.data.store import IGNORED, TokenRows
 from bitfold.errors import BitfoldError
 from tests.test_files import examples
 from tests.tiny import CHAT_TEMPLATE, corpus, make_model, make_tokenizer
@@ -29,7 +29,7 @@ def write_rows(path, rows):
 
 
 def tokens(project, split="train"):
-    return Rows(project.artifact(f"tokenize/{split}.arrow")).first(None)
+    return TokenRows(project.artifact(f"tokenize/{split}.arrow")).first(None)
 
 
 def test_the_samples_are_detected_and_columns_can_be_named(tmp_path):
@@ -240,7 +240,7 @@ def test_reasoning_rows(project, tmp_path, capsys):
 def test_an_epoch_covers_each_row_once_in_batches_of_like_length(tmp_path):
     lengths = np.random.default_rng(0).integers(8, 256, 400)
     store.write_rows(tmp_path / "rows.arrow", (([1] * length, None) for length in lengths))
-    rows = Rows(tmp_path / "rows.arrow")
+    rows = TokenRows(tmp_path / "rows.arrow")
     batches = epoch_batches(rows, 4, seed=0, epoch=0)
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
     padded = sum(lengths[batch].max() * len(batch) for batch in batches)
@@ -251,7 +251,7 @@ def test_an_epoch_covers_each_row_once_in_batches_of_like_length(tmp_path):
 def test_rows_of_nearly_one_length_are_mixed_since_length_may_give_the_answer_away(tmp_path):
     lengths = np.array([50, 54, 58, 62] * 100)
     store.write_rows(tmp_path / "rows.arrow", (([1] * length, None) for length in lengths))
-    batches = epoch_batches(Rows(tmp_path / "rows.arrow"), 8, seed=0, epoch=0)
+    batches = epoch_batches(TokenRows(tmp_path / "rows.arrow"), 8, seed=0, epoch=0)
     assert all(len(set(lengths[batch])) > 1 for batch in batches)
 
 

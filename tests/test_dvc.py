@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.project import nested
-from bitfold.commands.use import write_recipe
+from bitfold.commands.project import write_recipe
+from bitfold.config.reading import nested
 from bitfold.files import read_json, write_json
-from bitfold.pipeline import STAGES
+from bitfold.run.runner import STAGES
 from tests.running import at_step, planted
 
 ROOT = Path(__file__).parents[1]
@@ -112,7 +112,7 @@ def test_a_checkout_reproduces_experiments_and_reruns_only_what_changed(tmp_path
     # The same tokens come out, so nothing after tokenize has to run.
     edit(text)
     assert run.stages_run("repro", "perplexity") == {"tokenize"}
-    edit(run.folder / "src/bitfold/evaluate/perplexity_stage.py")
+    edit(run.folder / "src/bitfold/run/stages/perplexity.py")
     assert run.stages_run("repro", "perplexity") == {"perplexity"}
     edit(model / "config.json")
     assert run.stages_run("repro", "tokenize") == {"tokenize"}
@@ -123,7 +123,7 @@ def test_a_queued_experiment_runs_the_code_that_was_queued(tmp_path, small):
     run("dvc", "init")
     run.set(small("gpt2"))
     run.commit()
-    stage = run.folder / "src/bitfold/data/stage.py"
+    stage = run.folder / "src/bitfold/data/tokenizing.py"
     original = stage.read_text()
     stage.write_text(original.replace('"rows": len(order)', '"rows": -1'))
     run("dvc", "exp", "run", "--queue", "-n", "queued", "-S", "seed=1", "tokenize")

@@ -13,15 +13,16 @@ from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from bitfold.config.params import LmEvalParams, QuantParams
-from bitfold.data.store import Rows
+from bitfold.data.store import TokenRows
 from bitfold.errors import BitfoldError
-from bitfold.evaluate.answers import generate
-from bitfold.evaluate.harness import load_tasks, metric_key
+from bitfold.evaluation.answers import generate
+from bitfold.evaluation.harness import load_tasks, metric_key
+from bitfold.evaluation.harness_model import HarnessModel
 from bitfold.files import read_json_lines
 from bitfold.models.activations import attach_quantizers
-from bitfold.models.inspection import describe
-from bitfold.resolve.plan import make_activations
-from bitfold.resolve.tasks import resolve_harness
+from bitfold.models.describe import describe
+from bitfold.run.resolve.plan import make_activations
+from bitfold.run.resolve.tasks import resolve_harness
 from tests.tiny import corpus, make_model, make_tokenizer
 
 DENSE = {"train.method": "none", "export.formats": ["dense"]}
@@ -96,7 +97,7 @@ def test_an_encoder_decoders_perplexity_is_that_of_the_target(new_project):
     )
 
     final, total, count = models(project, AutoModelForSeq2SeqLM)[1], 0, 0
-    for source, target in Rows(project.artifact("tokenize/test/test.arrow")).first(3):
+    for source, target in TokenRows(project.artifact("tokenize/test/test.arrow")).first(3):
         total += len(target) * final(torch.tensor([source]), labels=torch.tensor([target])).loss
         count += len(target)
     assert project.metrics("perplexity")["perplexity"] == pytest.approx(
@@ -181,8 +182,8 @@ def test_benchmarks_run_from_their_original_files_with_the_harnesss_prompts(proj
         for name, file in zip(names, [*contents, "mmlu.zip"], strict=True)
     }
     with chdir(project.folder):
-        harness = resolve_harness(LmEvalParams(files=files), names, "tasks")
-    tasks = load_tasks(harness).leaves
+        harness = resolve_harness(LmEvalParams(files=files), names, "tasks", project.workspace)
+    tasks = load_tasks(harness, None).leaves
     prompts = {
         n: (t.doc_to_text(t.eval_docs[1]), t.doc_to_target(t.eval_docs[1]))
         for n, t in tasks.items()
@@ -196,8 +197,6 @@ def test_benchmarks_run_from_their_original_files_with_the_harnesss_prompts(proj
 
 
 def test_a_task_chooses_the_best_state_on_a_split_that_is_not_its_test(project, monkeypatch):
-    from lm_eval.models.huggingface import HFLM
-
     folder = project.folder / "tasks"
     folder.mkdir()
     for split in ("validation", "test"):
@@ -213,9 +212,9 @@ def test_a_task_chooses_the_best_state_on_a_split_that_is_not_its_test(project, 
         "doc_to_target": "label",
     }
     (folder / "own.yaml").write_text(json.dumps(task))
-    asked, original = set(), HFLM.loglikelihood
+    asked, original = set(), HarnessModel.loglikelihood
     monkeypatch.setattr(
-        HFLM,
+        HarnessModel,
         "loglikelihood",
         lambda lm, rs: asked.update(r.args[0] for r in rs) or original(lm, rs),
     )
@@ -242,6 +241,33 @@ def test_padded_cached_generation_with_a_quantized_cache_equals_one_prompt_at_a_
             said.append(int(model(inputs, **decoder, use_cache=False).logits[0, -1].argmax()))
         assert text == tokenizer.decode(said, skip_special_tokens=True)
     assert batched != unquantized or layout.seq2seq
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_our_scoring_of_requests_equals_the_harnesss_own(family, monkeypatch):
+    from lm_eval.models.huggingface import HFLM
+
+    monkeypatch.setattr("bitfold.models.head.Head.tokens_per_chunk", 5)
+    model, generator = make_model(family), torch.Generator().manual_seed(0)
+
+    def tokens(count):
+        return torch.randint(300, (count,), generator=generator).tolist()
+
+    shared = tokens(7)
+    likeliest = int(model(torch.tensor([shared])).logits[0, -1].argmax())
+    pairs = [(shared, [likeliest]), (shared, [5]), (shared[:-2], [*shared[-2:], 9])]
+    pairs += [(tokens(context), tokens(said)) for context, said in ((1, 1), (40, 3), (3, 24))]
+    requests = [(None, *pair) for pair in pairs]
+    ours, theirs = (
+        kind(model, tokenizer=make_tokenizer(), batch_size=3, max_length=24)._loglikelihood_tokens(
+            requests
+        )
+        for kind in (HarnessModel, HFLM)
+    )
+    assert (
+        [greedy for _, greedy in ours] == [greedy for _, greedy in theirs] == [True] + [False] * 5
+    )
+    assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], rel=1e-5)
 
 
 def test_the_harness_forks_no_pool(project, monkeypatch):

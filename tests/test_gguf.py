@@ -12,10 +12,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
-from bitfold.export.gguf_blocks import decode, encode_quantized
-from bitfold.quant.grid import Grid
-from bitfold.quant.scheme import Scheme
-from bitfold.quant.weight import QuantizedWeight
+from bitfold.export.gguf.model import decode
+from bitfold.formats.scheme import Scheme
+from bitfold.formats.uniform import Uniform
+from bitfold.formats.weight import QuantizedWeight
 from tests.tiny import CHAT_TEMPLATE, corpus, save_model
 
 needs_llama_cpp = pytest.mark.skipif(
@@ -56,16 +56,16 @@ def llama(program, *arguments):
 def test_each_grid_gets_the_smallest_exact_type(scheme, scale, kind):
     torch.manual_seed(0)
     shape = scheme.scale_shape(6, 512)
-    zero = (
-        None if scheme.symmetric else torch.randint(scheme.lo, scheme.hi + 1, shape).to(torch.int8)
-    )
-    grid = Grid(scheme, (scale * 2.0 ** torch.randint(3, shape)).half().float(), zero)
+    zero = None if scheme.symmetric else torch.randint(scheme.lo, scheme.hi + 1, shape).float()
+    grid = Uniform(scheme, (scale * 2.0 ** torch.randint(3, shape)).half().float(), zero)
     weight = QuantizedWeight.from_positions(
         torch.randint(scheme.lo, scheme.hi + 1, (6, 512)).float(), grid
     )
-    data, found = encode_quantized(weight)
-    assert found.name == kind
-    assert torch.tensor(decode(data, found)).equal(weight.dequantize())
+    found, data = grid.ggml(weight.codes())
+    assert found == kind
+    assert torch.tensor(decode(data.numpy(), gguf.GGMLQuantizationType[kind])).equal(
+        weight.dequantize()
+    )
 
 
 def test_the_file_says_what_widening_cost_and_carries_the_chat_template(project, capsys):
@@ -125,8 +125,9 @@ LLAMA3_ROPE = {
             {"symmetric": False},
         ),
         ("qwen2", {}, {"bits": 8}),
+        ("llama", {}, {"type": "IQ4_NL", "layers": [{"match": "embeddings"}]}),
     ],
-    ids=["llama", "mistral", "qwen2"],
+    ids=["llama", "mistral", "qwen2", "IQ4_NL"],
 )
 def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
     project, tmp_path, family, config, quant
@@ -169,15 +170,15 @@ def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize(("bits", "kind"), [(1, "Q1_0"), (1.58, "TQ1_0")])
-def test_llama_cpp_unpacks_sub_2_bit_weights_to_our_values(project, tmp_path, bits, kind):
+@pytest.mark.parametrize(("bits", "kind"), [(1, "Q1_0"), (1.58, "TQ1_0"), (4, "IQ4_NL")])
+def test_llama_cpp_unpacks_the_rarer_types_to_our_values(project, tmp_path, bits, kind):
     folder = save_model(
         tmp_path / "model", hidden_size=256, intermediate_size=256, num_hidden_layers=1
     )
     changes = {
         "model.name": str(folder),
         "train.method": "none",
-        "quant": {"bits": bits, "group_size": None},
+        "quant": {"bits": bits, "group_size": None} if bits < 4 else {"type": kind},
     }
     file = project.run(BOTH | changes, "export").artifact("export/gguf/model.gguf")
     llama("llama-quantize", "--allow-requantize", file, tmp_path / "f32.gguf", "F32", 1)

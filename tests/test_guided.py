@@ -5,20 +5,20 @@ import itertools
 import pytest
 import torch
 
-from benchmarks.project import nested
-from bitfold import prepare
+from bitfold.checkpoint.manifest import read_manifest
+from bitfold.checkpoint.tensors import load_named
 from bitfold.errors import BitfoldError
-from bitfold.models.checkpoint import load_named
-from bitfold.models.manifest import read_manifest
-from bitfold.models.structure import block_layers, matrix_of, sample_logits
-from bitfold.quant import ranges, two_sided
-from bitfold.quant.gptq import compensate, factorize
-from bitfold.quant.grid import round_to_codes
-from bitfold.quant.scheme import Scheme
-from bitfold.solve import guided, placer
+from bitfold.formats import uniform
+from bitfold.formats.grid import round_to_codes
+from bitfold.formats.scheme import Scheme, Search
+from bitfold.models.describe import describe
+from bitfold.models.graph import block_layers, matrix_of, sample_logits
+from bitfold.solve import guided, solve
 from bitfold.solve.budget import allot
-from bitfold.solve.fisher import measure_curvature
-from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
+from bitfold.solve.curvature import measure_curvature
+from bitfold.solve.gptq import compensate, factorize
+from bitfold.transforms.equalize import Equalization, find_folds
+from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
 CPU = torch.device("cpu")
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
@@ -34,7 +34,9 @@ def curvatures_of(model, batches=1):
     keys = ["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder]
     inputs = [dict.fromkeys(keys, batch) for batch in tokens]
     model.requires_grad_(False)
-    return measure_curvature(model, list(block_layers(model)), inputs, CPU, True), inputs
+    return measure_curvature(
+        model, describe(model, make_tokenizer()).layers, inputs, CPU, 0, True
+    ), inputs
 
 
 def test_variances_are_those_of_each_column_given_the_later_ones():
@@ -48,26 +50,27 @@ def test_variances_are_those_of_each_column_given_the_later_ones():
 
 
 @pytest.mark.parametrize("scheme", [Scheme(4, 8), Scheme(3, None, False)])
-def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme):
+def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme, monkeypatch):
     torch.manual_seed(0)
     weight, inputs, outputs = torch.randn(24, 16), moments(16), moments(24)
     feedback, targets = factorize(inputs, 0.01), []
 
-    def choose(rows):
+    def choose(rows, *_):
         targets.append(rows)
-        return ranges.lp_search(rows, scheme, 2)
+        return uniform.lp_search(rows, scheme, 2)
 
-    grid, positions = two_sided.compensate_both_ways(weight, outputs, feedback, choose)
+    monkeypatch.setattr(guided, "fit", choose)
+    grid, positions = guided.compensate_both_ways(weight, scheme, Search(), feedback, outputs)
     error = grid.decode(round_to_codes(positions, scheme)) - weight
     costs = outputs.diagonal()
-    damped = outputs + (two_sided.OUTPUT_DAMPING * (costs + costs.mean())).diag()
+    damped = outputs + (guided.OUTPUT_DAMPING * (costs + costs.mean())).diag()
     order = (costs * weight.square().mean(1)).argsort(descending=True)
     for band, target in enumerate(targets):
         done, free = order[: 4 * band], order[4 * band :]
         best = weight[free] - damped[free][:, free].inverse() @ damped[free][:, done] @ error[done]
         torch.testing.assert_close(target, best[:4], atol=1e-4, rtol=1e-4)
 
-    plain = ranges.lp_search(weight, scheme, 2)
+    plain = uniform.lp_search(weight, scheme, 2)
     other = (
         plain.decode(round_to_codes(compensate([weight], [plain], feedback)[0], scheme)) - weight
     )
@@ -102,13 +105,15 @@ def test_equalizing_leaves_the_function_as_it_was(family, folded):
     model = make_model(family)
     curvatures, _ = curvatures_of(model)
     layers, before = block_layers(model), sample_logits(model)
-    plan = dict.fromkeys(layers, Scheme(4, 16))
     for curvature in curvatures:
         guided.damp(curvature, 0.01)
-    found = guided.equalize(model, curvatures, plan, lambda n: matrix_of(layers[n]), torch.float32)
-    assert found.layers == folded
+    found, groups = Equalization({}, {}, {}), {tuple(c.heights): c for c in curvatures}
+    for names, fold in find_folds(model, list(groups), layers).items():
+        weight = torch.cat([matrix_of(layers[name]) for name in names])
+        found.add(model, names, fold, guided.best_gains(groups[names], fold, weight), torch.float32)
+    assert len(found.columns) == folded
     for name, layer in layers.items():
-        matrix_of(layer).copy_(found.rescale(name, matrix_of(layer)))
+        matrix_of(layer).copy_(found.apply(name, matrix_of(layer)))
     assert not torch.allclose(sample_logits(model), before, atol=1e-3)
     load_named(model, found.floats)
     torch.testing.assert_close(sample_logits(model), before, atol=2e-4, rtol=1e-4)
@@ -149,15 +154,15 @@ def test_guided_goes_with_other_settings(new_project, family, changes):
 def test_guided_goes_on_after_an_interruption(new_project, monkeypatch):
     settings = GUIDED | {"quant.target_bits": 3.5}
     whole = new_project(name="whole").run(settings, "ptq")
-    calls, solve, project = [], placer.solve_guided, new_project()
+    calls, project = [], new_project()
 
     def dying(*args):
-        calls.append(args[2])
+        calls.append(list(args[0]))
         if len(calls) == 5:
             raise KeyboardInterrupt
-        return solve(*args)
+        return guided.guided(*args)
 
-    monkeypatch.setattr(placer, "solve_guided", dying)
+    monkeypatch.setattr(solve, "guided", dying)
     with pytest.raises(KeyboardInterrupt):
         project.run(settings, "ptq")
     project.run(settings, "ptq")
@@ -210,14 +215,3 @@ def test_a_budget_is_kept_and_beats_the_uniform_widths_beside_it(project, tmp_pa
 def test_a_budget_that_cannot_be_kept_is_refused(new_project, family, quant, message):
     with pytest.raises(BitfoldError, match=message):
         new_project(family).run({"quant": {"target_bits": 3.5} | quant}, "resolve")
-
-
-def test_norms_beside_scales_move_by_the_same_share():
-    model = make_model()
-    model.model.layers[0].input_layernorm.weight.data /= 10
-    params = {"data.seq_len": 32, "quant": {"bits": 2, "group_size": 32}, "calibrate.init": "rtn"}
-    params |= {"train": {"method": "scales", "also": ["norms"]}}
-    groups = prepare(model, make_tokenizer(), corpus(), nested(params)).parameter_groups()
-    rates = {p: group["lr"] for group in groups for p in group["params"]}
-    first, second = (rates[block.input_layernorm.weight] for block in model.model.layers)
-    assert (first, second) == pytest.approx((1e-3, 1e-2), rel=0.05)

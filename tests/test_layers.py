@@ -3,19 +3,26 @@
 import pytest
 import torch
 
+from bitfold.formats import uniform
+from bitfold.formats.grid import fit
+from bitfold.formats.iq4_nl import LEVELS
+from bitfold.formats.positions import PositionStorage
+from bitfold.formats.scheme import Scheme, Search
+from bitfold.formats.uniform import Uniform, storable_scale
 from bitfold.layers.activations import DynamicQuantizer, StaticQuantizer
-from bitfold.layers.blocks import Blocks, SparseRoundedWeight, SparseWeight
-from bitfold.layers.frozen_codes import FrozenCodesWeight
-from bitfold.layers.latent import AnchoredWeight, LatentWeight
 from bitfold.layers.linear import Linear
-from bitfold.layers.low_rank import LowRankWeight
-from bitfold.layers.scales import Scales
-from bitfold.quant import ranges
-from bitfold.quant.grid import Grid, storable_scale
-from bitfold.quant.positions import PositionFormat
-from bitfold.quant.scheme import Scheme
+from bitfold.layers.rounded import Scales
+from bitfold.methods.lr_qat import LowRankWeight
+from bitfold.methods.qat import AnchoredWeight, LatentWeight
+from bitfold.methods.scales import FrozenCodesWeight
+from bitfold.methods.sparse import Blocks, SparseWeight
+from bitfold.methods.sparse_qat import SparseRoundedWeight
 
 SCHEMES = [Scheme(4, 8), Scheme(3, None, False), Scheme(1.58, 8), Scheme(1, "tensor", midrise=True)]
+# IQ4_NL in groups that divide these small matrices.
+TABLE = Scheme(4, 8, type="IQ4_NL")
+SCHEMES.append(TABLE)
+LP = Search("lp", 2)
 MASK = torch.tensor([[True, False, True], [False, True, False]])
 
 
@@ -41,7 +48,25 @@ def rounded(module, positions):
     """The papers' formula, in plain autograd."""
     grid = module.scales.grid(module.scales())
     codes = clip(ste(positions), grid.scheme.lo, grid.scheme.hi)
-    return spread(grid.scale) * (codes - spread(grid.offset))
+    if grid.scheme != TABLE:
+        return spread(grid.scale) * (codes - offset(grid))
+    # The level of the code, with the slope of the line through the levels on either side.
+    levels, below = torch.tensor(LEVELS).float(), (positions.floor() + 8).clamp(0, 14).long()
+    moving = levels.diff()[below] * (codes - codes.detach())
+    return spread(grid.scale) * (levels[codes.detach().round().long() + 8] + moving)
+
+
+def offset(grid):
+    return -0.5 if grid.scheme.midrise else 0 if grid.zero is None else spread(grid.zero)
+
+
+def located(weight, scale, grid):
+    units = weight / spread(scale)
+    if grid.scheme != TABLE:
+        return units + offset(grid)
+    levels = torch.tensor(LEVELS).float()
+    below = (units[..., None] >= levels[1:-1]).sum(-1)
+    return below - 8 + (units - levels[below]) / levels.diff()[below]
 
 
 def assert_matches_autograd(module, formula):
@@ -56,7 +81,7 @@ def assert_matches_autograd(module, formula):
 
 def low_rank(scheme, mode="log", storage="fixed", rank=4):
     weight = torch.randn(16, 24)
-    grid, form = ranges.lp_search(weight, scheme, 2), PositionFormat(storage, scheme, (16, 24))
+    grid, form = fit(weight, scheme, LP), PositionStorage(storage, scheme, (16, 24))
     adapter = 0.5 * torch.randn(16, rank), torch.randn(rank, 24)
     return LowRankWeight(Scales(grid, mode), form.store(grid.positions(weight)), form, adapter, 0.5)
 
@@ -71,7 +96,7 @@ def test_lr_qat_gradients(scheme, mode, storage):
     def formula():
         _, a, b = module.factors()
         torch.testing.assert_close(a @ b, 0.5 * module.a @ module.b, atol=5e-3, rtol=0)
-        return rounded(module, module.frozen_format.load(module.frozen) + a @ b)
+        return rounded(module, module.storage.load(module.frozen) + a @ b)
 
     assert_matches_autograd(module, formula)
 
@@ -95,19 +120,21 @@ def test_lr_qat_keeps_nothing_of_the_weights_size_for_backward():
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_scales_only_gradients(scheme):
     weight = torch.randn(16, 24)
-    grid = ranges.lp_search(weight, scheme, 2)
+    grid = fit(weight, scheme, LP)
     module = FrozenCodesWeight(Scales(grid, "log"), grid.positions(weight))
     assert_matches_autograd(module, lambda: rounded(module, grid.positions(weight)))
 
 
-@pytest.mark.parametrize("scheme", [Scheme(4, 8), Scheme(3, None, False), Scheme(8, "tensor")])
+@pytest.mark.parametrize(
+    "scheme", [Scheme(4, 8), Scheme(3, None, False), Scheme(8, "tensor"), TABLE]
+)
 def test_lsq_gradients(scheme):
     weight = torch.randn(16, 24)
-    grid = ranges.lp_search(weight * 0.8, scheme, 2)
+    grid = fit(weight * 0.8, scheme, LP)
     module = LatentWeight(Scales(grid, "log"), weight)
 
     def formula():
-        positions = module.latent / spread(module.scales()) + spread(grid.offset)
+        positions = located(module.latent, module.scales(), grid)
         return rounded(module, clip(positions, scheme.lo, scheme.hi))
 
     assert_matches_autograd(module, formula)
@@ -116,11 +143,11 @@ def test_lsq_gradients(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_anchored_gradients(scheme):
     weight = torch.randn(16, 24)
-    grid = ranges.lp_search(weight * 0.8, scheme, 2)
+    grid = fit(weight * 0.8, scheme, LP)
     module = AnchoredWeight(Scales(grid, "log"), weight)
     module.scales.learned.data += 0.3
     assert_matches_autograd(
-        module, lambda: rounded(module, module.latent / spread(grid.scale) + spread(grid.offset))
+        module, lambda: rounded(module, located(module.latent, grid.scale, grid))
     )
 
 
@@ -149,7 +176,7 @@ def test_anchored_gradients(scheme):
 def test_paretoq_check_values(bits, alpha, values, grad_weight, grad_alpha):
     """Computed with the authors' code. Only the ternary scale, 2/3, is not a float16."""
     scheme = Scheme(bits, midrise=bits in (1, 2))
-    grid = Grid(scheme, storable_scale(torch.tensor([[alpha / ranges.steps_per_alpha(scheme)]])))
+    grid = Uniform(scheme, storable_scale(torch.tensor([[alpha / scheme.steps_per_alpha]])))
     weight = torch.tensor([[-1.3, -0.8, -0.42, -0.1, 0.07, 0.3, 0.62, 0.95]])
     module = LatentWeight(Scales(grid, "linear"), weight)
     outputs = Linear(module, None)(torch.eye(8)).flatten()
@@ -162,7 +189,7 @@ def test_paretoq_check_values(bits, alpha, values, grad_weight, grad_alpha):
 
 @pytest.mark.parametrize(("bits", "alpha"), [(1, 1.5), (1.58, 3), (2, 3), (3, 1), (4, 3 / 7)])
 def test_paretoq_starts(bits, alpha):
-    grid = ranges.paretoq_start(
+    grid = uniform.paretoq_start(
         torch.tensor([[-3.0, 1, 0, 2]]), Scheme(bits, midrise=bits in (1, 2))
     )
     assert Scales(grid, "linear").learned.item() == pytest.approx(alpha, rel=1e-3)
@@ -186,7 +213,7 @@ def test_block_gradients():
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_rounded_block_gradients(scheme):
     weight = torch.randn(16, 24)
-    grid = ranges.lp_search(weight, scheme, 2)
+    grid = fit(weight, scheme, LP)
     positions = grid.positions(weight)
     module = SparseRoundedWeight(Scales(grid, "fixed"), positions, Blocks(MASK, 8))
     module.values.data += 0.7

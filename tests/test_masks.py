@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from bitfold.calibrate.hierarchical import Hierarchical
-from bitfold.calibrate.masks import block_scores, choose_masks, top_blocks
 from bitfold.config.jobs import Masking
+from bitfold.solve.hierarchical import Hierarchical
+from bitfold.solve.masks import block_scores, choose_masks, top_blocks
 from tests.tiny import make_model
 
 

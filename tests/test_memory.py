@@ -1,4 +1,4 @@
-"""Deferred layers against stock ones, and the estimate that comes before a run."""
+"""Lazy layers against stock ones, and the estimate that comes before a run."""
 
 import re
 
@@ -8,10 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError
-from bitfold.models import deferred
-from bitfold.models.loading import load_model
-from bitfold.models.opening import open_model
-from bitfold.models.structure import Weights, block_layers, is_tied, name_of, sample_logits
+from bitfold.models import lazy
+from bitfold.models.graph import Weights, block_layers, is_tied, name_of, sample_logits
+from bitfold.models.load import load_model, open_model
 from tests.tiny import FAMILIES, make_model
 
 
@@ -24,8 +23,8 @@ def assert_opens_as_stock(folder):
     ours, theirs = (model.generation_config.to_diff_dict() for model in (opened, stock))
     assert ours.items() >= theirs.items()
     outer = set() if is_tied(stock) else {name_of(stock, stock.get_input_embeddings())}
-    assert deferred.deferred_layers(opened).keys() == block_layers(stock).keys() | outer
-    assert sample_logits(deferred.materialize(opened)).equal(sample_logits(stock))
+    assert lazy.lazy_layers(opened).keys() == block_layers(stock).keys() | outer
+    assert sample_logits(lazy.materialize(opened)).equal(sample_logits(stock))
     assert opened.state_dict().keys() == stock.state_dict().keys()
 
 
@@ -43,16 +42,16 @@ def test_shards_and_files_without_the_models_prefix_open_too(tmp_path):
 def test_no_stage_needs_the_whole_model_in_float32(new_project, monkeypatch):
     changes = {"lm_eval.tasks": ["last_word"], "export.formats": ["compressed-tensors", "bitfold"]}
     roomy = new_project(name="a").run(changes)
-    widened, materialize = [], deferred.materialize
+    widened, materialize = [], lazy.materialize
 
     def counting(model, **options):
-        widened.extend(deferred.deferred_layers(model))
+        widened.extend(lazy.lazy_layers(model))
         return materialize(model, **options)
 
-    monkeypatch.setattr(deferred, "SHARE_FOR_WEIGHTS", 0)
-    for module in ("models.deferred", "methods.table"):
+    monkeypatch.setattr(lazy, "SHARE_FOR_WEIGHTS", 0)
+    for module in ("models.lazy", "methods.prepared"):
         monkeypatch.setattr(f"bitfold.{module}.materialize", counting)
-    monkeypatch.setattr("bitfold.models.opening.load_model", None)
+    monkeypatch.setattr("bitfold.models.load.load_model", None)
     tight = new_project(name="b").run(changes)
     assert not widened
     for stage in ("baseline", "train", "perplexity", "lm_eval", "export"):
@@ -70,7 +69,7 @@ LARGE_BATCH = {"data.seq_len": 512, "train": {"method": "full", "batch_size": 10
 
 @pytest.mark.parametrize("resource", ["memory_gb", "gpu_gb"])
 def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(project, resource, monkeypatch):
-    monkeypatch.setattr("bitfold.resolve.fitting._gpu_memory", lambda: 0)
+    monkeypatch.setattr("bitfold.run.resolve.fit.gpu_memory", lambda _: 0)
     changes = LARGE_BATCH | {"resources": {resource: 1.5}}
     with pytest.raises(BitfoldError, match=r"train needs about .* and there are 1\.5") as refusal:
         project.run(changes, "resolve")

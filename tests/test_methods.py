@@ -6,11 +6,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import bitfold
+from bitfold.checkpoint.calibration import Calibration
+from bitfold.checkpoint.changes import Changes
 from bitfold.errors import BitfoldError
-from bitfold.models.calibration import Calibration
-from bitfold.models.checkpoint import Changes
-from bitfold.models.structure import sample_logits
-from bitfold.quant.grid import grouped
+from bitfold.formats.grid import grouped
+from bitfold.models.graph import sample_logits
 
 ROUNDING = ["lr_qat", "qat", "scales", "sparse_qat"]
 FLOAT = ["full", "lora", "qlora", "sparse"]

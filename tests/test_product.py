@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from bitfold.quant import product as module
-from bitfold.quant.product import affine
+from bitfold.layers import product as module
+from bitfold.layers.product import affine
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 LAYOUTS = {

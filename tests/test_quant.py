@@ -5,13 +5,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bitfold.quant import ranges
-from bitfold.quant.gptq import Gram, compensate, factorize
-from bitfold.quant.grid import Grid, grouped, round_to_codes, storable_scale
-from bitfold.quant.packing import pack, unpack
-from bitfold.quant.positions import PositionFormat, loftq
-from bitfold.quant.scheme import Scheme
-from bitfold.quant.weight import QuantizedWeight
+from bitfold.formats import uniform
+from bitfold.formats.grid import fit, grouped, round_to_codes
+from bitfold.formats.packing import pack, unpack
+from bitfold.formats.positions import PositionStorage, loftq
+from bitfold.formats.scheme import Scheme, Search
+from bitfold.formats.uniform import Uniform, storable_scale
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.solve.gptq import compensate, factorize
+from bitfold.solve.hessians import Gram
 
 seeds = st.integers(0, 2**31)
 
@@ -51,9 +53,10 @@ def test_packed_bytes_are_the_digits_of_one_number(bits):
 @given(schemes(), seeds, st.sampled_from([1e-7, 1e-3, 1.0, 50.0]))
 def test_rounding_picks_the_nearest_level(scheme, seed, size):
     weight = random(seed, 5, 16) * size
-    grid = ranges.lp_search(weight, scheme, 2.4)
+    grid = uniform.lp_search(weight, scheme, 2.4)
     codes = torch.arange(scheme.lo, scheme.hi + 1).double()
-    levels = grid.scale.double()[..., None] * (codes - grid.offset[..., None])
+    zero = (-0.5 if scheme.midrise else 0) if scheme.symmetric else grid.zero[..., None]
+    levels = grid.scale.double()[..., None] * (codes - zero)
     distance = (grouped(weight, scheme)[..., None] - levels[:, :, None]).abs().amin(-1)
     rounded = grouped(grid.nearest(weight), scheme).double()
     assert (rounded[..., None] == levels[:, :, None]).any(-1).all()
@@ -65,12 +68,12 @@ def test_rounding_picks_the_nearest_level(scheme, seed, size):
 def test_a_stored_weight_comes_back_and_rounds_to_itself(scheme, seed):
     weight = random(seed, 3, 8)
     weight[0] = 0
-    grid = ranges.min_max(weight, scheme)
+    grid = uniform.min_max(weight, scheme)
     tensors = QuantizedWeight.from_positions(grid.positions(weight), grid).tensors()
     values = QuantizedWeight.from_tensors(tensors, scheme, (3, 8)).dequantize()
     assert values.equal(grid.nearest(weight))
     assert values.equal(grid.nearest(values))
-    assert sum(tensor.nbytes for tensor in tensors.values()) == scheme.stored_bytes(3, 8)
+    assert sum(tensor.nbytes for tensor in tensors.values()) == scheme.nbytes(3, 8)
 
 
 @given(st.floats(-(2.0**20), 2.0**20, width=32))
@@ -83,10 +86,10 @@ def test_a_scale_and_its_half_are_float16(value):
 
 def test_min_max_follows_its_formulas():
     weight = torch.tensor([[-0.5, 0.25, 1.75, 3.25]])
-    assert ranges.min_max(weight, Scheme(2)).scale == 3.25
-    asymmetric = ranges.min_max(weight, Scheme(4, symmetric=False))
+    assert uniform.min_max(weight, Scheme(2)).scale == 3.25
+    asymmetric = uniform.min_max(weight, Scheme(4, symmetric=False))
     assert (asymmetric.scale, asymmetric.zero) == (0.25, -6)
-    assert ranges.min_max(torch.arange(101.0)[None], Scheme(2), percentile=90).scale == 90
+    assert uniform.min_max(torch.arange(101.0)[None], Scheme(2), percentile=90).scale == 90
 
 
 @given(schemes(), seeds, st.sampled_from([2.0, 2.4, 4.0]))
@@ -96,20 +99,20 @@ def test_lp_search_is_never_worse_than_min_max(scheme, seed, power):
     def error(grid):
         return grouped((grid.nearest(weight) - weight).abs() ** power, scheme).sum(-1)
 
-    searched = error(ranges.lp_search(weight, scheme, power))
-    assert (searched <= error(ranges.min_max(weight, scheme)) * (1 + 1e-5)).all()
+    searched = error(uniform.lp_search(weight, scheme, power))
+    assert (searched <= error(uniform.min_max(weight, scheme)) * (1 + 1e-5)).all()
 
 
 def test_signed_search_uses_every_level_and_heeds_importance():
     weight, scheme = random(0, 64, 64), Scheme(3, 32)
     importance = torch.ones(64).index_fill(0, torch.arange(0, 64, 8), 100)
-    plain, weighted = (ranges.signed_search(weight, scheme, i) for i in (None, importance))
+    plain, weighted = (uniform.signed_search(weight, scheme, i) for i in (None, importance))
 
     def error(grid, by=1):
         return ((grid.nearest(weight) - weight).square() * by).sum()
 
     assert (plain.scale < 0).any()
-    assert error(plain) < error(ranges.lp_search(weight, scheme, 2))
+    assert error(plain) < error(uniform.lp_search(weight, scheme, 2))
     assert error(weighted, importance) < error(plain, importance)
 
 
@@ -120,11 +123,13 @@ def test_gram_is_x_transposed_x():
     torch.testing.assert_close(gram.matrix(), inputs.T @ inputs, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("scheme", [Scheme(3, 32), Scheme(2, None, False), Scheme(4, "tensor")])
+@pytest.mark.parametrize(
+    "scheme", [Scheme(3, 32), Scheme(2, None, False), Scheme(4, "tensor"), Scheme.named("IQ4_NL")]
+)
 def test_gptq_equals_optimal_brain_surgery_with_a_dense_inverse(scheme):
     inputs = random(0, 400, 160) @ (torch.eye(160) + 0.05 * random(1, 160, 160))
     hessian, weights = inputs.T @ inputs, [random(2, 3, 160), random(3, 2, 160)]
-    grids = [ranges.min_max(weight, scheme) for weight in weights]
+    grids = [fit(weight, scheme, Search("minmax")) for weight in weights]
     solved = compensate(weights, grids, factorize(hessian, 0.01))
 
     for weight, grid, positions in zip(weights, grids, solved, strict=True):
@@ -145,14 +150,14 @@ def test_gptq_equals_optimal_brain_surgery_with_a_dense_inverse(scheme):
 def test_a_singular_hessian_raises_the_damping_and_counts_it(inputs):
     feedback = factorize(inputs.T @ inputs, damping=0.0)
     assert feedback.retries > 0
-    assert feedback.shares.isfinite().all()
+    assert feedback.weights.isfinite().all()
 
 
 @given(schemes(), st.sampled_from(["fixed", "integer", "float32", "float16", "bfloat16"]), seeds)
 def test_storing_positions_keeps_their_codes(scheme, storage, seed):
     positions = random(seed, 4, 16) * scheme.levels / 3
     positions[0] = positions[0].round() + 0.5 - 1e-4
-    form = PositionFormat(storage, scheme, (4, 16))
+    form = PositionStorage(storage, scheme, (4, 16))
     loaded = form.load(form.store(positions))
     assert round_to_codes(loaded, scheme).equal(round_to_codes(positions, scheme))
     if storage != "integer" and scheme.width <= 4:
@@ -167,5 +172,5 @@ def test_loftq_moves_rounding_error_into_the_adapter():
 
 
 def test_a_binary_grid_takes_zero_as_positive():
-    grid = Grid(Scheme(1, midrise=True), torch.ones(1, 1))
+    grid = Uniform(Scheme(1, midrise=True), torch.ones(1, 1))
     assert grid.nearest(torch.tensor([[0.0, -0.0, -0.1]])).tolist() == [[0.5, 0.5, -0.5]]

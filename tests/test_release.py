@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import bitfold
 from benchmarks.project import Project
+from bitfold.checkpoint.changes import Changes
 from bitfold.config.reading import flatten, read_params
 from bitfold.files import read_json, visible_files
-from bitfold.models.checkpoint import Changes
 from tests.release import interface
 from tests.release.write import RUNS, TOKENS
 from tests.test_dvc import ROOT, Shell

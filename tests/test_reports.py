@@ -13,10 +13,8 @@ import pytest
 from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bitfold.commands.compare import pareto_front
+from bitfold.commands.experiments import Experiment, override, pareto_front
 from bitfold.commands.main import main
-from bitfold.commands.seeds import override
-from bitfold.commands.tools import Experiment
 from bitfold.config.reading import read_params
 from bitfold.files import write_json
 from bitfold.report.text import code_block, csv_table, markdown_table, printable
@@ -184,8 +182,8 @@ def test_seeds_runs_each_as_an_experiment_and_prints_mean_and_deviation(
             Experiment(arguments[4], {}, {"perplexity.kl": seed / 10, "train.steps": 0})
         )
 
-    monkeypatch.setattr("bitfold.commands.seeds.dvc", dvc)
-    monkeypatch.setattr("bitfold.commands.seeds.experiments", lambda: finished)
+    monkeypatch.setattr("bitfold.commands.experiments.dvc", dvc)
+    monkeypatch.setattr("bitfold.commands.experiments.experiments", lambda: finished)
     shutil.copy(ROOT / "params.yaml", tmp_path)
     with chdir(tmp_path):
         main(["seeds", "gptq", "--seeds", "1", "3", "5"])

@@ -6,18 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import grimp
 import pytest
 import yaml
 
+from bitfold.checkpoint.changes import Changes
 from bitfold.config.params import Params
 from bitfold.config.reading import flatten, overlay, parse_params, read_params, read_yaml
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file
-from bitfold.models.checkpoint import Changes
-from bitfold.pipeline import STAGES
-from bitfold.resolve import code
-from bitfold.resolve.checks import check_combinations
+from bitfold.run.resolve import code
+from bitfold.run.resolve.checks import check_combinations
+from bitfold.run.runner import STAGES, stage_module, upstream
+from bitfold.run.stages.resolve import SAMPLING
 
 ROOT = Path(__file__).parents[1]
 
@@ -62,6 +62,17 @@ ROOT = Path(__file__).parents[1]
         (
             {"export.formats": ["gguf"], "quant": {"bits": 8, "symmetric": False}},
             "quant.symmetric: true",
+        ),
+        ({"quant.type": "IQ4_XL"}, r"quant\.type is 'IQ4_XL', but should be 'IQ4_NL'"),
+        ({"quant.type": "IQ4_NL"}, "compressed-tensors: it has no type IQ4_NL. Use gguf"),
+        ({"quant": {"type": "IQ4_NL", "target_bits": 3.5}}, "cannot go with quant.type"),
+        (
+            {"quant.layers": [{"match": "mlp", "type": "IQ4_NL", "bits": 3}]},
+            "sets bits, which the type IQ4_NL decides",
+        ),
+        (
+            {"quant": {"type": "IQ4_NL", "layers": [{"match": "mlp", "group_size": 64}]}},
+            "sets group_size, which the type",
         ),
         ({"lm_eval.tasks": ["helaswag"]}, r"Did you mean hellaswag\?"),
     ],
@@ -161,16 +172,19 @@ def test_a_parameter_reaches_only_the_jobs_that_use_it(project, change, reached)
     } == reached
 
 
-def test_code_fingerprints_cover_all_that_a_stage_imports():
-    graph = grimp.build_graph("bitfold", cache_dir=None)
-    for stage in STAGES.values():
-        imported = {
-            name
-            for name in graph.find_upstream_modules(stage.module)
-            if not graph.find_children(name)
-        }
-        assert imported | {stage.module} == code.reachable(stage.module)
-    assert "bitfold.train.loop" not in code.reachable(STAGES["calibrate"].module)
+def test_a_stages_fingerprint_covers_the_code_that_it_runs_and_little_else():
+    def reached(stage, *unused):
+        return code.reachable(stage_module(stage), unused)
+
+    by_name = {"bitfold.formats.iq4_nl", "bitfold.formats.uniform", "bitfold.methods.lr_qat"}
+    assert by_name <= reached("train") & reached("fuse")
+    assert "bitfold.train.loop" not in reached("calibrate")
+    assert "bitfold.models.lazy" in reached("tokenize") - reached("tokenize", *SAMPLING)
+
+
+def test_a_stage_comes_after_all_whose_outputs_it_reads():
+    assert upstream("report") == list(STAGES)
+    assert upstream("fuse") == ["resolve", "tokenize", "calibrate", "train", "fuse"]
 
 
 def test_the_stage_table_matches_dvc_yaml():
@@ -182,8 +196,18 @@ def test_the_stage_table_matches_dvc_yaml():
 
 
 def test_resolve_and_stages_with_nothing_to_do_import_no_torch(project):
-    project.run({"train.method": "none", "quant.bits": 16, "export.formats": []}, "export")
-    idle = ["resolve", "calibrate", "train", "fuse", "ptq", "lm_eval", "answers", "export"]
+    project.run({"train.method": "none", "quant.bits": 16, "export.formats": []})
+    idle = [
+        "resolve",
+        "calibrate",
+        "train",
+        "fuse",
+        "ptq",
+        "lm_eval",
+        "answers",
+        "export",
+        "report",
+    ]
     program = f"import sys, bitfold.pipeline as p; [p.main(n) for n in {idle}]"
     program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], cwd=project.folder, check=True)
@@ -197,24 +221,19 @@ def test_checkpoints_that_are_newer_damaged_or_orphaned_are_refused(project):
     tensors.write_bytes(tensors.read_bytes()[:-1] + b"?")
     with pytest.raises(BitfoldError, match=r"tensors\.safetensors is damaged"):
         Changes.read(ptq)
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2, "new": 1}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3, "new": 1}))
     with pytest.raises(BitfoldError, match="has since changed"):
         Changes.read(ptq)
-    with pytest.raises(BitfoldError, match="format version 2"):
+    with pytest.raises(BitfoldError, match="format version 3"):
         Changes.read(fuse)
 
 
 def test_an_export_with_one_wrong_code_fails_and_publishes_nothing(project, monkeypatch):
-    from bitfold.export import compressed
-
-    honest = compressed.on_symmetric_grid
-
-    def flipped(weight):
-        codes, scale, width = honest(weight)
+    def flipped(grid, codes):
         codes[0, 0] ^= 1
-        return codes, scale, width
+        return codes, grid.scale
 
-    monkeypatch.setattr(compressed, "on_symmetric_grid", flipped)
+    monkeypatch.setattr("bitfold.formats.uniform.Uniform.as_symmetric", flipped)
     with pytest.raises(BitfoldError, match="loads back with other weights"):
         project.run(until="export")
     assert not project.artifact("export").exists()

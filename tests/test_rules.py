@@ -9,8 +9,8 @@ from torch.nn.functional import cross_entropy, kl_div
 from bitfold.config.params import TrainParams
 from bitfold.models.head import Head
 from bitfold.train.loss import summed_loss
-from bitfold.train.rates import rate_factors
-from bitfold.train.rules import RULES, hessian_trace
+from bitfold.train.lr import rate_factors
+from bitfold.train.sam import RULES, hessian_trace
 
 CURVATURE = torch.tensor([1.0, 2.0])
 START = [3.0, 2.0]  # where the gradient of ½·Σ c·w² is [3, 4], of length 5

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from bitfold.errors import BitfoldError
 from bitfold.files import read_json, write_json
-from bitfold.train import resume
+from bitfold.train import loop
 
 
 class Touches:
@@ -61,7 +61,7 @@ def test_pickled_weights_load_as_tensors_or_not_at_all(project, model, tmp_path)
 
 
 def test_a_checkpoint_is_not_unpickled(tmp_path):
-    (tmp_path / resume.STATE).write_bytes(pickle.dumps(Touches(tmp_path / "ran"), protocol=2))
+    (tmp_path / loop.STATE).write_bytes(pickle.dumps(Touches(tmp_path / "ran"), protocol=2))
     with pytest.raises(BitfoldError, match="damaged"):
-        resume.load_state(tmp_path)
+        loop.load_state(tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -11,10 +11,9 @@ import torch
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file, read_json, write_json
 from bitfold.models import hub
-from bitfold.pipeline import run_stage
-from bitfold.resuming import resume_folder
-from bitfold.solve import placer
-from bitfold.train import loop, resume
+from bitfold.run.runner import run_stage
+from bitfold.solve import solve
+from bitfold.train import loop
 from bitfold.train.objective import Objective
 from tests.running import COIN, at_step, finish, start_train
 
@@ -69,7 +68,7 @@ def test_other_parameters_never_resume_and_a_cut_checkpoint_is_named(project, ca
         project.run({"train.checkpoint_every": 2}, "train")
     project.run({"train.checkpoint_every": 2, "train.lr": 1e-3}, "fuse")
     assert "resuming" not in capsys.readouterr().err
-    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
     state.write_bytes(state.read_bytes()[:1000])
     with pytest.raises(BitfoldError, match=r"state\.pt is damaged"):
         project.run({"train.checkpoint_every": 2}, "train")
@@ -87,8 +86,8 @@ def test_a_nan_loss_names_the_step_publishes_nothing_and_keeps_the_checkpoint(pr
         project.run({"train.checkpoint_every": 1}, "train")
     assert not project.artifact("train").exists()
     assert not (project.folder / "metrics/train.json").exists()
-    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
-    assert resume.load_state(state.parent)["history"]["step"] == 2
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    assert loop.load_state(state.parent)["history"]["step"] == 2
 
 
 DURING_A_WRITE = """
@@ -121,19 +120,19 @@ def test_real_signals_and_a_kill_during_a_write_change_no_byte(new_project):
     file = "train/tensors.safetensors"
     assert hash_file(killed.artifact(file)) == hash_file(undisturbed.artifact(file))
     ours, theirs = (last_state(project) for project in (killed, undisturbed))
-    torch.testing.assert_close(ours["updater"], theirs["updater"], atol=0, rtol=0)
+    torch.testing.assert_close(ours["optimizer"], theirs["optimizer"], atol=0, rtol=0)
 
 
 def last_state(project):
-    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
-    return resume.load_state(state.parent)
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    return loop.load_state(state.parent)
 
 
 def test_a_cut_checkpoint_falls_back_on_the_one_before(project, capsys):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         kill_at(patch, 4)
         project.run({"train.checkpoint_every": 1}, "train")
-    (state,) = project.folder.glob(f".bitfold/resume/*/{resume.STATE}")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
     state.write_bytes(state.read_bytes()[:1000])
     project.run({"train.checkpoint_every": 1}, "train")
     said = capsys.readouterr().err
@@ -152,7 +151,7 @@ def test_other_data_or_code_never_resumes(project, monkeypatch, tmp_path, capsys
     if change == "data":
         text.write_text("one two three five " * 200)
     else:
-        monkeypatch.setattr("bitfold.resolve.stage.code_fingerprint", lambda module: "other")
+        monkeypatch.setattr("bitfold.run.stages.resolve.code_fingerprint", lambda *_: "other")
     project.run(changes, "train")
     assert "resuming" not in capsys.readouterr().err
 
@@ -161,7 +160,7 @@ def test_other_data_or_code_never_resumes(project, monkeypatch, tmp_path, capsys
 def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage, method):
     changes = {"train.method": method}
     undisturbed, killed = new_project(name="a").run(changes, stage), new_project(name="b")
-    calls, factorize = [], placer.factorize
+    calls, factorize = [], solve.factorize
 
     def dying(*args):
         calls.append(None)
@@ -169,7 +168,7 @@ def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage,
             raise Killed
         return factorize(*args)
 
-    monkeypatch.setattr(placer, "factorize", dying)
+    monkeypatch.setattr(solve, "factorize", dying)
     with pytest.raises(Killed):
         killed.run(changes, stage)
     killed.run(changes, stage)
@@ -181,7 +180,7 @@ def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage,
     block = next(killed.folder.glob(".bitfold/resume/*/*.safetensors"))
     block.write_bytes(block.read_bytes()[:-10])
     with chdir(killed.folder):
-        run_stage(stage)
+        run_stage(stage, killed.workspace)
     assert len(calls) == 6 + 4 + 4
     assert hash_file(killed.artifact(file)) == hash_file(undisturbed.artifact(file))
 
@@ -191,8 +190,8 @@ def test_two_runs_of_one_experiment_cannot_write_over_each_other(project):
     (folder,) = project.folder.glob(".bitfold/resume/*/")
     before = hash_file(project.artifact("train/manifest.json"))
     refused = pytest.raises(BitfoldError, match="this very experiment")
-    with chdir(project.folder), resume_folder(folder.name), refused:
-        run_stage("train")
+    with chdir(project.folder), project.workspace.resuming(folder.name), refused:
+        run_stage("train", project.workspace)
     assert hash_file(project.artifact("train/manifest.json")) == before
 
 

@@ -138,7 +138,7 @@ def test_training_stops_at_its_target(project):
 def test_the_best_state_can_be_chosen_by_answers(project, monkeypatch):
     scores = iter([0.1, 0.7, 0.3])
     monkeypatch.setattr(
-        "bitfold.train.selection.summarize", lambda graded: {"accuracy": next(scores)}
+        "bitfold.train.scoring.summarize", lambda graded: {"accuracy": next(scores)}
     )
     changes = {
         "train": {

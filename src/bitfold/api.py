@@ -1,41 +1,43 @@
-"""bitfold in your own training loop. docs/python.md has examples."""
+"""bitfold in one call, or in your own training loop. docs/python.md has examples."""
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from bitfold.calibrate.starts import calibrate
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.standalone import Standalone, assemble
 from bitfold.config.jobs import ModelRef, PtqJob
+from bitfold.config.layout import Layout
 from bitfold.config.params import ExportFormat, Params
 from bitfold.config.reading import flatten, parse_params
 from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenRow
 from bitfold.errors import BitfoldError, some
+from bitfold.export.base import ExportInput
 from bitfold.export.card import model_card
-from bitfold.export.formats import FORMATS, export
-from bitfold.export.gguf_model import obstacle
-from bitfold.export.rules import check_format
-from bitfold.files import whole_folder, write_text
+from bitfold.export.exporters import EXPORTERS, export
+from bitfold.export.gguf.model import obstacle
+from bitfold.export.rules import check_formats
+from bitfold.files import atomic_folder, write_text
+from bitfold.methods.prepared import Prepared
+from bitfold.methods.prepared import prepare as prepare_method
 from bitfold.methods.setup import Setup
-from bitfold.methods.table import Prepared
-from bitfold.methods.table import prepare as prepare_method
-from bitfold.models.checkpoint import Changes
-from bitfold.models.deferred import materialize
-from bitfold.models.inspection import describe
-from bitfold.models.layout import Layout
-from bitfold.models.structure import distinct_tensors, is_tied
-from bitfold.models.whole import Finished, assemble
-from bitfold.ptq.finish import quantize_rest
-from bitfold.resolve.checks import check_combinations, effective
-from bitfold.resolve.weights import WeightJobs
+from bitfold.models.describe import describe
+from bitfold.models.graph import distinct_tensors, is_tied
+from bitfold.models.lazy import materialize
+from bitfold.run import quantize as one_process
+from bitfold.run.resolve.checks import check_combinations, effective
+from bitfold.run.resolve.jobs import WeightJobs
+from bitfold.run.resolve.sources import described
+from bitfold.solve.calibrate import calibrate, quantize_rest
 from bitfold.solve.journal import Journal
-from bitfold.train.rates import parameter_groups
+from bitfold.train.lr import Rates, choose_rates, parameter_groups
 
 _SECTIONS = ("seed", "quant.", "calibrate.", "ptq.", "data.seq_len", "model.add_bos")
 _TRAIN_KEYS = (
@@ -47,17 +49,17 @@ _TRAIN_KEYS = (
 class FinalModel:
     """A model whose weights will not change again. Get one from `Trainable.fuse` or `load`."""
 
-    def __init__(self, finished: Finished, params: Mapping[str, Any]) -> None:
-        self._finished, self._params = finished, dict(params)
+    def __init__(self, final: Standalone, params: Params) -> None:
+        self._final, self._params = final, params
 
     @property
     def model(self) -> PreTrainedModel:
         """Stock layers that hold the final weights in float32."""
-        return self._finished.model
+        return self._final.model
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._finished.tokenizer
+        return self._final.tokenizer
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a new folder that `load` opens."""
@@ -67,25 +69,26 @@ class FinalModel:
         self, folder: str | PathLike[str], format: ExportFormat = "compressed-tensors"
     ) -> None:
         """Write a new folder, load it back with the format's own reader, and compare."""
-        path, finished = Path(folder).absolute(), self._finished
-        offered = [name for name in FORMATS if name != "peft"]
+        path, final = Path(folder).absolute(), self._final
+        offered = [name for name in EXPORTERS if name != "peft"]
         if format not in offered:
             raise BitfoldError(f"format is {format!r}, but should be one of {', '.join(offered)}")
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             raise BitfoldError(f"{folder} is not empty")
         device = self.model.device
         try:
-            finished.model.cpu()
+            final.model.cpu()
             layout = self._layout(format)
-            plan = {name: weight.grid.scheme for name, weight in finished.changes.layers.items()}
-            check_format(format, layout, plan, finished.changes.activations)
-            with whole_folder(path) as draft:
-                _, widening = export(finished, format, draft)
+            plan = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
+            check_formats([format], self._params, layout, plan, final.changes.activations)
+            with atomic_folder(path) as draft:
+                _, widening = export(ExportInput(final, layout), format, draft)
                 remarks = [f"{widening}."] * bool(widening.layers)
-                card = model_card(format, finished.ref, layout.seq2seq, self._params, remarks)
+                stated = self._params.model_dump(exclude_unset=True)
+                card = model_card(format, final.ref, layout.seq2seq, stated, remarks)
                 write_text(draft / "README.md", card)
         finally:
-            finished.model.to(device)
+            final.model.to(device)
 
     def _layout(self, format: ExportFormat) -> Layout:
         layout = describe(self.model, self.tokenizer)
@@ -101,6 +104,7 @@ class Trainable:
     ) -> None:
         self._prepared, self._tokenizer, self._rest = prepared, tokenizer, rest
         self._rows, self._params = rows, params
+        self._rates: Rates = choose_rates(prepared)
 
     @property
     def model(self) -> PreTrainedModel:
@@ -109,7 +113,7 @@ class Trainable:
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """For a torch optimizer, with the rates and decays that the pipeline would use."""
-        return parameter_groups(self._prepared)
+        return parameter_groups(self._prepared, self._rates)
 
     def fuse(self) -> FinalModel:
         """Fold what trained into a new model, and quantize what is still float."""
@@ -124,9 +128,9 @@ class Trainable:
         config._attn_implementation = None
         model = materialize(assemble(config, changes, ref.trust_remote_code))
         model.generation_config = deepcopy(prepared.model.generation_config)
-        changes = changes.then(quantize_rest(model, self._rest, self._rows, Journal()))
-        finished = Finished(ref, model, replace(changes, floats={}), self._tokenizer)
-        return FinalModel(finished, self._params.model_dump(exclude_unset=True))
+        changes = changes.then(quantize_rest(model, self._rest, self._rows, Journal())[0])
+        final = Standalone(ref, model, replace(changes, floats={}), self._tokenizer)
+        return FinalModel(final, self._params)
 
 
 def prepare(
@@ -151,17 +155,14 @@ def prepare(
         raise BitfoldError(f"params: {some(unused)} belong to the pipeline and do nothing here")
     check_combinations(settings)
     layout = describe(model.eval(), tokenizer)
-    add_bos = layout.adds_bos if settings.model.add_bos is None else settings.model.add_bos
     ref = ModelRef(
         name=model.config.name_or_path or layout.model_type,
         revision=getattr(model.config, "_commit_hash", None),
         fingerprint="",
-        dtype=layout.dtype,
-        weights=layout.weights,
-        add_bos=add_bos and layout.has_bos,
         # Its code is running already.
         trust_remote_code=type(model).__module__.startswith("transformers_modules."),
     )
+    ref = described(ref, layout, settings.model)
     jobs = WeightJobs(settings, ref, layout)
     rows = _windows(texts, Encoder(tokenizer, ref.add_bos, layout.seq2seq), settings)
 
@@ -175,11 +176,27 @@ def prepare(
         return Trainable(prepare_method(model, setup), tokenizer, jobs.ptq(), rows, settings)
 
 
+def quantize(
+    model: str | PathLike[str], output: str | PathLike[str], params: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """As the command `bitfold quantize`. Returns the metrics, by stage.
+
+    `model` is a hub id or a folder, and `params` is laid out as params.yaml.
+    """
+    if not isinstance(model, str | PathLike):
+        raise BitfoldError(
+            f"model should be a hub id or a folder, not a {type(model).__name__}. For a model "
+            "that is in memory, see bitfold.prepare."
+        )
+    with torch.random.fork_rng(devices=[]):
+        return one_process.quantize(fspath(model), Path(output), params or {})
+
+
 def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> FinalModel:
     """Open a folder from `FinalModel.save`, or from the export format `bitfold`."""
-    finished = Finished.load(Path(folder), trust_remote_code)
-    materialize(finished.model)
-    return FinalModel(finished, {})
+    final = Standalone.load(Path(folder), trust_remote_code)
+    materialize(final.model)
+    return FinalModel(final, Params())
 
 
 def _to_float32(model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Where a project keeps things, and writing that leaves a whole result or none."""
+"""Hashing, and writing that leaves a whole result or none."""
 
 import errno
 import hashlib
@@ -12,19 +12,7 @@ from typing import Any
 
 from bitfold.errors import BitfoldError
 
-ARTIFACTS = Path("artifacts")
-METRICS = Path("metrics")
-
 Metrics = dict[str, Any]
-
-
-def state_folder(*parts: str) -> Path:
-    """A git-ignored folder that outlives DVC's outputs and its temporary workspaces."""
-    root = Path(os.environ.get("DVC_ROOT", ".")) / ".bitfold"
-    folder = root.joinpath(*parts)
-    folder.mkdir(parents=True, exist_ok=True)
-    (root / ".gitignore").write_text("*\n")
-    return folder
 
 
 def hash_file(path: Path) -> str:
@@ -34,16 +22,6 @@ def hash_file(path: Path) -> str:
 
 def hash_values(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
-
-
-def hash_large_file(path: Path) -> str:
-    """Hash a file, reading it again only when it has been touched."""
-    stat = path.stat()
-    key = hash_values(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    memo = state_folder("hashes") / key
-    if not memo.exists():
-        write_text(memo, hash_file(path))
-    return memo.read_text()
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -57,7 +35,7 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def whole_file(path: Path, durable: bool = False) -> Iterator[Path]:
+def atomic_file(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a draft that takes the place of `path` if the block succeeds.
 
     A `durable` one reaches the disk first, so that it is whole after a power cut too.
@@ -75,7 +53,7 @@ def whole_file(path: Path, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty draft folder that takes the place of `path` if the block succeeds."""
     draft = path.with_name(f".{path.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
@@ -89,7 +67,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def explaining_full_disk(stage: str) -> Iterator[None]:
+def explaining_full_disk(stage: str, rerun: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -98,13 +76,13 @@ def explaining_full_disk(stage: str) -> Iterator[None]:
         if not any(os.strerror(code) in causes for code in (errno.ENOSPC, errno.EDQUOT)):
             raise
         raise BitfoldError(
-            f"the disk filled up during {stage}. Free space and run `dvc repro`: finished stages "
+            f"the disk filled up during {stage}. Free space and run {rerun}: finished stages "
             "and the last checkpoint are kept."
         ) from None
 
 
 def write_text(path: Path, text: str) -> None:
-    with whole_file(path) as draft:
+    with atomic_file(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="\n")
 
 

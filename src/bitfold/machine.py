@@ -1,6 +1,8 @@
 """This machine's memory, and the settings of a process that is ours."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -17,6 +19,10 @@ def prepare_process(weights: int = 0) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    # torch and transformers make a million objects as they are imported. Collecting among them
+    # again and again, and once more on the way out, took a third of a short stage.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     if platform.libc_ver()[0] != "glibc":
         return
     # Keeping freed tensors saves faulting them in again, but the holes between them nearly

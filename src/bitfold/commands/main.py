@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -12,35 +13,59 @@ from bitfold.errors import BitfoldError
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bitfold",
-        description="Shrink and fine-tune language models. `dvc repro` runs the pipeline.",
+        description="Shrink and fine-tune language models. Start with `bitfold quantize`.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose)
+    def command(module: str, name: str, purpose: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=purpose, description=purpose)
+        own.set_defaults(module=module)
+        return own
 
-    init = command("init", "make a git and DVC project that runs the pipeline")
+    quantize = command("quantize", "quantize", "make a smaller model, and measure what that cost")
+    repeatable = partial(quantize.add_argument, action="append", default=[])
+    quantize.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    quantize.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write"
+    )
+    repeatable("--recipe", metavar="NAME", help="such as best; `bitfold use` lists them")
+    repeatable("--format", help="compressed-tensors (the default), gguf, dense, peft or bitfold")
+    size = quantize.add_mutually_exclusive_group()
+    size.add_argument("--bits", type=_number, metavar="N", help="1, 1.58, or 2 to 8; default: 4")
+    size.add_argument("--type", type=str.upper, help="a named format, such as IQ4_NL")
+    repeatable(
+        "--data",
+        metavar="SOURCE",
+        help="text to calibrate and train on: a file, a folder, hub:NAME or self",
+    )
+    repeatable("-S", "--set-param", metavar="KEY=VALUE", help="set any key of params.yaml")
+
+    init = command("project", "init", "make a git and DVC project that runs the pipeline")
     init.add_argument("folder", type=Path, metavar="DIR")
     init.add_argument("--recipe", metavar="NAME", help="start from this recipe")
 
-    use = command("use", "write a recipe into params.yaml, or list the recipes")
+    use = command("project", "use", "write a recipe into params.yaml, or list the recipes")
     use.add_argument("name", nargs="?", metavar="NAME")
 
-    command("summary", "print the original against the final model")
+    command("results", "summary", "print the original against the final model")
 
-    generate = command("generate", "continue a prompt with the final model")
+    generate = command("results", "generate", "continue a prompt with the final model")
     generate.add_argument("prompt")
     generate.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N")
     generate.add_argument("--chat", action="store_true", help="wrap it in the chat template")
 
-    gate = command("gate", "fail if metrics/ is worse than at a git revision")
+    gate = command("results", "gate", "fail if metrics/ is worse than at a git revision")
     gate.add_argument("revision", metavar="REV")
 
-    compare = command("compare", "chart quality against bytes over the DVC experiments")
+    compare = command(
+        "experiments", "compare", "chart quality against bytes over the DVC experiments"
+    )
     compare.add_argument("--metric", default="perplexity.kl", help="default: %(default)s")
     compare.add_argument("--all-commits", action="store_true", help="not only those on HEAD")
 
-    seeds = command("seeds", "run several seeds as DVC experiments; print mean ± deviation")
+    seeds = command(
+        "experiments", "seeds", "run several seeds as DVC experiments; print mean ± deviation"
+    )
     seeds.add_argument("recipe", nargs="?", metavar="RECIPE", help="default: params.yaml as it is")
     seeds.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="N")
     seeds.add_argument("--csv", type=Path, default=Path("artifacts/seeds.csv"), metavar="FILE")
@@ -53,11 +78,19 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _number(text: str) -> float:
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("should be a number") from None
+
+
 def main(arguments: list[str] | None = None) -> None:
     options = vars(make_parser().parse_args(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that know only ASCII
     try:
-        import_module(f"bitfold.commands.{options.pop('command')}").run(**options)
+        module = import_module(f"{__package__}.{options.pop('module')}")
+        getattr(module, options.pop("command"))(**options)
     except BitfoldError as error:
         sys.exit(f"error: {error}")

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
-from bitfold.config.params import Count, TrainParams, Whole
+from bitfold.config.params import Count, TrainParams
 from bitfold.config.reading import flatten, read_yaml
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
@@ -28,7 +28,7 @@ class Cluster(_Section):
     distributed_type: Literal["NO", "MULTI_CPU", "MULTI_GPU", "FSDP"] = "NO"
     num_processes: Count = 1  # on all machines together
     num_machines: Count = 1
-    machine_rank: Whole = 0
+    machine_rank: NonNegativeInt = 0
     main_process_ip: str | None = None
     main_process_port: Count | None = None
     fsdp_config: Fsdp = Fsdp()

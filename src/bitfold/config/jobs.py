@@ -1,24 +1,28 @@
 """What each stage is told.
 
-Resolve writes one job a stage to artifacts/resolve/. A stage takes its values from that job
+Resolve writes one job a stage. A stage takes its values from that job
 alone, and DVC watches the file, so a stage reruns exactly when what it is told changes.
 """
 
 from typing import Any, Literal
 
+from bitfold.config.layout import Layout, StoredDtype, Target
 from bitfold.config.params import (
     AnswersParams,
     Columns,
     ExportFormat,
-    Format,
     LmEvalParams,
+    RowFormat,
     Solver,
     Strict,
     TrainParams,
 )
-from bitfold.quant.scheme import Scheme
+from bitfold.formats.scheme import Scheme, Search
 
-StoredDtype = Literal["float32", "float16", "bfloat16"]
+# Of the work that resolve predicts the memory of, each as (on a CPU, on a GPU).
+TOKENS_PER_BATCH = 1024, 8192  # where nothing trains
+LOGITS_PER_CHUNK = 1 << 25, 1 << 28
+LARGEST_AUTOMATIC_CACHE = 4 << 30  # bytes of a teacher's states
 
 
 class ModelRef(Strict):
@@ -44,7 +48,6 @@ class Source(Strict):
     files: list[str] = []
     config: str | None = None
     split: str | None = None
-    tokens: int | None = None  # how many the model samples
 
 
 class Budget(Strict):
@@ -58,12 +61,14 @@ class Rounding(Strict):
     """How float layers are put on their grids."""
 
     plan: dict[str, Scheme]
+    targets: dict[str, Target]  # those of the plan
     solver: Solver
-    range: Literal["auto", "minmax", "lp", "signed", "paretoq"]
-    range_p: float
-    percentile: float
+    search: Search
     damping: float
+    seed: int
     budget: Budget | None = None
+    storage: str = "integer"  # of the unrounded positions; see formats/positions.py
+    loftq_rank: int | None = None
 
 
 class Activations(Strict):
@@ -118,13 +123,14 @@ class TokenizeJob(ModelJob):
     train: list[Source]
     validation: list[Source] | None
     tests: dict[str, list[Source]]
-    format: Literal["auto"] | Format
+    format: Literal["auto"] | RowFormat
     seq_len: int
     validation_fraction: float
     max_tokens: int | None
     rows: list[int] | None
     preset: Literal["chain_of_thought", "answer_only"]
     columns: Columns
+    self_tokens: int  # how many the model samples; 0 without the source `self`
 
 
 class BaselineJob(ModelJob):
@@ -137,8 +143,7 @@ class CalibrateJob(ModelJob):
     seed: int = 0
     samples: int = 0
     rounding: Rounding | None = None
-    storage: str = "auto"
-    loftq_rank: int | None = None
+    settings: dict[str, Any] = {}  # the parameters behind the above, by key, for the record
     masking: Masking | None = None
     activations: Activations | None = None  # static ranges to observe
     earlier: Earlier | None = None
@@ -178,6 +183,7 @@ class AnswersJob(ModelJob):
 
 
 class ExportJob(ModelJob):
+    layout: Layout
     formats: list[ExportFormat]
     quantized: bool
     params: dict[str, Any]
@@ -185,4 +191,5 @@ class ExportJob(ModelJob):
 
 
 class ReportJob(ModelJob):
+    targets: dict[str, Target]
     params: dict[str, Any]

@@ -1,10 +1,12 @@
 """The schema of params.yaml. docs/parameters.md explains each key."""
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
 
-from bitfold.quant.scheme import TERNARY
+from bitfold.config.methods import METHODS, Method, Part
+from bitfold.formats.scheme import TERNARY, TYPES, RangeRule
 
 FLOAT_BITS = 16
 NARROWEST_ALLOTTED, WIDEST_ALLOTTED = 2, 6  # under quant.target_bits
@@ -17,10 +19,18 @@ def _check_bits(bits: float) -> float:
     return bits
 
 
+def _one_of(names: Collection[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"Input should be {', '.join(map(repr, names))}")
+        return name
+
+    return AfterValidator(check)
+
+
 Bits = Annotated[int | float, AfterValidator(_check_bits)]
 ActivationBits = Annotated[int, Field(ge=2, le=8)]
 Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
 Length = Annotated[int, Field(ge=2)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -30,12 +40,10 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1)]
 GroupSize = Count | Literal["tensor"] | None
 
-MethodName = Literal[
-    "none", "full", "lora", "qlora", "sparse", "qat", "lr_qat", "sparse_qat", "scales"
-]
+MethodName = Annotated[str, _one_of(METHODS)]
+TypeName = Annotated[str, _one_of(TYPES)]
 Solver = Literal["rtn", "gptq", "guided"]
-Part = Literal["head", "norms", "embeddings"]
-Format = Literal["text", "completion", "chat", "cot"]
+RowFormat = Literal["text", "completion", "chat", "cot"]
 ExportFormat = Literal["compressed-tensors", "dense", "gguf", "peft", "bitfold"]
 
 
@@ -66,12 +74,12 @@ class DataParams(Strict):
     train: Text | Texts = "builtin:python-docs"
     validation: Text | Texts | None = None
     test: Text | Texts = "builtin:python-docs"
-    format: Literal["auto"] | Format = "auto"
+    format: Literal["auto"] | RowFormat = "auto"
     seq_len: Length = 256
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.05
     max_tokens: Count | None = None
     self_tokens: Count = 10240
-    rows: Annotated[list[Whole], Field(min_length=1)] | Text | None = None
+    rows: Annotated[list[NonNegativeInt], Field(min_length=1)] | Text | None = None
     preset: Literal["chain_of_thought", "answer_only"] = "chain_of_thought"
     columns: Columns = Columns()
 
@@ -84,6 +92,7 @@ class LayerRule(Strict):
     """Keys that a rule leaves out come from `quant`."""
 
     match: Text
+    type: TypeName | None = None
     bits: Bits | None = None
     group_size: GroupSize = None
     symmetric: bool | None = None
@@ -91,11 +100,12 @@ class LayerRule(Strict):
 
 class QuantParams(Strict):
     bits: Bits = 4
+    type: TypeName | None = None
     target_bits: Annotated[float, Field(ge=NARROWEST_ALLOTTED, le=WIDEST_ALLOTTED)] | None = None
     group_size: GroupSize = 64
     symmetric: bool = True
     grid: Literal["auto", "integer", "midrise"] = "auto"
-    range: Literal["auto", "minmax", "lp", "signed", "paretoq"] = "auto"
+    range: RangeRule = "auto"
     range_p: Positive = 2.4
     percentile: Annotated[float, Field(gt=50, le=100)] = 100
     layers: list[LayerRule] = []
@@ -112,7 +122,7 @@ class CalibrateParams(Strict):
     storage: Literal["auto", "fixed", "integer", "float32", "float16", "bfloat16"] = "auto"
     sparsity: BelowOne = 0.95
     block_size: Count = 64
-    partitions: Whole = 8
+    partitions: NonNegativeInt = 8
     importance: Literal["sylva", "magnitude", "random"] = "sylva"
 
 
@@ -134,7 +144,7 @@ class TrainParams(Strict):
     rule: Literal["plain", "sam", "nso"] = "plain"
     also: list[Part] | None = None
     lr: Positive | None = None
-    steps: Whole = 12
+    steps: NonNegativeInt = 12
     epochs: Count | None = None
     batch_size: Count = 2
     grad_accum: Count = 1
@@ -173,9 +183,29 @@ class TrainParams(Strict):
     stop_at: float | None = None
     keep_epochs: bool = False
     start_from: Text | None = None
-    hessian_draws: Whole = 0
+    hessian_draws: NonNegativeInt = 0
     tensorboard: bool = False
     histograms: list[Literal["weights", "scales", "activations"]] = []
+
+    @property
+    def traits(self) -> Method:
+        return METHODS[self.method]
+
+    @property
+    def parts(self) -> set[Part]:
+        return set(self.traits.also if self.also is None else self.also)
+
+    @property
+    def trains_anything(self) -> bool:
+        return self.method != "none" or bool(self.also)
+
+    @property
+    def adapter_rank(self) -> int:
+        return self.rank or self.traits.rank
+
+    @property
+    def adapter_alpha(self) -> float:
+        return self.alpha or float(self.adapter_rank)
 
 
 class PtqParams(Strict):
@@ -203,7 +233,7 @@ class LmEvalParams(Strict):
     tasks: list[Text] = ["last_word"]
     include_path: Text | None = None
     limit: Count | None = 100
-    num_fewshot: Whole | None = None
+    num_fewshot: NonNegativeInt | None = None
     batch_size: Count = 8
     files: dict[str, Text] = {}
 

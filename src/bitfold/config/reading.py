@@ -1,6 +1,7 @@
 """Reading params.yaml as DVC does, and explaining what is wrong with it."""
 
 import typing
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,6 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from bitfold.config.params import Params
 from bitfold.errors import BitfoldError, first_line, suggest
-
-PARAMS = Path("params.yaml")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content or {}
 
 
-def read_params(path: Path = PARAMS) -> Params:
+def read_params(path: Path) -> Params:
     return parse_params(read_yaml(path), str(path))
 
 
@@ -54,6 +53,16 @@ def overlay(base: Any, changes: dict[str, Any]) -> Any:
         else:
             base[key] = value
     return base
+
+
+def nested(settings: dict[str, Any]) -> dict[str, Any]:
+    """{'a.b': 1} becomes {'a': {'b': 1}}."""
+    result: dict[str, Any] = {}
+    for key, value in settings.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        overlay(result, deepcopy(value))
+    return result
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

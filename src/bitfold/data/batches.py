@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitfold.data.store import IGNORED, Rows, TokenRow
+from bitfold.config.jobs import TOKENS_PER_BATCH
+from bitfold.data.store import IGNORED, TokenRow, TokenRows
 
 BATCHES_SORTED_TOGETHER = 50
 LENGTH_BAND = 1.4  # rows within this factor of each other count as equally long
@@ -54,7 +55,7 @@ def inference_batches(
     rows: Iterable[TokenRow], config: Any, device: torch.device, padding: bool = True
 ) -> Iterator[Batch]:
     """Consecutive rows, as many as keep the device busy. Calibration must see no padding."""
-    budget = 8192 if device.type == "cuda" else 1024
+    budget = TOKENS_PER_BATCH[device.type == "cuda"]
     held: list[TokenRow] = []
     for row in rows:
         shapes = {(len(ids), len(labels or ())) for ids, labels in [*held, row]}
@@ -67,7 +68,7 @@ def inference_batches(
         yield collate(held, config).to(device)
 
 
-def epoch_batches(rows: Rows, batch_size: int, seed: int, epoch: int) -> list[list[int]]:
+def epoch_batches(rows: TokenRows, batch_size: int, seed: int, epoch: int) -> list[list[int]]:
     """One epoch's row indices: a function of the seed alone, so that a run can resume."""
     rng = np.random.default_rng([seed, epoch])
     order, lengths = rng.permutation(len(rows)), rows.lengths()

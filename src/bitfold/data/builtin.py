@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from pydoc_data.topics import topics
 
-Rows = list[dict[str, str]]
+Records = list[dict[str, str]]
 
 GENERATED_ROWS = {"train": 4000, "validation": 200, "test": 500}
 NAMES = """
@@ -14,7 +14,7 @@ NAMES = """
 """.split()  # noqa: SIM905
 
 
-def _python_docs(split: str) -> Rows:
+def _python_docs(split: str) -> Records:
     """The language reference that ships with Python, split by topic."""
     seen: set[str] = set()
     rows = []
@@ -51,10 +51,10 @@ def _last_letters(rng: random.Random) -> dict[str, str]:
     }
 
 
-def _generated(make: Callable[[random.Random], dict[str, str]]) -> Callable[[str], Rows]:
+def _generated(make: Callable[[random.Random], dict[str, str]]) -> Callable[[str], Records]:
     """The two symbolic tasks of Wei et al. 2022. No question is in two splits."""
 
-    def rows(split: str) -> Rows:
+    def rows(split: str) -> Records:
         rng = random.Random(0)
         unique: dict[str, dict[str, str]] = {}
         splits = {}
@@ -69,12 +69,12 @@ def _generated(make: Callable[[random.Random], dict[str, str]]) -> Callable[[str
     return rows
 
 
-BUILTINS: dict[str, Callable[[str], Rows]] = {
+BUILTINS: dict[str, Callable[[str], Records]] = {
     "builtin:python-docs": _python_docs,
     "builtin:coin-flip": _generated(_coin_flip),
     "builtin:last-letters": _generated(_last_letters),
 }
 
 
-def builtin_rows(name: str, split: str) -> Rows:
+def builtin_rows(name: str, split: str) -> Records:
     return BUILTINS[name](split)

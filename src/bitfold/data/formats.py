@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from bitfold.config.params import Columns, Format
+from bitfold.config.params import Columns, RowFormat
 from bitfold.data.grading import same_answer
 from bitfold.data.readers import Row, column_name
 from bitfold.data.textfiles import is_valid_unicode
@@ -22,7 +22,7 @@ USUAL_NAMES = {
     "answer": ("answer",),
     "teacher_answer": ("teacher_answer",),
 }
-NEEDED_ROLES: dict[Format, tuple[str, ...]] = {
+NEEDED_ROLES: dict[RowFormat, tuple[str, ...]] = {
     "chat": ("messages",),
     "cot": ("question", "answer"),
     "completion": ("prompt", "completion"),
@@ -34,7 +34,7 @@ GSM8K_MARKER = "####"
 
 @dataclass(frozen=True)
 class Example:
-    format: Format
+    format: RowFormat
     where: str
     prompt: str = ""  # a chain-of-thought row's question
     target: str = ""  # plain text, a completion, or a rationale
@@ -76,7 +76,7 @@ class RowReader:
     def _column(self, row: Row, role: str) -> str | None:
         return next((name for name in self._names[role] if name in row.values), None)
 
-    def _detect(self, row: Row) -> Format:
+    def _detect(self, row: Row) -> RowFormat:
         allowed = [name for name in NEEDED_ROLES if self._format in ("auto", name)]
         # A format whose columns the user named comes first.
         allowed.sort(key=lambda name: not self._named.intersection(NEEDED_ROLES[name]))

@@ -52,7 +52,10 @@ def _shallow(value: Any) -> Any:
 
 
 class _Cursor:
-    """A place in a file of which only the row at hand is in memory."""
+    """A place in a file of which only the row at hand is in memory.
+
+    ijson streams too, but refuses the NaN that Python writes, and rewrites numbers such as 1e5.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._pieces = path, read_pieces(path)

@@ -11,21 +11,20 @@ from transformers import GenerationConfig
 
 from bitfold.config.jobs import TokenizeJob
 from bitfold.console import progress
-from bitfold.models.deferred import settle
+from bitfold.models.graph import Model, device_of
 from bitfold.models.head import draw_tokens
-from bitfold.models.loading import best_device
-from bitfold.models.opening import open_model
-from bitfold.models.structure import Model, device_of
+from bitfold.models.lazy import to_device
+from bitfold.models.load import best_device
 
 TOKENS_AT_ONCE = 1 << 14  # which bounds the KV cache
 
 
-def sampled_documents(job: TokenizeJob, tokenizer: Any, tokens: int) -> Iterator[str]:
+def sampled_documents(model: Model, tokenizer: Any, job: TokenizeJob) -> Iterator[str]:
     """Samples of seq_len tokens from the start of a document, cut wherever the model ends one."""
     start = tokenizer.bos_token_id if job.model.add_bos else tokenizer.eos_token_id
-    model = settle(open_model(job.model), best_device())
+    model = to_device(model, best_device())
     generator = torch.Generator().manual_seed(job.seed)
-    draws = torch.rand(math.ceil(tokens / job.seq_len), job.seq_len, generator=generator)
+    draws = torch.rand(math.ceil(job.self_tokens / job.seq_len), job.seq_len, generator=generator)
     special = set(tokenizer.all_special_ids)
     for batch in draws.split(max(1, TOKENS_AT_ONCE // job.seq_len)):
         for row in sample(model, start, batch, len(tokenizer)).tolist():

@@ -1,7 +1,7 @@
 """Reading one split: as training rows, or as test text."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -27,6 +27,7 @@ class Split:
     key: str  # the parameter, for messages
     sources: list[Source]
     chosen_rows: list[int] | None = None
+    sampled: Iterable[str] = ()  # the documents of the source `self`
     counts: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(COUNTS, 0)))
 
     def __post_init__(self) -> None:
@@ -64,12 +65,9 @@ class Split:
             raise BitfoldError(f"data.rows holds {max(wanted)}, but the last row is {index}")
 
     def _rows(self, source: Source, reader: RowReader) -> Iterator[Row]:
-        if source.tokens is None:
-            return read_source(source, reader.known_columns)
-        from bitfold.data.sampling import sampled_documents
-
-        texts = sampled_documents(self.job, self.encoder.tokenizer, source.tokens)
-        return numbered(source.name, ({"text": text} for text in texts))
+        if source.kind == "self":
+            return numbered(source.name, ({"text": text} for text in self.sampled))
+        return read_source(source, reader.known_columns)
 
     def _drop(self, reason: str) -> None:
         self.counts.update(["rows_dropped", f"rows_{reason}"])

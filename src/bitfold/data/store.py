@@ -3,6 +3,7 @@
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bitfold.files import ARTIFACTS
+from bitfold.console import notice
 
 IGNORED = -100
-TOKENS = ARTIFACTS / "tokenize"
+MAIN_TEST = "test"
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
 ROWS_PER_BATCH = 1024
 
@@ -29,7 +30,7 @@ def write_rows(path: Path, rows: Iterable[TokenRow]) -> None:
             writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
 
 
-class Rows:
+class TokenRows:
     """Memory-mapped: only the rows that are read take memory."""
 
     def __init__(self, path: Path) -> None:
@@ -51,6 +52,43 @@ class Rows:
 
     def first(self, count: int | None) -> list[TokenRow]:
         return [self[index] for index in range(min(count or len(self), len(self)))]
+
+
+@dataclass(frozen=True)
+class TokenFiles:
+    """What tokenize writes into its folder."""
+
+    folder: Path
+
+    @property
+    def train(self) -> Path:
+        return self.folder / "train.arrow"
+
+    @property
+    def validation(self) -> Path:
+        return self.folder / "validation.arrow"
+
+    @property
+    def validation_questions(self) -> Path:
+        return self.folder / "validation-questions.jsonl"
+
+    def test(self, name: str = MAIN_TEST) -> Path:
+        return self.folder / "test" / f"{name}.arrow"
+
+    @property
+    def questions(self) -> Path:
+        return self.folder / "test" / "questions.jsonl"
+
+    @property
+    def last_word(self) -> Path:
+        return self.folder / "test" / "last_word.jsonl"
+
+    def calibration_rows(self, samples: int) -> list[TokenRow]:
+        """The first rows of the training split, which tokenize has shuffled by the seed."""
+        rows = TokenRows(self.train).first(samples) if samples else []
+        if len(rows) < samples:
+            notice(f"calibrate.samples is {samples}, but data.train has only {len(rows)} rows")
+        return rows
 
 
 class Spool:

@@ -1,8 +1,8 @@
 """Opening users' text files: compression, encodings and line ends."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,16 +63,6 @@ def open_bytes(path: Path) -> IO[bytes]:
     return io.BufferedReader(_WholeZstd(path)) if last in COMPRESSIONS else path.open("rb")
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start.count(0) > len(start) // 4:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    return "utf-8-sig"
-
-
 def read_lines(path: Path) -> Iterator[str]:
     """Lines that end in \\n whatever the file used."""
     for number, line in enumerate(read_pieces(path, MAX_LINE_CHARACTERS + 1), 1):
@@ -88,7 +78,7 @@ def read_pieces(path: Path, longest: int = 1 << 16) -> Iterator[str]:
     finished = 0
     try:
         with open_bytes(path) as raw:
-            encoding = _encoding(raw.read(256))
+            encoding = json.detect_encoding(raw.read(4))  # of any UTF-8, UTF-16 or UTF-32
         # Bad bytes are let through as surrogates, so that their line can be named.
         with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as text:
             while piece := text.readline(longest):

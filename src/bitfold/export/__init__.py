@@ -1,1 +1,1 @@
-"""The export stage: write each format, load it back and compare."""
+"""Writing each format, loading it back, and comparing."""

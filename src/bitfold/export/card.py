@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 import yaml
+from huggingface_hub import ModelCardData
 
 from bitfold.config.jobs import ModelRef, Source
 from bitfold.config.params import ExportFormat
@@ -48,9 +49,9 @@ def model_card(
     )
     advice, code = LOADING[name]
     auto = "AutoModelForSeq2SeqLM" if seq2seq else "AutoModelForCausalLM"
-    header = {"tags": ["bitfold", name], **({"base_model": ref.name} if ref.revision else {})}
+    header = ModelCardData(base_model=ref.name if ref.revision else None, tags=["bitfold", name])
     parts = [
-        f"---\n{yaml.safe_dump(header)}---",
+        f"---\n{header.to_yaml()}\n---",
         f"# {markdown(ref.name)}, as {name}",
         f"Made by bitfold {version('bitfold')} from {markdown(ref.name)}"
         f"{f' ({origin})' if origin else ''}. The source model's licence applies.",

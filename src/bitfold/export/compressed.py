@@ -9,28 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from bitfold.config.jobs import Activations
-from bitfold.export.checking import Widening
+from bitfold.config.layout import Layout
+from bitfold.export.base import ExportInput, Widening
 from bitfold.export.transformers_folder import stock_tensors, write_folder
-from bitfold.export.widening import on_symmetric_grid
+from bitfold.formats.uniform import Uniform
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import static_quantizers
-from bitfold.models.loading import narrow_if_exact, source_dtype
-from bitfold.models.structure import Model, block_layers, is_transposed
-from bitfold.models.whole import Finished
-from bitfold.quant.weight import QuantizedWeight
+from bitfold.models.graph import Model
+from bitfold.models.load import narrow_if_exact, source_dtype
 
 PACKED = "pack-quantized"
 
-Arguments = dict[str, Any]  # the format's description of a quantizer
+Arguments = Any  # compressed-tensors' QuantizationArgs, which is slow to import
 
 
-def write_compressed(finished: Finished, folder: Path) -> Widening:
-    model, changes, widening = finished.model, finished.changes, Widening()
-    dtype = source_dtype(finished.ref)
-    obstacles = _obstacles(model, changes.layers)
+def write_compressed(given: ExportInput, folder: Path) -> Widening:
+    model, changes, widening = given.final.model, given.final.changes, Widening()
+    dtype, layout, targets = source_dtype(given.final.ref), given.layout, given.layout.targets
+    obstacles = _obstacles(layout, changes.layers)
     packable = {name: w for name, w in changes.layers.items() if name not in obstacles}
     floats = stock_tensors(model).without({f"{name}.weight" for name in packable})
     tensors = {key: narrow_if_exact(tensor, dtype) for key, tensor in floats.items()}
-    unpacks_on_load = _unpacks_on_load(model)
     narrowest = math.gcd(*(weight.shape[1] for weight in packable.values()))
     arguments: dict[str, Arguments] = {}
     for name, weight in changes.layers.items():
@@ -38,41 +37,39 @@ def write_compressed(finished: Finished, folder: Path) -> Widening:
         if name not in packable:
             size = tensors[f"{name}.weight"].nbytes
         else:
-            transposed = is_transposed(model.get_submodule(name))
-            arguments[name], packed = _pack(weight, narrowest if transposed else None)
-            if unpacks_on_load:  # It then multiplies in the scale's own type.
+            arguments[name], packed = _pack(weight, narrowest if targets[name].transposed else None)
+            if layout.unpacks_on_load:  # It then multiplies in the scale's own type.
                 packed["scale"] = packed["scale"].float()
             tensors |= {f"{name}.weight_{key}": tensor for key, tensor in packed.items()}
             size = sum(tensor.nbytes for key, tensor in packed.items() if key != "shape")
-            if (bits := arguments[name]["num_bits"]) != scheme.bits:
+            if (bits := arguments[name].num_bits) != scheme.bits:
                 reason = f"{scheme.levels} levels are stored in {bits} bits"
         if reason:
-            widening.add(reason, size - scheme.stored_bytes(*weight.shape))
+            widening.add(reason, size - scheme.nbytes(*weight.shape))
     for name, quantizer in static_quantizers(model).items():
         scale, zero = quantizer.scale_and_zero()
         layer = name.removesuffix(".input_quantizer")
         tensors |= {f"{layer}.input_scale": scale, f"{layer}.input_zero_point": zero.to(torch.int8)}
-    write_folder(finished, folder, tensors, _config(model, arguments, changes.activations))
+    config = _config(model, arguments, changes.activations)
+    if config and layout.unpacks_on_load:
+        config["dequantize"] = True
+    write_folder(given.final, folder, tensors, config)
     return widening
 
 
-def _unpacks_on_load(model: Model) -> bool:
-    """transformers cannot build T5 or GPT-2 around packed layers, but can unpack as it loads."""
-    return model.config.is_encoder_decoder or any(map(is_transposed, block_layers(model).values()))
-
-
-def _obstacles(model: Model, layers: dict[str, QuantizedWeight]) -> dict[str, str]:
+def _obstacles(layout: Layout, layers: dict[str, QuantizedWeight]) -> dict[str, str]:
     """The layers that must be written as floats, and why."""
-    embeddings = [name for name in layers if isinstance(model.get_submodule(name), nn.Embedding)]
+    targets = layout.targets
+    embeddings = [name for name in layers if targets[name].role == "embedding"]
     obstacles = dict.fromkeys(embeddings, "transformers cannot load packed embeddings")
-    if _unpacks_on_load(model):
+    if layout.unpacks_on_load:
         kinds = {
-            name: (weight.grid.scheme, is_transposed(model.get_submodule(name)))
+            name: (weight.grid.scheme, targets[name].transposed)
             for name, weight in layers.items()
             if name not in obstacles
         }
         usual = [kind for kind, _ in Counter(kinds.values()).most_common(1)]
-        reason = f"transformers unpacks only one scheme for {model.config.model_type}"
+        reason = f"transformers unpacks only one scheme for {layout.model_type}"
         obstacles |= {name: reason for name, kind in kinds.items() if kind not in usual}
     return obstacles
 
@@ -82,14 +79,16 @@ def _pack(
 ) -> tuple[Arguments, dict[str, Tensor]]:
     """`transposed_rows` marks a layer stored [in, out], and divides every such layer's inputs."""
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    from compressed_tensors.quantization import QuantizationArgs
 
-    scheme, scale, zero = weight.grid.scheme, weight.grid.scale, weight.grid.zero
-    if zero is None:
-        codes, scale, width = on_symmetric_grid(weight)
+    grid, scheme, codes = weight.grid, weight.grid.scheme, weight.codes()
+    assert isinstance(grid, Uniform), "rules.py lets no other format through"
+    if grid.zero is None:
+        (codes, scale), zero, width = grid.as_symmetric(codes), None, scheme.symmetric_width
     else:
-        codes, width = weight.codes(), scheme.width
+        scale, zero, width = grid.scale, grid.zero.to(torch.int8), scheme.width
     (rows, columns), size = weight.shape, scheme.group_size
-    arguments: Arguments = {"num_bits": width, "type": "int", "symmetric": scheme.symmetric}
+    arguments: dict[str, Any] = {"num_bits": width, "symmetric": scheme.symmetric}
     parts = {"scale": scale.half()} | ({} if zero is None else {"zero_point": zero})
     if size == "tensor":
         arguments["strategy"] = "tensor"
@@ -104,54 +103,50 @@ def _pack(
         if zero is not None:
             parts["zero_point"] = pack_to_int32(zero, width, packed_dim=0)
     codes = codes.T if transposed_rows else codes
-    return arguments, parts | {
+    return QuantizationArgs(**arguments), parts | {
         "packed": pack_to_int32(codes, width),
         "shape": torch.tensor(codes.shape),
     }
 
 
-def _input_arguments(bits: int, activations: Activations) -> Arguments:
-    dynamic = activations.range == "dynamic"
-    return {
-        "num_bits": bits,
-        "type": "int",
-        "symmetric": False,
-        "strategy": "token" if dynamic else "tensor",
-        "dynamic": dynamic,
-    }
-
-
 def _config(model: Model, weights: dict[str, Arguments], activations: Activations | None) -> Any:
-    from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.quantization import (
+        QuantizationArgs,
+        QuantizationConfig,
+        QuantizationScheme,
+    )
 
-    inputs, cache = {}, None
-    if activations:
-        inputs = {n: _input_arguments(bits, activations) for n, bits in activations.inputs.items()}
-        cache = activations.kv_bits and _input_arguments(activations.kv_bits, activations)
-    groups: dict[str, Arguments] = {}
+    def of_inputs(bits: int | None) -> Arguments:
+        dynamic = bool(activations and activations.range == "dynamic")
+        strategy = "token" if dynamic else "tensor"
+        return bits and QuantizationArgs(
+            num_bits=bits, symmetric=False, strategy=strategy, dynamic=dynamic
+        )
+
+    inputs = {n: of_inputs(bits) for n, bits in activations.inputs.items()} if activations else {}
+    cache = of_inputs(activations.kv_bits) if activations else None
+    groups: dict[str, Any] = {}
     for name in (covered := weights | inputs):
-        scheme = {
-            "weights": weights.get(name),
-            "input_activations": inputs.get(name),
-            "format": PACKED if name in weights else "dense",
-        }
-        groups.setdefault(repr(scheme), scheme | {"targets": []})["targets"].append(name)
+        scheme = QuantizationScheme(
+            targets=[],
+            weights=weights.get(name),
+            input_activations=inputs.get(name),
+            format=PACKED if name in weights else "dense",
+        )
+        groups.setdefault(repr(scheme), scheme).targets.append(name)
     schemes = list(groups.values())
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     if len(schemes) == 1 and covered.keys() <= set(linear):
         # Servers that merge layers understand a class better than a list of names.
-        schemes[0]["targets"] = ["Linear"]
+        schemes[0].targets = ["Linear"]
     if activations and activations.query_bits:  # These arguments then serve keys and values too.
-        schemes.append({"targets": activations.attention, "input_activations": cache})
+        schemes.append(QuantizationScheme(targets=activations.attention, input_activations=cache))
     if not schemes and not cache:
         return None
-    config = QuantizationConfig.model_validate(
-        {
-            "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
-            "format": PACKED if weights else "dense",
-            "quantization_status": "compressed",
-            "kv_cache_scheme": cache,
-            "ignore": [name for name in linear if name not in covered],
-        }
+    return QuantizationConfig(
+        config_groups={f"group_{index}": scheme for index, scheme in enumerate(schemes)},
+        format=PACKED if weights else "dense",
+        quantization_status="compressed",
+        kv_cache_scheme=cache,
+        ignore=[name for name in linear if name not in covered],
     ).model_dump(mode="json")
-    return config | {"dequantize": True} if _unpacks_on_load(model) else config

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
+from bitfold.checkpoint.standalone import Standalone
 from bitfold.errors import BitfoldError, first_line
-from bitfold.export.checking import Widening, weight_error
+from bitfold.export.base import ExportInput, Widening, weight_error
 from bitfold.files import read_json, write_json
-from bitfold.models.loading import load_folder
-from bitfold.models.structure import Model, Weights, distinct_tensors, logit_error, sample_logits
-from bitfold.models.whole import Finished
+from bitfold.models.graph import Model, Weights, distinct_tensors, logit_error, sample_logits
+from bitfold.models.load import load_folder
 
 
 def _stock(weights: Weights) -> Weights:
@@ -26,28 +26,29 @@ def stock_tensors(model: Model) -> Weights:
 
 
 def write_folder(
-    finished: Finished, folder: Path, tensors: Mapping[str, Tensor], quantization: Any = None
+    final: Standalone, folder: Path, tensors: Mapping[str, Tensor], quantization: Any = None
 ) -> None:
     state = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-    finished.model.save_pretrained(folder, state_dict=state)
-    finished.tokenizer.save_pretrained(folder)
+    final.model.save_pretrained(folder, state_dict=state)
+    final.tokenizer.save_pretrained(folder)
     if quantization:
         config = read_json(folder / "config.json")
         write_json(folder / "config.json", config | {"quantization_config": quantization})
 
 
-def write_dense(finished: Finished, folder: Path) -> Widening:
-    write_folder(finished, folder, stock_tensors(finished.model))
+def write_dense(given: ExportInput, folder: Path) -> Widening:
+    write_folder(given.final, folder, stock_tensors(given.final.model))
     return Widening()
 
 
-def verify_folder(finished: Finished, folder: Path) -> float:
+def verify_folder(given: ExportInput, folder: Path) -> float:
     """Load it as a user would, with no arguments that only we would know to give."""
-    expected, errors = _stock(Weights(finished.model)), dict[str, float]()
+    final = given.final
+    expected, errors = _stock(Weights(final.model)), dict[str, float]()
     # compressed-tensors draws progress bars that cannot be turned off.
     with contextlib.redirect_stderr(io.StringIO()):
         try:
-            loaded = load_folder(folder, finished.ref.trust_remote_code, dtype="auto")
+            loaded = load_folder(folder, final.ref.trust_remote_code, dtype="auto")
             with _unpacking_by_layer(loaded, expected, errors):
                 logits = sample_logits(loaded)
         except (AttributeError, KeyError, RuntimeError, ValueError) as error:
@@ -57,7 +58,7 @@ def verify_folder(finished: Finished, folder: Path) -> float:
             ) from error
     difference = weight_error(loaded.state_dict(), expected.without(errors))
     # On one device even rounded activations must agree.
-    logit_error(logits, sample_logits(finished.model), "the export", rounds_activations=False)
+    logit_error(logits, sample_logits(final.model), "the export", rounds_activations=False)
     return max([difference, *errors.values()])
 
 

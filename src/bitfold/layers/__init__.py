@@ -1,1 +1,1 @@
-"""Our Linear, the weight modules that go inside it, and activation quantizers."""
+"""What the methods build on: our Linear, its weight modules, and activation quantizers."""

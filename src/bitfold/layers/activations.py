@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitfold.formats.grid import round_to_codes
+from bitfold.formats.scheme import Scheme
 from bitfold.layers.linear import straight_through
 from bitfold.layers.rounded import gate
-from bitfold.quant.grid import round_to_codes
-from bitfold.quant.scheme import Scheme
 
 RANGE_MOMENTUM = 0.9
 

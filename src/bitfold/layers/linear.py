@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.quant.product import product
-from bitfold.quant.weight import QuantizedWeight
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.layers.product import product
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -3,16 +3,56 @@
 from abc import abstractmethod
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from bitfold.layers.linear import WeightModule, weight_gradient
-from bitfold.layers.scales import Scales
-from bitfold.quant.grid import grouped, round_to_codes
-from bitfold.quant.weight import QuantizedWeight
+from bitfold.formats.grid import Grid, grouped, round_to_codes
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.layers.linear import WeightModule, straight_through
+
+ALPHA_FLOOR = 1e-5
+
+
+class Scales(nn.Module):
+    """Gives the scales as they will be stored, so that fusing changes nothing.
+
+    `log` learns log(s / s₀), for which one rate fits every layer. `linear` learns the papers'
+    own variable: s, or ParetoQ's α. `fixed` learns nothing.
+    """
+
+    start: Tensor
+
+    def __init__(self, grid: Grid, mode: str) -> None:
+        super().__init__()
+        self.scheme, self.mode, self._format = grid.scheme, mode, type(grid)
+        frozen = grid.fields()
+        self.register_buffer("start", frozen.pop("scale"))
+        self._frozen = list(frozen)
+        for name, field in frozen.items():
+            self.register_buffer(name, field)
+        if mode == "log":
+            self.learned = nn.Parameter(torch.zeros_like(grid.scale))
+        elif mode == "linear":
+            self.learned = nn.Parameter(grid.scale.abs() * grid.scheme.steps_per_alpha)
+
+    def forward(self) -> Tensor:
+        if self.mode == "fixed":
+            return self.start
+        if self.mode == "log":
+            # Devices disagree in the last bit of a float32 exp, which would move some scales.
+            value = (self.start * self.learned.detach().double().exp()).float()
+            # The same value and derivative, with no float64 tensor kept for backward.
+            scale = torch.addcmul(value, value, self.learned - self.learned.detach())
+        else:
+            alpha = straight_through(self.learned.clamp(min=ALPHA_FLOOR), self.learned)
+            scale = alpha * self.start.sign() * (1 / self.scheme.steps_per_alpha)
+        return straight_through(self.grid(self.start).storable(scale.detach()), scale)
+
+    def grid(self, scale: Tensor) -> Grid:
+        return self._format(self.scheme, scale, **{n: getattr(self, n) for n in self._frozen})
 
 
 class RoundedWeight(WeightModule):
-    """Ŵ = s * (round(positions) - zero). The scale is the first factor."""
+    """Ŵ = s * level(round(positions)). The scale is the first factor."""
 
     def __init__(self, scales: Scales) -> None:
         super().__init__()
@@ -23,24 +63,31 @@ class RoundedWeight(WeightModule):
     def positions(self, *factors: Tensor) -> Tensor:
         """A new tensor, with the same bits on every device: training and fusing both round it."""
 
-    def build(self, *factors: Tensor) -> Tensor:
+    def codes_(self, positions: Tensor) -> Tensor:
         # In place, since one buffer stays in the cache where three would not.
-        scale, positions = factors[0], self.positions(*factors)
-        codes = round_to_codes(positions, self.scheme, out=positions)
-        return self.scales.grid(scale).steps(codes).mul_(scale[..., None]).view_as(codes)
+        return round_to_codes(positions, self.scheme, out=positions)
 
-    def backward_to_codes(
-        self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
-    ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Ŵ, the scale's gradient with the codes held, and Ŵ's gradient where nothing clips."""
-        scale, positions = factors[0], self.positions(*factors)
-        grad_weight = weight_gradient(grad_outputs, inputs)
-        unclipped = gate(grad_weight, positions, self.scheme.lo - 0.5, self.scheme.hi + 0.5)
-        steps = self.scales.grid(scale).steps(round_to_codes(positions, self.scheme, positions))
-        grad_scale = None
+    def build(self, *factors: Tensor) -> Tensor:
+        return self.scales.grid(factors[0]).decode_(self.codes_(self.positions(*factors)))
+
+    def backward_to_scale(
+        self, grad_weight: Tensor, codes: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Ŵ, and the scale's gradient with the codes held. Overwrites both matrices."""
+        grid = self.scales.grid(scale).over_groups()
+        levels, grad_scale = grid.level_(grouped(codes, self.scheme)), None
         if scale.requires_grad:
-            grad_scale = grouped(grad_weight, self.scheme).mul_(steps).sum(-1)
-        return steps.mul_(scale[..., None]).view_as(positions), grad_scale, unclipped
+            grad_scale = grouped(grad_weight, self.scheme).mul_(levels).sum(-1)
+        return grid.value_(levels).view_as(codes), grad_scale
+
+    def unclipped(self, gradient: Tensor, positions: Tensor) -> Tensor:
+        """The straight-through estimator: no gradient where a position is off the grid."""
+        return gate(gradient, positions, self.scheme.lo - 0.5, self.scheme.hi + 0.5)
+
+    def per_step_(self, gradient: Tensor, positions: Tensor) -> Tensor:
+        """In place, from a gradient with respect to levels to one with respect to positions."""
+        spacing = self.scales.grid(self.scales.start).spacing(positions)
+        return gradient if spacing is None else gradient.mul_(spacing)
 
     @torch.no_grad()
     def fuse(self) -> QuantizedWeight:

@@ -12,7 +12,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def whole(tensor: Any) -> Tensor:
+def gather(tensor: Any) -> Tensor:
     """Every process must call this together."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered

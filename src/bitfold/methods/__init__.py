@@ -1,1 +1,1 @@
-"""The training methods: how each readies a model, and how what trained is folded back."""
+"""One file a training method, each with `apply(model, setup)`. config/methods.py lists them."""

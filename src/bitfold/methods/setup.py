@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
-
+from bitfold.checkpoint.calibration import Calibration
 from bitfold.config.jobs import Activations
 from bitfold.config.params import TrainParams
 from bitfold.layers.linear import Linear, WeightModule
-from bitfold.models.calibration import Calibration
-from bitfold.models.structure import Model, matrix_of
+from bitfold.models.graph import Model
 
 
 @dataclass(frozen=True)
@@ -20,16 +18,7 @@ class Setup:
     activations: Activations | None = None
 
 
-def swap_layers(
-    model: Model, names: list[str], make: Callable[[str, Tensor], WeightModule]
-) -> None:
-    """Put our Linear in place of each layer. `make` gets its name and [out, in] matrix."""
+def swap_layers(model: Model, names: list[str], make: Callable[[str], WeightModule]) -> None:
+    """Put our Linear in place of each layer, around the weight module made for its name."""
     for name in names:
-        layer = model.get_submodule(name)
-        model.set_submodule(name, Linear(make(name, matrix_of(layer)), layer.bias))
-
-
-def train_biases(model: Model, names: list[str]) -> None:
-    for name in names:
-        if (bias := model.get_submodule(name).bias) is not None:
-            bias.requires_grad_()
+        model.set_submodule(name, Linear(make(name), model.get_submodule(name).bias))

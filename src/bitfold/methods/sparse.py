@@ -1,31 +1,72 @@
-"""sparse and sparse_qat: only the masked blocks train."""
+"""sparse, or Sylva (Mu et al. 2024): only some square blocks of each matrix train."""
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from bitfold.layers.blocks import Blocks, SparseRoundedWeight, SparseWeight
-from bitfold.layers.frozen_codes import FrozenCodesWeight
-from bitfold.layers.linear import WeightModule
-from bitfold.layers.scales import Scales
+from bitfold.layers.linear import Gradients, WeightModule
 from bitfold.methods.setup import Setup, swap_layers
-from bitfold.models.structure import Model
+from bitfold.models.graph import Model, matrix_of
 
 
-def _blocks(setup: Setup, name: str, weight: Tensor) -> Blocks:
-    mask = setup.calibration.masks[name]
-    return Blocks(mask, len(weight) // len(mask))
+class Blocks(nn.Module):
+    """Reads, writes and differentiates the blocks that a mask chooses."""
+
+    rows: Tensor
+    columns: Tensor
+
+    def __init__(self, mask: Tensor, size: int) -> None:
+        super().__init__()
+        self.size = size
+        rows, columns = mask.nonzero(as_tuple=True)
+        self.register_buffer("rows", rows.contiguous())
+        self.register_buffer("columns", columns.contiguous())
+
+    def _tiles(self, matrix: Tensor) -> Tensor:
+        return matrix.view(len(matrix) // self.size, self.size, -1, self.size).transpose(1, 2)
+
+    def read(self, matrix: Tensor) -> Tensor:
+        return self._tiles(matrix.contiguous())[self.rows, self.columns]
+
+    def write(self, matrix: Tensor, blocks: Tensor) -> Tensor:
+        self._tiles(matrix)[self.rows, self.columns] = blocks.detach()
+        return matrix
+
+    def gradient(self, grad_outputs: Tensor, inputs: Tensor) -> Tensor:
+        """The chosen blocks of grad_outputsᵀ @ inputs, without the rest of that product."""
+        outputs = grad_outputs.unflatten(1, (-1, self.size)).index_select(1, self.rows)
+        chosen = inputs.unflatten(1, (-1, self.size)).index_select(1, self.columns)
+        return torch.bmm(outputs.permute(1, 2, 0), chosen.transpose(0, 1)).float()
 
 
-def sparse(model: Model, setup: Setup) -> None:
-    swap_layers(model, setup.targets, lambda name, w: SparseWeight(w, _blocks(setup, name, w)))
+class SparseWeight(WeightModule):
+    """The blocks live in the dense matrix, so the forward pass is one plain product."""
+
+    dense: Tensor
+
+    def __init__(self, weight: Tensor, blocks: Blocks) -> None:
+        super().__init__()
+        self.blocks = blocks
+        self.register_buffer("dense", weight.clone(memory_format=torch.contiguous_format))
+        self.values = nn.Parameter(blocks.read(weight))
+
+    def factors(self) -> tuple[Tensor, ...]:
+        return (self.values,)
+
+    def build(self, *factors: Tensor) -> Tensor:
+        return self.blocks.write(self.dense, factors[0])
+
+    def differentiate(
+        self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
+    ) -> tuple[Tensor, Gradients]:
+        return self.build(*factors), (self.blocks.gradient(grad_outputs, inputs),)
+
+    def fuse(self) -> Tensor:
+        return self.build(self.values).to("cpu", copy=True)
 
 
-def sparse_qat(model: Model, setup: Setup) -> None:
-    def make(name: str, weight: Tensor) -> WeightModule:
-        start = setup.calibration.starts[name]
-        # A scale's gradient needs the dense weight gradient that this method avoids.
-        scales = Scales(start.grid, "fixed")
-        if name not in setup.calibration.masks:
-            return FrozenCodesWeight(scales, start.positions())
-        return SparseRoundedWeight(scales, start.positions(), _blocks(setup, name, weight))
+def apply(model: Model, setup: Setup) -> None:
+    def make(name: str) -> SparseWeight:
+        weight, mask = matrix_of(model.get_submodule(name)), setup.calibration.masks[name]
+        return SparseWeight(weight, Blocks(mask, len(weight) // len(mask)))
 
     swap_layers(model, setup.targets, make)

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.manifest import LayerEntry, Manifest, Parent, read_manifest
+from bitfold.checkpoint.tensors import by_layer, load_named, read_tensors, under
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, some
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import RoundedWeight
-from bitfold.methods.table import Prepared
-from bitfold.models.checkpoint import by_layer, load_named, read_tensors, under
-from bitfold.models.manifest import LayerEntry, Manifest, Parent, read_manifest
-from bitfold.models.structure import sample_logits
+from bitfold.methods.prepared import Prepared
+from bitfold.models.graph import sample_logits
 
 EVIDENCE = "evidence"
 
@@ -68,3 +69,12 @@ def load_trained(prepared: Prepared, folder: Path) -> Tensor:
         raise BitfoldError(f"{folder} trained {some(strays)}, which this run does not train")
     load_named(prepared.model, tensors[""])
     return tensors[EVIDENCE]["logits"]
+
+
+def fuse_trained(prepared: Prepared, folder: Path) -> tuple[Changes, Tensor]:
+    """What trained, folded into the weights, and the logits that those must give."""
+    logits, changes = load_trained(prepared, folder), prepared.fuse()
+    entries = read_manifest(folder).layers.items()
+    if moved := [name for name, entry in entries if changes.layers[name].digest() != entry.digest]:
+        raise BitfoldError(f"fusing gave other codes than training's for {some(moved)}")
+    return changes, logits

@@ -1,1 +1,1 @@
-"""Loading and inspecting transformers models, and the checkpoint format."""
+"""Finding, loading and describing transformers models."""

@@ -12,8 +12,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from bitfold.config.jobs import Activations
 from bitfold.layers.activations import DynamicQuantizer, StaticQuantizer
+from bitfold.models.graph import Model, sample_inputs
 from bitfold.models.head import hidden_states
-from bitfold.models.structure import Model, sample_inputs
 
 PREFIX = "bitfold_"
 ATTENTION_QUANTIZERS = ("q_quantizer", "k_quantizer", "v_quantizer")

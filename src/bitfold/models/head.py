@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitfold.config.jobs import LOGITS_PER_CHUNK
 from bitfold.errors import BitfoldError
-from bitfold.models.structure import Model, sample_inputs, sample_logits
-from bitfold.quant.product import affine
+from bitfold.layers.product import affine
+from bitfold.models.graph import Model
 
 
 class StopForward(Exception):  # noqa: N818
@@ -57,8 +58,7 @@ class Head:
 
     @property
     def tokens_per_chunk(self) -> int:
-        """So that a chunk's logits take about 128 MB, or 1 GB on a GPU."""
-        return max(1, (1 << (28 if self.weight.is_cuda else 25)) // len(self.weight))
+        return max(1, LOGITS_PER_CHUNK[self.weight.is_cuda] // len(self.weight))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = affine(hidden, self.weight, self.bias).float()
@@ -79,17 +79,3 @@ def draw_tokens(probabilities: Tensor, uniform: Tensor) -> Tensor:
         below, uniform.to(below.device)[:, None] * below[:, -1:], right=True
     )
     return chosen[:, 0].clamp_(max=below.shape[1] - 1)
-
-
-@torch.no_grad()
-def check_head(model: Model) -> None:
-    """Refuse a model that does more to its logits than `Head` knows of."""
-    ours = Head.of(model)(hidden_states(model, sample_inputs(model))).cpu()
-    theirs = sample_logits(model)
-    # Two libraries that sum in another order differ by tens of epsilons on a real head.
-    tolerance = max(4 * torch.finfo(model.dtype).eps, 1e-4)
-    if (ours - theirs).abs().max() > tolerance * theirs.abs().max():
-        raise BitfoldError(
-            f"{type(model).__name__} changes its logits after the head in a way that bitfold "
-            "does not know, so its losses would be wrong"
-        )

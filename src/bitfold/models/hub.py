@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from bitfold.config.jobs import ModelRef
 from bitfold.console import notice
@@ -17,6 +18,12 @@ def model_folder(ref: ModelRef) -> Path:
     return cached_snapshot(ref.name, ref.revision) or download(
         ref.name, ref.revision, ref.trust_remote_code
     )
+
+
+def load_tokenizer(ref: ModelRef) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model_folder(ref), trust_remote_code=ref.trust_remote_code)
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:

@@ -2,8 +2,7 @@
 
 import base64
 import io
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -12,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from bitfold.config.layout import Target
 from bitfold.report.summary import Figure
 
 GREY, BLUE = "#8b95a1", "#1f6feb"
@@ -73,19 +73,21 @@ def curves(training: dict[int, float], validation: dict[int, float], kept: int) 
     return canvas
 
 
-def _by_kind(names: list[str]) -> dict[str, dict[int, str]]:
+def _by_kind(names: Container[str], targets: dict[str, Target]) -> dict[str, dict[int, str]]:
     """Layers that differ only in their block's number, by that number."""
     kinds: dict[str, dict[int, str]] = {}
-    for name in names:
-        found = re.fullmatch(r"(.*?)\.(\d+)\.(.*)", name)
-        kind, block = (f"{found[1]}.*.{found[3]}", int(found[2])) if found else (name, 0)
-        kinds.setdefault(kind, {})[block] = name
+    for name in (name for name in targets if name in names):
+        kind, number = name, "0"
+        if block := targets[name].block:
+            stack, _, number = block.rpartition(".")
+            kind = f"{stack}.*{name.removeprefix(block)}"
+        kinds.setdefault(kind, {})[int(number)] = name
     return kinds
 
 
 @_chart
-def layer_errors(errors: dict[str, float]) -> Canvas:
-    kinds = _by_kind(list(errors))
+def layer_errors(errors: dict[str, float], targets: dict[str, Target]) -> Canvas:
+    kinds = _by_kind(errors, targets)
     canvas = Canvas(figsize=(9, max(2.6, 0.2 * len(kinds))))
     axes = canvas.add_subplot(xlabel="Block", ylabel="Relative weight error")
     for kind, names in kinds.items():
@@ -97,10 +99,10 @@ def layer_errors(errors: dict[str, float]) -> Canvas:
 
 
 @_chart
-def masks(chosen: dict[str, np.ndarray]) -> Canvas:
+def masks(chosen: dict[str, np.ndarray], targets: dict[str, Target]) -> Canvas:
     """One strip for each kind of layer, with the model's blocks from left to right."""
     strips = {}
-    for kind, names in _by_kind(list(chosen)).items():
+    for kind, names in _by_kind(chosen, targets).items():
         tallest = max(len(chosen[name]) for name in names.values())
         tiles = [
             np.pad(mask.astype(float), ((0, tallest - len(mask)), (0, 1)), constant_values=np.nan)

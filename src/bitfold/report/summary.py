@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bitfold.errors import BitfoldError
-from bitfold.files import METRICS, Metrics, read_json
+from bitfold.files import Metrics
+from bitfold.report.text import plain_table
 
 SUMMARIZED = ("baseline", "ptq", "perplexity", "lm_eval", "answers", "export")
 
@@ -30,13 +30,6 @@ class Figure:
             return ""
         error = f" ± {self.pattern.format(value.stderr)}" if value.stderr else ""
         return self.pattern.format(value.number) + error
-
-
-def read_metrics(*stages: str) -> dict[str, Metrics]:
-    for stage in stages:
-        if not (METRICS / f"{stage}.json").is_file():
-            raise BitfoldError(f"{METRICS / stage}.json does not exist. Run `dvc repro` first.")
-    return {stage: read_json(METRICS / f"{stage}.json") for stage in stages}
 
 
 def _value(figures: Metrics, key: str) -> Value | None:
@@ -75,3 +68,7 @@ def summary(metrics: dict[str, Metrics]) -> list[Figure]:
     answers = metrics["answers"]
     figures += _pair("Answer accuracy", baseline.get("answers", {}), answers, "accuracy", "{:.1%}")
     return figures
+
+
+def summary_table(metrics: dict[str, Metrics]) -> str:
+    return plain_table(["", "Original", "Final"], [figure.cells() for figure in summary(metrics)])

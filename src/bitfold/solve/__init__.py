@@ -1,1 +1,1 @@
-"""Quantizing a model's layers from calibration data, for both calibrate and ptq."""
+"""Rounding a model's layers and choosing its masks, from calibration data."""

@@ -1,21 +1,33 @@
 """Allotting each layer a width, under a mean that may not be passed."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from bitfold.config.jobs import Rounding
 from bitfold.config.params import NARROWEST_ALLOTTED, WIDEST_ALLOTTED
-from bitfold.quant.grid import grouped
-from bitfold.quant.scheme import Scheme
+from bitfold.formats.grid import grouped
+from bitfold.solve.curvature import Curvature
+from bitfold.solve.gptq import factorize
 
 LOSS_PER_BIT = 4.0  # One bit fewer doubles the step.
 
 
-def sensitivity(weight: Tensor, scheme: Scheme, row_costs: Tensor, column_costs: Tensor) -> float:
-    """Proportional to the KL that rounding adds, among layers of one width."""
-    peaks = grouped(weight.abs(), scheme).amax(-1).square()
-    return float((peaks * grouped(row_costs[:, None] * column_costs, scheme).sum(-1)).sum())
+def sensitivities(
+    curvatures: list[Curvature], rounding: Rounding, weight: Callable[[str], Tensor]
+) -> dict[str, float]:
+    """For each layer of the budget: proportional to the KL that rounding adds, at one width."""
+    found, budgeted = {}, rounding.budget.layers if rounding.budget else []
+    for curvature in curvatures:
+        columns = curvature.inputs.diagonal()
+        if rounding.solver != "rtn":
+            columns = factorize(curvature.inputs, 0.0).variances
+        for name in (name for name in curvature.heights if name in budgeted):
+            scheme, rows = rounding.plan[name], curvature.costs[curvature.rows(name)]
+            peaks = grouped(weight(name).abs(), scheme).amax(-1).square()
+            found[name] = float((peaks * grouped(rows[:, None] * columns, scheme).sum(-1)).sum())
+    return found
 
 
 def allot(

@@ -7,12 +7,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from bitfold.checkpoint.tensors import by_layer, under
 from bitfold.console import notice
-from bitfold.files import hash_values, whole_file
-from bitfold.models.checkpoint import by_layer, under
-from bitfold.models.equalization import EQUALIZATION, Equalization
+from bitfold.files import atomic_file, hash_values
 
-Layers = dict[str, dict[str, Tensor]]
+Entries = dict[str, dict[str, Tensor]]
 
 
 class Journal:
@@ -20,7 +19,7 @@ class Journal:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
-        self.layers: Layers = {}
+        self.entries: Entries = {}
         self.events: Counter[str] = Counter()
         for file in sorted(folder.glob("*.safetensors")) if folder else ():
             try:
@@ -28,27 +27,23 @@ class Journal:
             except SafetensorError:
                 notice(f"{file} is damaged, so its block is worked out again")
                 file.unlink()
-        if self.layers:
-            notice(f"resuming with {len(self.layers)} entries done")
+        if self.entries:
+            notice(f"resuming with {len(self.entries)} entries done")
 
     def _read(self, file: Path) -> None:
         with safe_open(file, "pt") as stored:
-            layers = by_layer({key: stored.get_tensor(key) for key in stored.keys()})  # noqa: SIM118
+            entries = by_layer({key: stored.get_tensor(key) for key in stored.keys()})  # noqa: SIM118
             self.events.update({key: int(n) for key, n in (stored.metadata() or {}).items()})
-        self.layers |= {name: tensors for name, tensors in layers.items() if name}
+        self.entries |= {name: tensors for name, tensors in entries.items() if name}
 
-    @property
-    def equalization(self) -> Equalization:
-        return Equalization(self.layers.get(EQUALIZATION, {}))
-
-    def add(self, layers: Layers, **events: int) -> None:
-        if self._folder is None or not layers:
-            self.layers |= layers
+    def add(self, entries: Entries, **events: int) -> None:
+        if self._folder is None or not entries:
+            self.entries |= entries
             self.events.update(events)
             return
-        file = self._folder / f"{hash_values(list(layers))[:16]}.safetensors"
-        flat = {k: t.contiguous() for n, own in layers.items() for k, t in under(n, own).items()}
-        with whole_file(file, durable=True) as draft:
+        file = self._folder / f"{hash_values(list(entries))[:16]}.safetensors"
+        flat = {k: t.contiguous() for n, own in entries.items() for k, t in under(n, own).items()}
+        with atomic_file(file, durable=True) as draft:
             save_file(flat, draft, {key: str(count) for key, count in events.items()} or None)
         # Mapped from the file, they take no memory until they are used.
         self._read(file)

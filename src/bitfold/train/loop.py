@@ -1,27 +1,33 @@
-"""The training loop. It knows nothing of methods."""
+"""The training loop. It knows nothing of methods, and goes on from its last saved state."""
 
 import math
+import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from bitfold.checkpoint.tensors import load_named
 from bitfold.console import notice, progress
-from bitfold.errors import BitfoldError
-from bitfold.methods.table import Prepared
-from bitfold.models.checkpoint import load_named
+from bitfold.errors import BitfoldError, first_line
+from bitfold.files import atomic_file
+from bitfold.methods.prepared import Prepared
+from bitfold.train.batches import Schedule
+from bitfold.train.lr import rate_factors
 from bitfold.train.objective import Objective, Selection
-from bitfold.train.rates import rate_factors
-from bitfold.train.resume import load_state, save_state
-from bitfold.train.rules import RULES
-from bitfold.train.schedule import Schedule
+from bitfold.train.optimizer import Optimizer
+from bitfold.train.sam import RULES
 from bitfold.train.tracking import Tracker
-from bitfold.train.updater import Updater
+
+STATE, PREVIOUS = "state.pt", "previous.pt"
+# Besides train.checkpoint_every: after this long, if saving takes a small enough share of it.
+SECONDS_BETWEEN_SAVES, SHARE_FOR_SAVING = 30, 0.02
 
 Figures = dict[str, float]  # "loss", and "score" if something else selects the best state
 
@@ -46,7 +52,7 @@ def merit(figures: Figures) -> tuple[float, float]:
 class Loop:
     prepared: Prepared
     objective: Objective
-    updater: Updater
+    optimizer: Optimizer
     schedule: Schedule
     validate: Callable[[], Figures]
     end_epoch: Callable[[int], None]
@@ -61,6 +67,7 @@ class Loop:
         factors = rate_factors(train, schedule.steps)
         steps = schedule.from_step(history.step)
         bar = progress(steps, "Training", "step", schedule.steps, history.step)
+        due = time.monotonic() + SECONDS_BETWEEN_SAVES
         for selections in bar:
             if self._reached_target(history):
                 break
@@ -71,29 +78,36 @@ class Loop:
             if history.step % schedule.steps_per_epoch == 0:
                 self.end_epoch(history.step // schedule.steps_per_epoch)
             last = history.step == schedule.steps or self._reached_target(history)
-            if history.step % train.checkpoint_every == 0 or last:
-                state = {"history": vars(history), "updater": self.updater.state_dict()}
-                if self.resume_folder:
-                    save_state(self.resume_folder, state)
+            late = self.objective.world.from_first(time.monotonic() > due)
+            if history.step % train.checkpoint_every == 0 or last or late:
+                due = self._save(history)
         bar.close()
         load_named(self.prepared.model.eval(), history.best_state)
         return history
 
+    def _save(self, history: History) -> float:
+        """Returns when the next save is due."""
+        started = time.monotonic()
+        state = {"history": vars(history), "optimizer": self.optimizer.state_dict()}
+        if self.resume_folder:
+            save_state(self.resume_folder, state)
+        return started + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - started) / SHARE_FOR_SAVING)
+
     def _resume(self) -> History:
-        team, folder = self.objective.team, self.resume_folder
-        state = team.from_first(load_state(folder) if folder and team.rank == 0 else None)
+        world, folder = self.objective.world, self.resume_folder
+        state = world.from_first(load_state(folder) if folder and world.rank == 0 else None)
         if state is None:
             history = History()
             self._validate(history)
             return history
-        self.updater.load_state_dict(state["updater"])
+        self.optimizer.load_state_dict(state["optimizer"])
         if folder:
             notice(f"resuming after step {state['history']['step']}")
         return History(**state["history"])
 
     def _step(self, history: History, selections: list[Selection], rate_factor: float) -> None:
         started = time.perf_counter()
-        train, accelerator = self.prepared.setup.train, self.objective.team.accelerator
+        train, accelerator = self.prepared.setup.train, self.objective.world.accelerator
         history.step += 1
         # Seeded by the step, so a replay or a resumed run draws the same dropout and noise.
         seeds = np.random.SeedSequence([self.seed, history.step]).generate_state(2).tolist()
@@ -108,7 +122,7 @@ class Loop:
         loss = RULES[train.rule](replay, parameters, train, generator)
         if not math.isfinite(loss):
             raise _diverged(f"the loss is {loss}", history.step)
-        if not self.updater.step(rate_factor):
+        if not self.optimizer.step(rate_factor):
             if not accelerator.scaler:
                 raise _diverged("the gradient is not finite", history.step)
             history.skipped_steps += 1  # float16 overflowed, and the loss scale has been lowered
@@ -149,3 +163,28 @@ def _diverged(what: str, step: int) -> BitfoldError:
         f"{what} at step {step}. Nothing was published, and the last checkpoint is kept. "
         "Lower train.lr, or set train.precision: float32."
     )
+
+
+def save_state(folder: Path, state: dict[str, Any]) -> None:
+    with atomic_file(folder / STATE, durable=True) as draft:
+        with draft.open("wb") as stream:
+            torch.save(state, stream)
+        if (folder / STATE).exists():
+            (folder / STATE).replace(folder / PREVIOUS)
+
+
+def load_state(folder: Path) -> dict[str, Any] | None:
+    """The newest state that is whole."""
+    saved = [path for path in (folder / STATE, folder / PREVIOUS) if path.exists()]
+    for path in saved:
+        try:
+            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+            problem = f"the checkpoint {path} is damaged ({first_line(error)})."
+            if path == saved[-1]:
+                raise BitfoldError(f"{problem} Delete it to train from the start.") from None
+            notice(f"{problem} Going back to the one before it.")
+            path.unlink()
+        else:
+            return state
+    return None

@@ -7,43 +7,43 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bitfold.config.methods import LARGEST_AUTOMATIC_CACHE
+from bitfold.config.jobs import LARGEST_AUTOMATIC_CACHE
 from bitfold.console import progress
 from bitfold.data.batches import Batch, collate, inference_batches
-from bitfold.data.store import Rows
-from bitfold.models.deferred import settle
+from bitfold.data.store import TokenRows
+from bitfold.models.graph import Model
 from bitfold.models.head import Head, hidden_states
-from bitfold.models.structure import Model
+from bitfold.models.lazy import to_device
+from bitfold.train.distributed import World
 from bitfold.train.loss import summed_loss
-from bitfold.train.team import Team
 
 
 @dataclass(frozen=True)
 class Selection:
     """Some rows of a split."""
 
-    rows: Rows
+    rows: TokenRows
     indices: list[int]
 
-    def share(self, team: Team) -> tuple["Selection", bool]:
+    def share(self, world: World) -> tuple["Selection", bool]:
         """This process's rows, and whether they count: one with none must still take part."""
-        own = team.share(self.indices)
+        own = world.share(self.indices)
         return Selection(self.rows, own or self.indices[:1]), bool(own)
 
 
 class Teacher:
     """The original model's last hidden states, which its head turns into its distribution."""
 
-    def __init__(self, model: Model, needed: Iterable[Selection], mode: str, team: Team) -> None:
-        device = team.accelerator.device
-        self.head = Head.of(settle(model, device, widen=False))
-        wanted: dict[Rows, dict[int, None]] = {}
+    def __init__(self, model: Model, needed: Iterable[Selection], mode: str, world: World) -> None:
+        device = world.accelerator.device
+        self.head = Head.of(to_device(model, device, widen=False))
+        wanted: dict[TokenRows, dict[int, None]] = {}
         for selection in needed:
-            own = selection.share(team)[0]
+            own = selection.share(world)[0]
             wanted.setdefault(own.rows, {}).update(dict.fromkeys(own.indices))
         tokens = sum(int(rows.lengths()[list(chosen)].sum()) for rows, chosen in wanted.items())
         small = 4 * tokens * self.head.weight.shape[1] <= LARGEST_AUTOMATIC_CACHE
-        self._states: dict[tuple[Rows, int], Tensor] = {}
+        self._states: dict[tuple[TokenRows, int], Tensor] = {}
         self._live = None
         if mode == "live" or (mode == "auto" and not small):
             self._live = model
@@ -52,7 +52,7 @@ class Teacher:
             read = (rows[index] for index in progress(chosen, "Teacher", "row"))
             states: list[Tensor] = []
             for batch in inference_batches(read, model.config, device):
-                with torch.no_grad(), team.accelerator.autocast():
+                with torch.no_grad(), world.accelerator.autocast():
                     hidden = hidden_states(model, batch.inputs)[batch.scored]
                 states += hidden.cpu().split(batch.scored.sum(1).tolist())
             self._states |= {(rows, index): s for index, s in zip(chosen, states, strict=True)}
@@ -74,7 +74,7 @@ class Teacher:
 @dataclass(frozen=True)
 class Objective:
     model: Model
-    team: Team
+    world: World
     teacher: Teacher | None
 
     def _batch(self, selection: Selection) -> Batch:
@@ -84,8 +84,8 @@ class Objective:
         return sum(int(self._batch(selection).scored.sum()) for selection in selections)
 
     def summed(self, selection: Selection) -> Tensor:
-        batch = self._batch(selection).to(self.team.accelerator.device)
-        with self.team.accelerator.autocast():
+        batch = self._batch(selection).to(self.world.accelerator.device)
+        with self.world.accelerator.autocast():
             hidden = hidden_states(self.model, batch.inputs)[batch.scored]
             if self.teacher is None:
                 return summed_loss(hidden, Head.of(self.model), batch.targets[batch.scored])
@@ -97,14 +97,14 @@ class Objective:
 
         With a weight, also add that multiple of its gradient to the parameters.
         """
-        team, tokens, total = self.team, self.tokens(selections), 0.0
+        world, tokens, total = self.world, self.tokens(selections), 0.0
         for selection in selections:
-            own, counts = selection.share(team)
-            with team.accumulating(selection is not selections[-1]):
+            own, counts = selection.share(world)
+            with world.accumulating(selection is not selections[-1]):
                 with torch.set_grad_enabled(weight is not None):
-                    loss = team.run(partial(self.summed, own)) * counts / tokens
+                    loss = world.run(partial(self.summed, own)) * counts / tokens
                 if weight is not None:
                     # The processes' gradients are averaged, and we want their sum.
-                    team.accelerator.backward(loss * (weight * team.size))
+                    world.accelerator.backward(loss * (weight * world.size))
             total += float(loss.detach())
-        return sum(team.gather(total))
+        return sum(world.gather(total))

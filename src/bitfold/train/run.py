@@ -2,103 +2,90 @@
 
 import shutil
 import statistics
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import torch
 
-from bitfold.config.cluster import Cluster
+from bitfold.checkpoint.calibration import Calibration
+from bitfold.checkpoint.manifest import link_to
+from bitfold.checkpoint.tensors import write_checkpoint
 from bitfold.config.jobs import TrainJob
-from bitfold.config.methods import TRAITS
 from bitfold.config.params import TrainParams
 from bitfold.console import notice
-from bitfold.data.store import TOKENS, Rows
-from bitfold.errors import BitfoldError
-from bitfold.files import ARTIFACTS, Metrics, hash_values, whole_folder
+from bitfold.data.store import TokenFiles, TokenRows
+from bitfold.files import Metrics, atomic_folder
 from bitfold.layers.sharding import local_bytes
+from bitfold.methods.prepared import Prepared, prepare
 from bitfold.methods.setup import Setup
-from bitfold.methods.table import Prepared, prepare
 from bitfold.methods.trained import load_trained, trained_checkpoint
-from bitfold.models.calibration import Calibration
-from bitfold.models.checkpoint import write_checkpoint
-from bitfold.models.loading import source_dtype
-from bitfold.models.manifest import MANIFEST, Parent, link_to
-from bitfold.models.opening import open_model
-from bitfold.models.structure import part_parameters
-from bitfold.resuming import resume_folder, run_key
+from bitfold.models.graph import Model, part_parameters
+from bitfold.models.load import source_dtype
+from bitfold.train.batches import Schedule
+from bitfold.train.distributed import World
 from bitfold.train.loop import Figures, History, Loop
+from bitfold.train.lr import Rates, choose_rates, parameter_groups
 from bitfold.train.objective import Objective, Selection, Teacher
-from bitfold.train.rates import parameter_groups
-from bitfold.train.rules import hessian_trace
-from bitfold.train.schedule import Schedule
-from bitfold.train.selection import make_scorer
-from bitfold.train.team import Team
+from bitfold.train.optimizer import Optimizer
+from bitfold.train.sam import hessian_trace
+from bitfold.train.scoring import make_scorer
 from bitfold.train.tracking import Tracker
-from bitfold.train.updater import Updater
-
-CALIBRATED = ARTIFACTS / "calibrate"
 
 
-def train_model(job: TrainJob, cluster: Cluster, folder: Path) -> Metrics:
-    team, calibration = Team(job.train, cluster), link_to(CALIBRATED)
-    key = run_key(job, CALIBRATED / MANIFEST, *sorted(TOKENS.glob("*.*")))
-    key = hash_values(key, team.accelerator.mixed_precision)[:24]
-    if len(set(team.gather(key))) > 1:
-        raise BitfoldError(
-            "the machines differ in parameters, code, data or calibration. Run "
-            "`dvc repro calibrate` on one, and share it with `dvc push` and `dvc pull`."
-        )
-    with resume_folder(key) if team.writes else nullcontext() as scratch:
-        if job.train.tensorboard:
-            team.accelerator.init_trackers(f"{job.train.method}-{key[:8]}")
-        metrics = _train(job, team, calibration, scratch, folder)
-        team.finish()
-    return metrics
+@dataclass(frozen=True)
+class TrainInputs:
+    open_source: Callable[[], Model]
+    tokens: TokenFiles
+    calibration: Path
 
 
-def _train(
-    job: TrainJob, team: Team, calibration: Parent, scratch: Path | None, folder: Path
+def train_model(
+    job: TrainJob, world: World, inputs: TrainInputs, scratch: Path | None, folder: Path
 ) -> Metrics:
-    """Only a process that writes has a scratch folder."""
-    train = job.train
-    rows, held_out = Rows(TOKENS / "train.arrow"), _validation_batches(train)
-    schedule, score = Schedule(rows, train, job.seed), make_scorer(job)
+    """Train, and write the best state to `folder`. Only a process that writes has a `scratch`."""
+    train, calibration = job.train, link_to(inputs.calibration)
+    rows = TokenRows(inputs.tokens.train)
+    held_out = _validation_batches(TokenRows(inputs.tokens.validation), train)
+    schedule, score = Schedule(rows, train, job.seed), make_scorer(job, inputs.tokens)
 
     teacher = None
-    distils = TRAITS[train.method].rounds and rows.is_text
+    distils = train.traits.rounds and rows.is_text
     if train.loss == "distill" or (train.loss == "auto" and distils):
         needed = chain(chain.from_iterable(schedule.from_step(0)), held_out)
-        teacher = Teacher(open_model(job.model), needed, train.teacher, team)
-    prepared = _prepare(job, team)
+        teacher = Teacher(inputs.open_source(), needed, train.teacher, world)
+    prepared, rates = _prepare(job, world, inputs)
     if teacher and not job.sharded:
         teacher.share_head(prepared.model)
-    objective = Objective(prepared.model, team, teacher)
-    narrow, scaler = _stored_narrow(prepared, job), team.accelerator.scaler
-    updater = Updater(parameter_groups(prepared), train, narrow, scaler)
+    objective = Objective(prepared.model, world, teacher)
+    narrow, scaler = _stored_narrow(prepared, job), world.accelerator.scaler
+    optimizer = Optimizer(parameter_groups(prepared, rates), train, narrow, scaler)
 
     @torch.no_grad()
     def validate() -> Figures:
         figures = {"loss": objective.mean(held_out)}
         if score:  # Every process scores all items, and one result counts.
-            figures["score"] = team.from_first(team.run(partial(score, prepared.model)))
+            figures["score"] = world.from_first(world.run(partial(score, prepared.model)))
         return figures
 
     def write(target: Path) -> None:
-        manifest, tensors = trained_checkpoint(prepared, job.model, calibration, team.run)
-        if team.writes:
+        manifest, tensors = trained_checkpoint(prepared, job.model, calibration, world.run)
+        if world.writes:
             write_checkpoint(target, manifest, tensors)
 
     def end_epoch(epoch: int) -> None:
         if train.keep_epochs:
-            with whole_folder(scratch / f"epoch-{epoch}") if scratch else nullcontext(folder) as to:
+            with (
+                atomic_folder(scratch / f"epoch-{epoch}") if scratch else nullcontext(folder) as to
+            ):
                 write(to)
 
-    tracker = Tracker(team.accelerator, prepared)
+    tracker = Tracker(world.accelerator, prepared)
     history = Loop(
-        prepared, objective, updater, schedule, validate, end_epoch, tracker, job.seed, scratch
+        prepared, objective, optimizer, schedule, validate, end_epoch, tracker, job.seed, scratch
     ).run()
     metrics = _metrics(prepared, history, "distill" if teacher else "ce")
     if train.hessian_draws:
@@ -109,22 +96,22 @@ def _train(
     return metrics
 
 
-def _prepare(job: TrainJob, team: Team) -> Prepared:
-    model = open_model(job.model)
+def _prepare(job: TrainJob, world: World, inputs: TrainInputs) -> tuple[Prepared, Rates]:
+    model = inputs.open_source()
     torch.manual_seed(job.seed)
-    setup = Setup(job.train, job.targets, Calibration.read(CALIBRATED), job.activations)
+    setup = Setup(job.train, job.targets, Calibration.read(inputs.calibration), job.activations)
     prepared = prepare(model, setup)
+    rates = choose_rates(prepared)
     if job.earlier:
         load_trained(prepared, Path(job.earlier.state))
     if job.train.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
-    team.adopt(model)
+    world.adopt(model)
     # The model has all that it needs of the calibration, which would otherwise stay in memory.
-    return replace(prepared, setup=replace(setup, calibration=Calibration()))
+    return replace(prepared, setup=replace(setup, calibration=Calibration())), rates
 
 
-def _validation_batches(train: TrainParams) -> list[Selection]:
-    rows = Rows(TOKENS / "validation.arrow")
+def _validation_batches(rows: TokenRows, train: TrainParams) -> list[Selection]:
     count = min(train.validation_rows or len(rows), len(rows))
     by_length = rows.lengths()[:count].argsort(kind="stable").tolist()
     size = 2 * train.batch_size  # Without gradients there is room.
@@ -138,12 +125,12 @@ def _stored_narrow(prepared: Prepared, job: TrainJob) -> dict[torch.Tensor, torc
 
 
 def _flatness(prepared: Prepared, objective: Objective, rows: list[Selection], seed: int) -> float:
-    scaler = objective.team.accelerator.scaler
+    scaler = objective.world.accelerator.scaler
     trace = hessian_trace(
         lambda weight: objective.mean(rows, weight),
         list(prepared.parameters().values()),
         prepared.setup.train.hessian_draws,
-        torch.Generator(objective.team.accelerator.device).manual_seed(seed),
+        torch.Generator(objective.world.accelerator.device).manual_seed(seed),
     )
     return trace / (scaler.get_scale() if scaler else 1.0)
 

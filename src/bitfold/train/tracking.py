@@ -10,8 +10,8 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from bitfold.layers.linear import Linear
-from bitfold.layers.scales import Scales
-from bitfold.methods.table import Prepared
+from bitfold.layers.rounded import Scales
+from bitfold.methods.prepared import Prepared
 
 
 class Tracker:

@@ -1,1 +1,0 @@
-"""The calibrate stage: starting grids and positions, and block masks."""

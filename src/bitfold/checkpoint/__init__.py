@@ -1,0 +1,1 @@
+"""What the stages store. docs/formats.md describes it."""

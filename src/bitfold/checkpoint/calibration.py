@@ -1,0 +1,114 @@
+"""What the solvers find: where each layer starts from, and what was changed to get there."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bitfold.checkpoint.manifest import LayerEntry, Manifest, TransformEntry, read_manifest
+from bitfold.checkpoint.tensors import by_layer, read_tensors, under, write_checkpoint
+from bitfold.config.jobs import ModelRef
+from bitfold.config.params import Solver
+from bitfold.formats.grid import Grid, format_of
+from bitfold.formats.positions import PositionStorage, loftq
+from bitfold.transforms.base import Transform
+from bitfold.transforms.equalize import Equalization
+
+TRANSFORMS: dict[str, type[Transform]] = {Equalization.kind: Equalization}
+
+
+@dataclass(frozen=True)
+class LayerStart:
+    grid: Grid
+    stored: Tensor
+    storage: PositionStorage
+    adapter: tuple[Tensor, Tensor] | None = None  # LoftQ's A and B
+
+    @classmethod
+    def of(
+        cls, grid: Grid, positions: Tensor, storage: PositionStorage, loftq_rank: int | None
+    ) -> "LayerStart":
+        adapter = None
+        if loftq_rank:
+            a, b = loftq(positions, grid.scheme, loftq_rank)
+            positions = positions.clamp(grid.scheme.lo, grid.scheme.hi) - a @ b
+            adapter = a.cpu(), b.cpu()
+        return cls(grid.to("cpu"), storage.store(positions).cpu(), storage, adapter)
+
+    @classmethod
+    def from_tensors(cls, own: dict[str, Tensor], storage: PositionStorage) -> "LayerStart":
+        grid = format_of(storage.scheme).from_tensors(own, storage.scheme)
+        return cls(grid, own["positions"], storage, (own["a"], own["b"]) if "a" in own else None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        adapter = dict(zip("ab", self.adapter, strict=True)) if self.adapter else {}
+        return {"positions": self.stored, **self.grid.tensors(), **adapter}
+
+    def positions(self) -> Tensor:
+        return self.storage.load(self.stored)
+
+
+@dataclass
+class Calibration:
+    starts: dict[str, LayerStart] = field(default_factory=dict)
+    transforms: list[Transform] = field(default_factory=list)
+    solver: Solver | None = None
+    masks: dict[str, Tensor] = field(default_factory=dict)  # bool, one entry a block
+    block_size: int | None = None
+    ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
+
+    @property
+    def floats(self) -> dict[str, Tensor]:
+        """The norms and biases that the transforms changed."""
+        return {key: t for transform in self.transforms for key, t in transform.floats.items()}
+
+    def write(self, folder: Path, ref: ModelRef, settings: dict[str, Any]) -> None:
+        tensors, layers, transforms = dict(self.ranges), {}, []
+        for name, start in self.starts.items():
+            tensors |= under(name, start.tensors())
+            layers[name] = LayerEntry(
+                scheme=start.grid.scheme, shape=start.storage.shape, storage=start.storage.kind
+            )
+        for name, mask in self.masks.items():
+            tensors |= under(name, {"mask": mask})
+        for index, transform in enumerate(self.transforms):
+            transforms.append(TransformEntry(kind=transform.kind, tensors=f"<transform {index}>"))
+            tensors |= under(transforms[-1].tensors, transform.tensors())
+        manifest = Manifest(
+            kind="calibration",
+            model=ref,
+            layers=layers,
+            block_size=self.block_size,
+            transforms=transforms,
+            solver=self.solver,
+            settings=settings,
+        )
+        write_checkpoint(folder, manifest, tensors)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Calibration":
+        manifest = read_manifest(folder)
+        tensors = by_layer(read_tensors(folder, manifest))
+        found = cls(solver=manifest.solver, block_size=manifest.block_size, ranges=tensors[""])
+        for name, entry in manifest.layers.items():
+            storage = PositionStorage(entry.storage or "float32", entry.scheme, entry.shape)
+            found.starts[name] = LayerStart.from_tensors(tensors[name], storage)
+        found.masks = {name: own["mask"] for name, own in tensors.items() if "mask" in own}
+        found.transforms = [
+            TRANSFORMS[record.kind].from_tensors(tensors.get(record.tensors, {}))
+            for record in manifest.transforms
+        ]
+        if manifest.version == 1 and "<equalization>" in tensors:
+            found.transforms, found.solver = [_from_version_1(tensors["<equalization>"])], "guided"
+        return found
+
+
+def _from_version_1(tensors: dict[str, Tensor]) -> Equalization:
+    """It told gains from norms by the ends of their keys."""
+    found = Equalization({}, {}, {})
+    gains = {"row_gains": found.rows, "column_gains": found.columns}
+    for key, tensor in tensors.items():
+        layer, _, end = key.rpartition(".")
+        gains.get(end, found.floats)[layer if end in gains else key] = tensor
+    return found

@@ -1,0 +1,109 @@
+"""What a trained or quantized model differs from its source by."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bitfold.checkpoint.manifest import (
+    LayerEntry,
+    Manifest,
+    Parent,
+    read_chain,
+)
+from bitfold.checkpoint.tensors import by_layer, load_named, read_tensors, under, write_checkpoint
+from bitfold.config.jobs import Activations, ModelRef
+from bitfold.errors import BitfoldError
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.models.activations import attach_quantizers
+from bitfold.models.graph import Model, is_tied, matrix_of, shape_of, untie
+from bitfold.models.lazy import Lazy, lazy_layers
+from bitfold.models.load import narrow_if_exact, source_dtype
+from bitfold.transforms.base import Transform, transformed
+
+
+@dataclass
+class Changes:
+    layers: dict[str, QuantizedWeight] = field(default_factory=dict)
+    floats: dict[str, Tensor] = field(default_factory=dict)  # by name in the state dict
+    errors: dict[str, float] = field(default_factory=dict)
+    untied: bool = False
+    activations: Activations | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Changes":
+        changes = cls()
+        for location, manifest in read_chain(folder):
+            tensors = by_layer(read_tensors(location, manifest))
+            entries = manifest.layers.items()
+            own = cls(
+                {
+                    n: QuantizedWeight.from_tensors(tensors[n], e.scheme, e.shape)
+                    for n, e in entries
+                },
+                tensors[""],
+                {name: entry.error for name, entry in entries if entry.error is not None},
+                manifest.untied,
+                manifest.activations,
+            )
+            changes = changes.then(own)
+        return changes
+
+    def write(self, folder: Path, ref: ModelRef, parent: Parent | None = None) -> None:
+        floats = {k: narrow_if_exact(t, source_dtype(ref)) for k, t in self.floats.items()}
+        tensors, entries = dict(floats), {}
+        for name, weight in self.layers.items():
+            tensors |= under(name, weight.tensors())
+            entries[name] = LayerEntry(
+                scheme=weight.grid.scheme, shape=weight.shape, error=self.errors.get(name)
+            )
+        manifest = Manifest(
+            kind="model",
+            model=ref,
+            parent=parent,
+            layers=entries,
+            floats={key: (tensor.numel(), tensor.nbytes) for key, tensor in floats.items()},
+            untied=self.untied,
+            activations=self.activations,
+        )
+        write_checkpoint(folder, manifest, tensors)
+
+    def then(self, later: "Changes") -> "Changes":
+        replaced = {f"{name}.weight" for name in later.layers}
+        return Changes(
+            self.layers | later.layers,
+            {key: t for key, t in (self.floats | later.floats).items() if key not in replaced},
+            self.errors | later.errors,
+            self.untied or later.untied,
+            later.activations or self.activations,
+        )
+
+    @torch.no_grad()
+    def measure_errors(self, source: Model, transforms: list[Transform]) -> None:
+        """‖Ŵ - W‖ / ‖W‖ of each quantized layer, against the matrix that was rounded."""
+        for name, weight in self.layers.items():
+            matrix = transformed(name, matrix_of(source.get_submodule(name)).cpu(), transforms)
+            error = weight.dequantize().sub_(matrix).norm() / matrix.norm().clamp(min=1e-12)
+            self.errors[name] = float(f"{error:.4g}")
+
+    @torch.no_grad()
+    def apply(self, model: Model) -> Model:
+        """Write the changes into the stock layers of the source model."""
+        if self.untied and is_tied(model):
+            untie(model)
+        if self.activations:
+            attach_quantizers(model, self.activations)
+        lazy = {f"{name}.weight": layer for name, layer in lazy_layers(model).items()}
+        load_named(model, {key: t for key, t in self.floats.items() if key not in lazy})
+        for key in lazy.keys() & self.floats.keys():
+            lazy[key].source = self.floats[key]
+        for name, weight in self.layers.items():
+            layer = model.get_submodule(name)
+            if weight.shape != shape_of(layer):
+                raise BitfoldError(f"the checkpoint does not fit this model: see {name}")
+            if isinstance(layer, Lazy):
+                layer.source = weight
+            else:
+                matrix_of(layer).copy_(weight.dequantize())
+        return model

@@ -1,0 +1,77 @@
+"""A finished model that needs nothing from its source."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.initialization import no_init_weights
+
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.manifest import read_manifest
+from bitfold.config.jobs import ModelRef
+from bitfold.errors import BitfoldError, some
+from bitfold.models.graph import Model, block_layers, distinct_tensors, is_tied
+from bitfold.models.lazy import LAZY_TYPES, make_lazy
+from bitfold.models.load import auto_class
+
+
+@dataclass(frozen=True)
+class Standalone:
+    ref: ModelRef
+    model: Model  # on the CPU, with the changes applied
+    changes: Changes
+    tokenizer: Any
+
+    def float_tensors(self) -> dict[str, torch.Tensor]:
+        """Everything but the quantized weights."""
+        quantized = {f"{name}.weight" for name in self.changes.layers}
+        return {k: t.cpu() for k, t in distinct_tensors(self.model).without(quantized).items()}
+
+    def save(self, folder: Path) -> None:
+        everything = replace(
+            self.changes, floats=self.float_tensors(), untied=not is_tied(self.model)
+        )
+        everything.write(folder, self.ref)
+        self.save_settings(folder)
+
+    def save_settings(self, folder: Path) -> None:
+        """All but the weights."""
+        self.model.config.save_pretrained(folder)
+        self.model.generation_config.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
+
+    @classmethod
+    def load(cls, folder: Path, trust_remote_code: bool = False) -> "Standalone":
+        ref = read_manifest(folder).model.model_copy(
+            update={"trust_remote_code": trust_remote_code}
+        )
+        if not (folder / "config.json").is_file():
+            raise BitfoldError(
+                f"{folder} holds only changes to {ref.name}. For a folder that stands alone, "
+                "add bitfold to export.formats."
+            )
+        changes = Changes.read(folder)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        model = assemble(config, changes, trust_remote_code)
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return cls(ref, model, changes, tokenizer)
+
+
+def assemble(config: Any, changes: Changes, trust_remote_code: bool) -> Model:
+    """A model from changes that cover all its tensors. Quantized layers stay packed."""
+    with no_init_weights():
+        model = auto_class(config).from_config(
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+    model.tie_weights()
+    for name, layer in block_layers(model).items():
+        if name in changes.layers and type(layer) in LAZY_TYPES:
+            make_lazy(layer, changes.layers[name])
+    changes.apply(model.requires_grad_(False).eval())
+    given = {*changes.floats, *(f"{name}.weight" for name in changes.layers)}
+    if absent := sorted(distinct_tensors(model).keys() - given):
+        raise BitfoldError(f"the checkpoint has no weights for {some(absent)}")
+    return model

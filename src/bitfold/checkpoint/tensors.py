@@ -1,0 +1,59 @@
+"""The tensor half of a checkpoint."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from bitfold.checkpoint.manifest import (
+    SEPARATOR,
+    TENSORS,
+    Manifest,
+    damaged,
+    write_manifest,
+)
+from bitfold.errors import BitfoldError, some
+from bitfold.files import hash_file
+from bitfold.layers.sharding import own_part
+from bitfold.models.graph import Model
+
+
+def write_checkpoint(folder: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+    if tensors:
+        folder.mkdir(parents=True, exist_ok=True)
+        stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+        save_file(stored, folder / TENSORS)
+        manifest = manifest.model_copy(update={"tensors_sha256": hash_file(folder / TENSORS)})
+    write_manifest(folder, manifest)
+
+
+def read_tensors(folder: Path, manifest: Manifest) -> dict[str, Tensor]:
+    if manifest.tensors_sha256 is None:
+        return {}
+    path = folder / TENSORS
+    if not path.is_file() or hash_file(path) != manifest.tensors_sha256:
+        raise damaged(path, "it is missing, or not the file that its manifest describes")
+    return load_file(path)
+
+
+def under(layer: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{layer}{SEPARATOR}{key}": tensor for key, tensor in tensors.items()}
+
+
+def by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Undo `under`. Tensors that belong to no layer are listed under ''."""
+    layers: dict[str, dict[str, Tensor]] = {"": {}}
+    for key, tensor in tensors.items():
+        layer, _, name = key.rpartition(SEPARATOR)
+        layers.setdefault(layer, {})[name] = tensor
+    return layers
+
+
+def load_named(model: Model, tensors: dict[str, Tensor]) -> None:
+    """Copy into parameters and buffers by name. transformers' own loader would pass over strays."""
+    slots = model.state_dict()
+    unfit = [k for k, t in tensors.items() if k not in slots or slots[k].shape != t.shape]
+    if unfit:
+        raise BitfoldError(f"the checkpoint does not fit this model: see {some(unfit)}")
+    for key, tensor in tensors.items():
+        slots[key].copy_(own_part(tensor, slots[key]))

@@ -1,0 +1,104 @@
+"""bitfold init and bitfold use, and the recipes."""
+
+import io
+import shlex
+import shutil
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from bitfold.commands.tools import dvc, git
+from bitfold.config.reading import flatten, overlay, parse_params, read_yaml
+from bitfold.console import notice
+from bitfold.errors import BitfoldError, some, suggest
+from bitfold.files import write_text
+from bitfold.report.text import plain_table
+from bitfold.run.workspace import TEMPLATE, Workspace
+
+COPIED = ("dvc.yaml", "params.yaml", "stages")
+IGNORED = {
+    ".gitignore": ["/artifacts/", "/dvc_plots/", "__pycache__/"],
+    ".dvcignore": ["__pycache__/"],
+}
+
+
+def init(folder: Path, recipe: str | None) -> None:
+    chosen = find_recipe(recipe) if recipe else None
+    if folder.exists() and not folder.is_dir():
+        raise BitfoldError(f"{folder} is a file")
+    if taken := [name for name in (*COPIED, "dvc.lock", "artifacts") if (folder / name).exists()]:
+        raise BitfoldError(f"{folder} already has {some(taken)}. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        top, is_new = Path(git("rev-parse", "--show-toplevel", folder=folder).strip()), False
+    except BitfoldError:
+        git("init", folder=folder)
+        top, is_new = folder, True
+
+    shutil.copytree(
+        TEMPLATE / "stages", folder / "stages", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("dvc.yaml", "params.yaml"):
+        shutil.copyfile(TEMPLATE / name, folder / name)
+    if chosen:
+        write_recipe(chosen, folder / "params.yaml")
+    if not (folder / ".dvc").is_dir():
+        dvc("init", *["--subdir"] * (not top.samefile(folder)), folder=folder)
+    for name, patterns in IGNORED.items():
+        with (folder / name).open("a", encoding="utf-8") as file:
+            file.write("\n" * bool(file.tell()) + "\n".join(patterns) + "\n")
+
+    # Experiments see only what git tracks, and need a commit to stand on.
+    git("add", "--", *COPIED, *IGNORED, ".dvc", folder=folder)
+    if is_new:
+        try:
+            git("commit", "-m", "Start a bitfold project", folder=folder)
+        except BitfoldError:
+            notice("git could not commit (is user.name set?). `dvc exp run` needs one commit.")
+    else:
+        notice("the new files are staged in your repository. Commit them when you are ready.")
+    print(f"Next: cd {shlex.quote(str(folder))} && dvc repro && bitfold summary")
+
+
+def use(name: str | None) -> None:
+    if name is None:
+        print(plain_table(["Recipe", ""], [[n, _purpose(path)] for n, path in recipes().items()]))
+        return
+    for key, value in write_recipe(find_recipe(name), Workspace.of_project().params_file).items():
+        print(f"{key}: {value}")
+
+
+def _purpose(recipe: Path) -> str:
+    first = recipe.read_text(encoding="utf-8-sig").partition("\n")[0]
+    return first.lstrip("# ") if first.startswith("#") else ""
+
+
+def write_recipe(recipe: Path, params: Path) -> dict[str, object]:
+    """Lay a recipe over a parameter file, keeping its comments. Return what changed."""
+    changes, before = read_yaml(recipe), flatten(read_yaml(params))
+    parse_params(overlay(read_yaml(params), changes), f"{params} with {recipe.stem}")
+
+    editor = YAML()
+    editor.width, editor.default_flow_style = 4096, None
+    editor.representer.add_representer(
+        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    out = io.StringIO()
+    editor.dump(overlay(editor.load(params.read_bytes()) or {}, changes), out)
+    write_text(params, out.getvalue())
+    return {key: value for key, value in flatten(changes).items() if before.get(key, ...) != value}
+
+
+def recipes() -> dict[str, Path]:
+    """bitfold's own, and those in the project's recipes/, which come first."""
+    folders = (TEMPLATE / "recipes", Path("recipes"))
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_recipe(name: str) -> Path:
+    known = recipes()
+    if name not in known:
+        raise BitfoldError(
+            f"there is no recipe {name}.{suggest(name, known)} `bitfold use` lists them."
+        )
+    return known[name]

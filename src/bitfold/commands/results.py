@@ -1,0 +1,88 @@
+"""bitfold summary, generate and gate, which look at a project's last run."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from bitfold.checkpoint.manifest import MANIFEST, read_manifest
+from bitfold.commands.tools import git
+from bitfold.config.reading import flatten, read_params
+from bitfold.errors import BitfoldError
+from bitfold.machine import prepare_process
+from bitfold.models.hub import load_tokenizer
+from bitfold.report.gate import gate_table, judge
+from bitfold.report.summary import SUMMARIZED, summary_table
+from bitfold.report.text import printable
+from bitfold.run.workspace import Workspace
+
+
+def summary() -> None:
+    workspace = Workspace.of_project()
+    metrics = workspace.read_metrics(*SUMMARIZED)
+    print(f"{summary_table(metrics)}\n")
+    for name in metrics["export"]:
+        print(f"Model:  {workspace.folder('export') / name.replace('_', '-')}")
+    print(f"Report: {workspace.report_file}")
+
+
+def generate(prompt: str, max_new_tokens: int, chat: bool) -> None:
+    workspace = Workspace.of_project()
+    if not (workspace.folder("ptq") / MANIFEST).is_file():
+        raise BitfoldError("there is no final model here. Run `dvc repro`, or `dvc pull`.")
+    if not prompt.strip():
+        raise BitfoldError("the prompt is empty")
+    prepare_process()
+
+    from bitfold.data.encoding import Encoder
+    from bitfold.evaluation import answers
+    from bitfold.run.evaluating import open_final
+
+    ref = read_manifest(workspace.folder("ptq")).model
+    tokenizer = load_tokenizer(ref)
+    if chat and not tokenizer.chat_template:
+        raise BitfoldError(f"--chat: {ref.name} has no chat template")
+    model = open_final(ref, workspace)
+    encoder = Encoder(tokenizer, ref.add_bos, model.config.is_encoder_decoder)
+    ids = encoder.prompt(prompt)
+    if chat:
+        turn = [{"role": "user", "content": prompt}]
+        (ids,) = encoder.plain(
+            [tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)]
+        )
+    ((text, _),) = answers.generate(model, tokenizer, [ids], max_new_tokens)
+    print(printable(text))
+
+
+def gate(revision: str) -> None:
+    workspace = Workspace.of_project()
+    tolerances, folder = (
+        read_params(workspace.params_file).gate.tolerances,
+        workspace.metrics_folder,
+    )
+    try:
+        commit = git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
+    except BitfoldError:
+        raise BitfoldError(
+            f"git knows no revision {revision} here. In CI, fetch it first."
+        ) from None
+    listed = git("ls-tree", "-z", "--name-only", commit, f"{folder}/").split("\0")
+    before = {path: git("show", f"{commit}:./{path}") for path in listed if path.endswith(".json")}
+    if not before:
+        raise BitfoldError(f"{revision} has no {folder}/ to compare with")
+    after = {str(path): path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.json"))}
+
+    findings = judge(_figures(before), _figures(after), tolerances)
+    print(gate_table(findings, revision))
+    if failures := sum(finding.failed for finding in findings):
+        sys.exit(f"\n{failures} of {len(findings)} checks failed against {revision}")
+
+
+def _figures(texts: dict[str, str]) -> dict[str, Any]:
+    stages = {}
+    for path, text in texts.items():
+        try:
+            stages[Path(path).stem] = json.loads(text)
+        except ValueError as error:
+            raise BitfoldError(f"{path} is not valid JSON: {error}") from None
+    return flatten(stages)

@@ -1,0 +1,68 @@
+"""What is known of a model without loading it: its matrices, and what each is for."""
+
+from typing import Literal
+
+from bitfold.config.params import Strict
+
+StoredDtype = Literal["float32", "float16", "bfloat16"]
+Role = Literal[
+    "query", "key", "value", "qkv", "output",
+    "gate", "up", "gate_up", "down", "router",
+    "embedding", "head", "other",
+]  # fmt: skip
+
+
+class Target(Strict):
+    """A matrix to quantize. models/describe.py finds them, and nothing else reads a name's role."""
+
+    name: str  # of its module
+    parameter: str
+    expert: int | None = None  # its index, in a parameter that holds a matrix for each expert
+    rows: int  # outputs
+    columns: int  # inputs
+    transposed: bool = False  # stored [in, out], as GPT-2's Conv1D is
+    role: Role
+    block: str | None = None  # the module name of the block that it is in
+    shares_input: list[str] = []  # all that are called on its input, itself included, in order
+    fused_with: list[str] = []  # those of them that a server multiplies as one matrix
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+
+class Layout(Strict):
+    model_type: str
+    seq2seq: bool
+    max_positions: int | None
+    weights: int  # a tied matrix counted once
+    dtype: StoredDtype
+    layers: dict[str, Target]  # the linear layers of the blocks
+    uncovered: list[Target]  # other matrices in the blocks, such as fused experts
+    idle_blocks: list[str]  # that text never reaches, such as a vision tower's
+    attention: list[str]  # modules that attend through transformers' AttentionInterface
+    embeddings: Target
+    head: Target
+    tied: bool
+    has_bos: bool
+    adds_bos: bool
+    gguf_obstacle: str | None = None  # why GGUF cannot hold this model, whatever its grids
+
+    @property
+    def targets(self) -> dict[str, Target]:
+        """All that can be quantized."""
+        return self.layers | {target.name: target for target in (self.embeddings, self.head)}
+
+    @property
+    def unpacks_on_load(self) -> bool:
+        """transformers cannot build T5 or GPT-2 around packed layers, but can unpack them."""
+        return self.seq2seq or any(target.transposed for target in self.layers.values())
+
+
+def input_groups(targets: dict[str, Target]) -> list[list[str]]:
+    """The targets, with those that share an input together."""
+    groups = (
+        tuple(name for name in target.shares_input or [target.name] if name in targets)
+        for target in targets.values()
+    )
+    return list(map(list, dict.fromkeys(groups)))

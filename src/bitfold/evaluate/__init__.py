@@ -1,1 +1,0 @@
-"""The baseline, perplexity, lm_eval and answers stages."""

@@ -1,0 +1,1 @@
+"""Perplexity and KL, the harness's tasks, and generated answers."""

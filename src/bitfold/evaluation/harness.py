@@ -1,0 +1,192 @@
+"""lm-evaluation-harness, on a model that is already in memory."""
+
+import logging
+import math
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from jinja2 import TemplateError
+
+from bitfold.config.jobs import Harness, ModelRef
+from bitfold.errors import BitfoldError, first_line, some
+from bitfold.evaluation.local_tasks import LAST_WORD, convert_files, read_benchmark
+from bitfold.files import Metrics, hash_values, read_json_lines
+from bitfold.models.graph import Model
+from bitfold.models.hub import load_tokenizer
+
+BOOTSTRAP_DRAWS = 1000
+VALIDATION_SPLITS = ("validation", "val", "train")
+
+
+@dataclass(frozen=True)
+class Tasks:
+    manager: Any
+    named: list[Any]  # the tasks and groups that were asked for
+    leaves: dict[str, Any]
+
+
+def _last_word_task(passages: Path) -> dict[str, Any]:
+    import datasets
+
+    items = read_json_lines(passages)
+    if not items:
+        raise BitfoldError(
+            "data.test has no passage of spaced words from which to build last_word. "
+            "Take it out of lm_eval.tasks."
+        )
+    return {
+        "task": LAST_WORD,
+        "custom_dataset": lambda **_: datasets.DatasetDict(test=datasets.Dataset.from_list(items)),
+        "test_split": "test",
+        "output_type": "loglikelihood",
+        "doc_to_text": "{{context}}",
+        "doc_to_target": "{{target}}",
+        "metric_list": [
+            {"metric": "acc", "aggregation": "mean", "higher_is_better": True},
+            {"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False},
+        ],
+        "metadata": {"version": 1.0},
+    }
+
+
+def _from_files(name: str, path: Path, scratch: Path) -> dict[str, Any]:
+    """A group's member may override its data, and keep the harness's prompts."""
+    source = convert_files(name, path, scratch)
+    if name != "mmlu":
+        return {"group": "local", "task": [{"task": name, **source}]}
+    # Overriding the harness's own group would give all subjects one name, and keep only the last.
+    subjects = {
+        "group": "subjects",
+        "task": [{"task": f"mmlu_{subject}", **source} for subject in read_benchmark(name, path)],
+        "aggregate_metric_list": [{"metric": "acc", "weight_by_size": True}],
+    }
+    return {"group": "local", "task": [subjects]}
+
+
+def load_tasks(harness: Harness, passages: Path) -> Tasks:
+    """`passages` is the file of last_word's items."""
+    from lm_eval.tasks import TaskManager
+
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    settings = harness.params
+    manager = TaskManager(
+        include_path=settings.include_path, include_defaults=harness.needs_stock_tasks
+    )
+    named: list[Any] = []
+    leaves: dict[str, Any] = {}
+    for name in settings.tasks:
+        with tempfile.TemporaryDirectory() as scratch:
+            spec: Any = name
+            if name in settings.files:
+                spec = _from_files(name, Path(settings.files[name]), Path(scratch))
+            elif name == LAST_WORD and name not in manager.all_tasks:
+                spec = _last_word_task(passages)
+            try:
+                loaded = manager.load([spec])
+            except Exception as error:  # A task may run any code, and any loader.
+                raise BitfoldError(
+                    f"lm_eval task {name} could not be loaded: {first_line(error)}. "
+                    "Without hub access, see lm_eval.files and lm_eval.include_path."
+                ) from None
+        groups = loaded.get("groups", {})
+        if name == "mmlu" and name in settings.files:
+            groups[name] = next(group for key, group in groups.items() if key.endswith("subjects"))
+            groups[name].name = name
+        named += [groups[name]] if name in groups else loaded["tasks"].values()
+        leaves |= loaded["tasks"]
+    return Tasks(manager, named, leaves)
+
+
+def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) -> Metrics:
+    from lm_eval import simple_evaluate
+
+    from bitfold.evaluation.harness_model import HarnessModel
+
+    settings, tokenizer = harness.params, load_tokenizer(ref)
+    if ref.add_bos and tokenizer("a")["input_ids"][0] != tokenizer.bos_token_id:
+        tokenizer.add_bos_token = True
+    seq2seq = model.config.is_encoder_decoder
+    # HFLM ties the weights again, which would overwrite a head that has its own.
+    with patch.object(model, "tie_weights"):
+        wrapped = HarnessModel(
+            model,
+            backend="seq2seq" if seq2seq else "causal",
+            tokenizer=tokenizer,
+            batch_size=settings.batch_size,
+            add_bos_token=None if seq2seq else ref.add_bos,
+        )
+    try:
+        # Its bootstrap would fork a pool, and hang if a worker inherits a handler of SIGTERM.
+        with patch.dict(os.environ, DISABLE_MULTIPROC="1"), redirect_stdout(sys.stderr):
+            results: Any = simple_evaluate(
+                wrapped,
+                tasks=tasks.named,
+                task_manager=tasks.manager,
+                num_fewshot=settings.num_fewshot,
+                limit=settings.limit,
+                bootstrap_iters=BOOTSTRAP_DRAWS,
+                log_samples=False,
+            )
+    except (AssertionError, ValueError, TemplateError) as error:  # how it refuses a task
+        raise BitfoldError(
+            f"lm_eval stopped on {some(settings.tasks)}: {first_line(error)}"
+        ) from None
+    scores: Metrics = {}
+    for name, figures in results["results"].items():
+        own = scores[metric_key(name)] = {
+            metric_key(key.removesuffix(",none")): float(value)
+            for key, value in figures.items()
+            if "," in key and isinstance(value, int | float)
+            if math.isfinite(value) or "_stderr" not in key
+        }
+        if name in tasks.leaves:
+            documents = tasks.leaves[name].eval_docs
+            count = min(settings.limit or len(documents), len(documents))
+            own["protocol"] = {
+                "harness": version("lm_eval"),
+                "samples": count,
+                "samples_sha256": hash_values([str(documents[i]) for i in range(count)])[:16],
+                "num_fewshot": results["n-shot"].get(name) or 0,
+                "add_bos": ref.add_bos,
+            }
+    return scores
+
+
+def metric_key(name: str) -> str:
+    """'exact_match_stderr,strict-match' becomes 'exact_match_strict_match_stderr'."""
+    key = re.sub(r"[^a-z0-9_]", "_", name.lower())
+    return key.replace("_stderr", "") + "_stderr" if "_stderr" in key else key
+
+
+def validation_score(harness: Harness, ref: ModelRef, passages: Path) -> Callable[[Model], float]:
+    """The accuracy of the harness's one task, on a split other than the one that it reports."""
+    (name,) = harness.params.tasks
+    tasks = load_tasks(harness, passages)
+    for leaf, task in tasks.leaves.items():
+        reported = task.config.test_split or task.config.validation_split
+        spare = [s for s in VALIDATION_SPLITS if s in task.dataset and s != reported]
+        if not spare:
+            raise BitfoldError(
+                f"train.select_by: {leaf} has no split besides {reported}, which its final score "
+                "comes from. Choose a task with a validation or training split."
+            )
+        task.config.test_split = spare[0]
+        task.task_docs = task.eval_docs
+
+    def accuracy(model: Model) -> float:
+        figures = evaluate_tasks(model, ref, harness, tasks).get(metric_key(name), {})
+        for key, value in figures.items():
+            if key.startswith(("acc", "exact_match")) and not key.endswith("_stderr"):
+                return float(value)
+        raise BitfoldError(f"train.select_by: {name} reports neither acc nor exact_match")
+
+    return accuracy

@@ -1,0 +1,1 @@
+"""Weight formats, on plain tensors. docs/architecture.md says how to add one."""

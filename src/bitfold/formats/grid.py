@@ -1,0 +1,131 @@
+"""The interface of a weight format. Solvers, training, checkpoints and exports know no other.
+
+A *code* is an integer from `scheme.lo` to `scheme.hi`, and its *level* is its value in units of
+the scale. A *position* is a weight's place among the codes: rounding it gives the nearest one.
+Matrices are [out, in].
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from bitfold.formats.scheme import TYPES, Scheme, Search
+
+LARGEST_SCALE = 65504.0
+
+
+def round_to_codes(positions: Tensor, scheme: Scheme, out: Tensor | None = None) -> Tensor:
+    """Training, fusing and PTQ all round here, and exports never round."""
+    return torch.round(positions, out=out).clamp_(scheme.lo, scheme.hi)
+
+
+def grouped(matrix: Tensor, scheme: Scheme) -> Tensor:
+    """View a matrix as [scale rows, scale columns, the weights that share the scale]."""
+    return matrix.reshape(*scheme.scale_shape(*matrix.shape), -1)
+
+
+@dataclass(frozen=True)
+class Grid(ABC):
+    """A format, fitted to one matrix. Each tensor field has one entry a group."""
+
+    scheme: Scheme
+    scale: Tensor  # float32, holding what the format can store; it may be negative
+
+    # What a format defines. The elementwise methods broadcast their argument with the fields.
+
+    @classmethod
+    @abstractmethod
+    def fit(
+        cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
+    ) -> "Grid":
+        """Choose the scales. `importance` weighs each column's squared error."""
+
+    @abstractmethod
+    def locate(self, weights: Tensor) -> Tensor:
+        """Elementwise: positions, as a new tensor with the same bits on every device."""
+
+    @abstractmethod
+    def level_(self, codes: Tensor) -> Tensor:
+        """Elementwise: the levels of float32 codes, which may be overwritten."""
+
+    def value_(self, levels: Tensor) -> Tensor:
+        """Elementwise and in place: the weights, which float32 must hold exactly."""
+        return levels.mul_(self.scale)
+
+    def spacing(self, positions: Tensor) -> Tensor | None:
+        """Elementwise: how fast the level grows with the position. None where it is always 1."""
+        return None
+
+    def storable(self, scale: Tensor) -> Tensor:
+        """The nearest scales that the format can store, and never 0."""
+        return scale.abs().clamp(2.0**-24, LARGEST_SCALE).half().float().copysign(scale)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields as a checkpoint stores them."""
+        return {"scale": self.scale.half()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], scheme: Scheme) -> "Grid":
+        return cls(scheme, tensors["scale"].float())
+
+    def ggml(self, codes: Tensor) -> tuple[str, Tensor]:
+        """For a format that lists gguf: the type that holds it exactly, and its [rows, bytes]."""
+        raise NotImplementedError
+
+    # What follows from that, for whole matrices.
+
+    def fields(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: change(t) for name, t in self.fields().items()})  # type: ignore[arg-type]
+
+    def over_groups(self) -> Self:
+        """For the elementwise methods to take a `grouped` matrix."""
+        return self.map(lambda field: field[..., None])
+
+    def positions(self, weight: Tensor) -> Tensor:
+        return self.over_groups().locate(grouped(weight, self.scheme)).reshape(weight.shape)
+
+    def decode_(self, codes: Tensor) -> Tensor:
+        """Of float32 codes, which may be overwritten."""
+        grid = self.over_groups()
+        return grid.value_(grid.level_(grouped(codes, self.scheme))).reshape(codes.shape)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self.decode_(codes.to(torch.float32, copy=True))
+
+    def nearest(self, weight: Tensor) -> Tensor:
+        positions = self.positions(weight)
+        return self.decode_(round_to_codes(positions, self.scheme, out=positions))
+
+    def rows(self, indices: Tensor | int) -> Self:
+        return self.map(lambda field: field[indices])
+
+    def to(self, device: torch.device | str) -> Self:
+        return self.map(lambda field: field.to(device))
+
+
+def stack(grids: list[Grid], heights: list[int]) -> Grid:
+    """Of matrices one below the other. A scale for a whole matrix is repeated for each row."""
+    pairs = list(zip(grids, heights, strict=True))
+    fields = {
+        name: torch.cat([grid.fields()[name].expand(height, -1) for grid, height in pairs])
+        for name in grids[0].fields()
+    }
+    return replace(grids[0], **fields)  # type: ignore[arg-type]
+
+
+def format_of(scheme: Scheme) -> type[Grid]:
+    module, _, name = (TYPES[scheme.type].grid if scheme.type else "uniform.Uniform").partition(".")
+    found: type[Grid] = getattr(import_module(f"{__package__}.{module}"), name)
+    return found
+
+
+def fit(weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None) -> Grid:
+    return format_of(scheme).fit(weight, scheme, search, importance)

@@ -1,0 +1,60 @@
+"""Codes to bytes and back.
+
+Codes are shifted to start at 0 and become the digits, lowest first, of little-endian words
+in base `levels`. For whole widths that is a plain bit stream; ternary codes go five to a byte.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from bitfold.formats.scheme import Scheme
+
+
+def pack(codes: Tensor, scheme: Scheme) -> Tensor:
+    word_codes, word_bytes = scheme.word
+    digits = (codes.flatten().to(torch.int16) - scheme.lo).to(torch.uint8)
+    digits = pad(digits, (0, -digits.numel() % word_codes)).view(-1, word_codes)
+    words = digits.new_zeros(len(digits), dtype=torch.uint8 if word_bytes == 1 else torch.int64)
+    for place in range(word_codes):
+        words.add_(digits[:, place], alpha=scheme.levels**place)
+    return words.view(torch.uint8).view(len(words), -1)[:, :word_bytes].flatten()
+
+
+def unpack(packed: Tensor, scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
+    word_codes, word_bytes = scheme.word
+    if word_bytes == 1:
+        words, indices = torch.arange(256, device=packed.device), packed.int()
+    else:
+        words = pad(packed.view(-1, word_bytes), (0, 8 - word_bytes)).view(torch.int64).flatten()
+    if scheme.levels == 3:
+        places = (words // 3**place % 3 for place in range(word_codes))
+    else:
+        places = ((words >> at * scheme.width) & scheme.levels - 1 for at in range(word_codes))
+    codes = torch.stack([(place + scheme.lo).to(torch.int8) for place in places], dim=1)
+    if word_bytes == 1:
+        # Each byte's codes are looked up, as one integer if there is one of their size.
+        sizes = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+        table = codes.view(sizes.get(word_codes, torch.int8)).squeeze(1)
+        codes = table.index_select(0, indices).view(torch.int8)
+    return codes.flatten()[: math.prod(shape)].view(shape)
+
+
+def bit_bytes(bits: Tensor) -> Tensor:
+    """Each row's zeros and ones, eight to a byte."""
+    return pack(bits.to(torch.int8) - 1, Scheme(1)).view(len(bits), -1)
+
+
+def nibbles(codes: Tensor, width: int) -> list[Tensor]:
+    """ggml's blocks of 32: the fifth bits if there are any, then codes j and j + 16 in a byte."""
+    unsigned = (codes.reshape(-1, 32) + (1 << width - 1)).to(torch.uint8)
+    low = (unsigned[:, :16] & 15) | (unsigned[:, 16:] << 4)
+    return [bit_bytes(unsigned >> 4), low] if width == 5 else [low]
+
+
+def ggml_blocks(rows: int, floats: list[Tensor], *fields: Tensor) -> Tensor:
+    """[rows, bytes], from each block's float16 values and then its [blocks, bytes] fields."""
+    halves = [values.half().reshape(-1, 1).view(torch.uint8) for values in floats]
+    return torch.cat([*halves, *fields], 1).view(rows, -1)

@@ -1,0 +1,180 @@
+"""Evenly spaced levels: value = scale * (code - zero), with a float16 scale.
+
+The zero is 0 on a symmetric grid, -1/2 on a midrise one (which has no level at 0), and one
+integer a group on an asymmetric one. 11 bits of scale times 9 of code fit a float32 exactly.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitfold.formats.grid import LARGEST_SCALE, Grid, grouped
+from bitfold.formats.packing import bit_bytes, ggml_blocks, nibbles, pack, unpack
+from bitfold.formats.scheme import Scheme, Search
+
+
+def storable_scale(scale: Tensor) -> Tensor:
+    """A float16 whose half is one too, so that an export can double a midrise grid's codes."""
+    magnitude = scale.float().abs().clamp(2.0**-23, LARGEST_SCALE)
+    return ((magnitude / 2).half().float() * 2).copysign(scale.float())
+
+
+@dataclass(frozen=True)
+class Uniform(Grid):
+    zero: Tensor | None = None  # float32 holding integers; asymmetric grids only
+
+    @classmethod
+    def fit(
+        cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
+    ) -> Grid:
+        rule = search.rule
+        if rule == "auto" and search.feedback:
+            rule = "signed" if scheme.symmetric else "lp"
+        elif rule == "auto" and (scheme.midrise or scheme.levels == 3):
+            rule = "paretoq"  # Min-max would round nearly every weight to 0, or to the largest.
+        if rule == "signed":
+            return signed_search(weight, scheme, importance)
+        if rule == "lp":
+            return lp_search(weight, scheme, search.power)
+        if rule == "paretoq":
+            return paretoq_start(weight, scheme)
+        return min_max(weight, scheme, search.percentile if rule == "minmax" else 100)
+
+    @property
+    def offset(self) -> Tensor | float | None:
+        return -0.5 if self.scheme.midrise else self.zero
+
+    def locate(self, weights: Tensor) -> Tensor:
+        positions = weights / self.scale
+        return positions if self.offset is None else positions.add_(self.offset)
+
+    def level_(self, codes: Tensor) -> Tensor:
+        return codes if self.offset is None else codes.sub_(self.offset)
+
+    def storable(self, scale: Tensor) -> Tensor:
+        return storable_scale(scale)
+
+    def tensors(self) -> dict[str, Tensor]:
+        zero = {} if self.zero is None else {"zero": pack(self.zero, self.scheme)}
+        return super().tensors() | zero
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], scheme: Scheme) -> Grid:
+        scale = tensors["scale"].float()
+        if scheme.symmetric:
+            return cls(scheme, scale)
+        return cls(scheme, scale, unpack(tensors["zero"], scheme, tuple(scale.shape)).float())
+
+    def as_symmetric(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Int8 codes of `scheme.symmetric_width` bits, and scales, for the very same values."""
+        if self.offset is None:
+            return codes, self.scale
+        doubling = 2 if self.scheme.midrise else 1
+        levels = self.over_groups().level_(grouped(codes.float(), self.scheme))
+        return (levels * doubling).reshape(codes.shape).to(torch.int8), self.scale / doubling
+
+    def ggml(self, codes: Tensor) -> tuple[str, Tensor]:
+        """The smallest type that holds the weight exactly."""
+        scheme, (rows, columns) = self.scheme, codes.shape
+        group = scheme.group_size if isinstance(scheme.group_size, int) else columns
+
+        def blocks(size: int, floats: list[Tensor], *fields: Tensor) -> Tensor:
+            spread = [t.expand(rows, -1).repeat_interleave(group // size, 1) for t in floats]
+            return ggml_blocks(rows, spread, *fields)
+
+        if scheme.levels == 3 and group % 256 == 0:
+            from gguf.quants import TQ1_0
+
+            # Its scale is each block's largest magnitude, which is ours.
+            return "TQ1_0", torch.from_numpy(TQ1_0.quantize(self.decode(codes).numpy()))
+        if self.zero is not None and scheme.width in (4, 5):
+            lowest = self.scale * (scheme.lo - self.zero)
+            if lowest.half().float().equal(lowest):
+                fields = nibbles(codes, scheme.width)
+                return f"Q{scheme.width}_1", blocks(32, [self.scale, lowest], *fields)
+        codes, scale = self.as_symmetric(codes)
+        if scheme.levels == 2 and group % 128 == 0:
+            return "Q1_0", blocks(128, [scale], bit_bytes(codes.reshape(-1, 128) > 0))
+        width = max(scheme.symmetric_width, 4)
+        if width > 5:
+            return "Q8_0", blocks(32, [scale], codes.reshape(-1, 32).view(torch.uint8))
+        return f"Q{width}_0", blocks(32, [scale], *nibbles(codes, width))
+
+
+def min_max(weight: Tensor, scheme: Scheme, percentile: float = 100) -> Uniform:
+    return _spanning(*_extremes(weight, scheme, percentile), scheme)
+
+
+def lp_search(weight: Tensor, scheme: Scheme, power: float) -> Uniform:
+    """The shrunk range with the least sum of |w - ŵ|^power."""
+    low, high = _extremes(weight, scheme)
+    candidates = (_spanning(low * f, high * f, scheme) for f in _shrink_factors(1.0, scheme))
+    return _best(weight, candidates, power)
+
+
+def signed_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Uniform:
+    """Put each group's largest weight at `lo`, whatever its sign, so that every level serves."""
+    low, high = _extremes(weight, scheme)
+    start = torch.where(high > -low, high, low) / (scheme.lo + (0.5 if scheme.midrise else 0.0))
+    if scheme.midrise or scheme.lo == -scheme.hi:
+        start = start.abs()  # These grids are their own mirror image.
+    candidates = (Uniform(scheme, storable_scale(start * f)) for f in _shrink_factors(1.1, scheme))
+    return _best(weight, candidates, 2, importance)
+
+
+def paretoq_start(weight: Tensor, scheme: Scheme) -> Uniform:
+    magnitudes = grouped(weight, scheme).abs()
+    if scheme.levels == 2:
+        alpha = magnitudes.mean(-1)
+    else:
+        alpha = magnitudes.amax(-1) / (1 if scheme.is_stretched else scheme.hi)
+    return Uniform(scheme, storable_scale(alpha / scheme.steps_per_alpha))
+
+
+def _best(
+    weight: Tensor, candidates: Iterable[Uniform], power: float, importance: Tensor | None = None
+) -> Uniform:
+    """For each group, the candidate with the least error."""
+    grids, errors = list(candidates), []
+    for grid in grids:
+        error = grid.nearest(weight).sub_(weight)
+        error = error.square_() if power == 2 else error.abs_().pow_(power)
+        if importance is not None:
+            error *= importance
+        errors.append(grouped(error, grid.scheme).sum(-1))
+    winner = torch.stack(errors, -1).argmin(-1, keepdim=True)
+    fields = {
+        name: torch.stack([grid.fields()[name] for grid in grids], -1).gather(-1, winner)[..., 0]
+        for name in grids[0].fields()
+    }
+    return Uniform(grids[0].scheme, **fields)
+
+
+def _spanning(low: Tensor, high: Tensor, scheme: Scheme) -> Uniform:
+    """The grid whose outer levels reach `low` and `high`."""
+    if scheme.symmetric:
+        top = scheme.hi + (0.5 if scheme.midrise else 0.0)
+        return Uniform(scheme, storable_scale(torch.maximum(-low, high) / top))
+    scale = storable_scale((high - low) / (scheme.hi - scheme.lo))
+    zero = (scheme.lo - low / scale).round().clamp(scheme.lo, scheme.hi)
+    return Uniform(scheme, scale, zero)
+
+
+def _extremes(weight: Tensor, scheme: Scheme, percentile: float = 100) -> tuple[Tensor, Tensor]:
+    groups = grouped(weight, scheme)
+    size = groups.shape[-1]
+    cut = min(round((size - 1) * (1 - percentile / 100)), size // 2)
+    if cut:
+        low, high = groups.kthvalue(1 + cut).values, groups.kthvalue(size - cut).values
+    else:
+        low, high = groups.amin(-1), groups.amax(-1)
+    # An integer zero inside [lo, hi] needs 0 inside the range.
+    return low.clamp(max=0), high.clamp(min=0)
+
+
+def _shrink_factors(largest: float, scheme: Scheme) -> list[float]:
+    # The fewer the levels, the more clipping pays.
+    smallest = 0.55 if scheme.levels > 4 else 0.3 if scheme.levels > 2 else 0.15
+    return torch.linspace(largest, smallest, 12, dtype=torch.float64).tolist()

@@ -1,1 +1,0 @@
-"""The fuse stage: fold what trained into the weights."""

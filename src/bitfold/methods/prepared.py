@@ -1,0 +1,93 @@
+"""Readying a model for a method, and folding what trained back."""
+
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+from torch import Tensor, nn
+
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.tensors import load_named
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.layers.linear import Linear
+from bitfold.layers.sharding import gather
+from bitfold.methods import lora
+from bitfold.methods.setup import Setup
+from bitfold.models.activations import attach_quantizers, range_tensors, static_quantizers
+from bitfold.models.graph import (
+    Model,
+    Weights,
+    block_layers,
+    is_tied,
+    is_transposed,
+    part_parameters,
+    untie,
+)
+from bitfold.models.lazy import materialize
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model whose parameters that need a gradient are the ones that the method trains."""
+
+    model: Model
+    setup: Setup
+    stock_names: frozenset[str]  # of the source model's own tensors
+    transposed: frozenset[str]
+    untied: bool
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            name: gather(p.detach()).to("cpu", copy=True) for name, p in self.parameters().items()
+        }
+
+    @torch.no_grad()
+    def fuse(self) -> Changes:
+        changes = Changes(untied=self.untied, activations=self.setup.activations)
+        changes.floats |= self.setup.calibration.floats
+        matrices = dict(lora.merged_matrices(self.model))
+        for name, module in self.model.named_modules():
+            if isinstance(module, Linear):
+                fused = module.matrix.fuse()
+                if isinstance(fused, QuantizedWeight):
+                    changes.layers[name] = fused
+                else:
+                    matrices[name] = fused
+        for name, matrix in matrices.items():
+            changes.floats[f"{name}.weight"] = matrix.T if name in self.transposed else matrix
+        for name, parameter in self.parameters().items():
+            if (stock := name.replace(".base_layer.", ".")) in self.stock_names:
+                changes.floats[stock] = parameter.detach().to("cpu", copy=True)
+        changes.floats |= range_tensors(self.model)
+        return changes
+
+
+def prepare(model: Model, setup: Setup) -> Prepared:
+    """Change a float32 model on the CPU, in place."""
+    model.requires_grad_(False)
+    parts = setup.train.parts
+    untied = is_tied(model) and ("head" in parts) != ("embeddings" in parts)
+    if untied:
+        untie(model)
+    transposed = frozenset(
+        name for name, layer in block_layers(model).items() if is_transposed(layer)
+    )
+    prepared = Prepared(model, setup, frozenset(Weights(model)), transposed, untied)
+
+    load_named(model, setup.calibration.floats)
+    if setup.train.method != "none":
+        import_module(f"{__package__}.{setup.train.method}").apply(model, setup)
+    materialize(model, embeddings="embeddings" in parts)
+    for part in parts:
+        for parameter in part_parameters(model, part):
+            parameter.requires_grad_()
+    if setup.activations:
+        attach_quantizers(model, setup.activations)
+        load_named(model, setup.calibration.ranges)
+        for quantizer in static_quantizers(model).values():
+            quantizer.requires_grad_(setup.activations.range == "learned")
+    model.eval()
+    return prepared

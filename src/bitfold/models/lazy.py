@@ -1,0 +1,137 @@
+"""Stock layers whose matrix is read or decoded at each use, so that no model need be whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.layers.product import affine
+from bitfold.machine import free_memory
+
+# Of a device's free memory. The rest is for activations.
+SHARE_FOR_WEIGHTS = 0.7
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    file: Path
+    key: str
+
+    def read(self) -> Tensor:
+        # The file stays mapped only while the tensor lives.
+        with safe_open(self.file, "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(self.key)
+        return tensor
+
+
+Stored = OnDisk | Tensor | QuantizedWeight
+
+
+class Lazy(nn.Module):
+    source: Stored
+    count: int  # of weights
+    anchor: Tensor  # empty, and on the device that the layer was moved to
+
+    @property
+    def weight(self) -> Tensor:
+        source = _compact(self.source, self.anchor.device)
+        if isinstance(source, Tensor):
+            return source.float()
+        values = source.dequantize()
+        return values.T.contiguous() if isinstance(self, Conv1D) else values
+
+
+class LazyLinear(Lazy, nn.Linear):  # type: ignore[override]
+    def forward(self, inputs: Tensor) -> Tensor:
+        return affine(inputs, self.weight, self.bias)
+
+
+class LazyConv1D(Lazy, Conv1D):
+    bias: Tensor
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return affine(inputs, self.weight.T, self.bias)
+
+
+class LazyEmbedding(Lazy, nn.Embedding):  # type: ignore[override]
+    def forward(self, tokens: Tensor) -> Tensor:
+        if isinstance(self.source, OnDisk):
+            return self.source.read()[tokens.cpu()].to(tokens.device).float()
+        return super().forward(tokens)
+
+
+LAZY_TYPES: dict[type, Any] = {
+    nn.Linear: LazyLinear,
+    Conv1D: LazyConv1D,
+    nn.Embedding: LazyEmbedding,
+}
+
+
+def _compact(source: Stored, device: torch.device) -> Tensor | QuantizedWeight:
+    if isinstance(source, QuantizedWeight):
+        return replace(source, grid=source.grid.to(device), packed=source.packed.to(device))
+    return (source.read() if isinstance(source, OnDisk) else source).to(device)
+
+
+def make_lazy(layer: Any, source: Stored) -> None:
+    """Change a stock layer in place, so that its hooks and its name stay."""
+    layer.count = layer.weight.numel()
+    layer.register_buffer("anchor", layer.weight.new_empty(0), persistent=False)
+    del layer.weight
+    layer.__class__, layer.source = LAZY_TYPES[type(layer)], source
+
+
+def lazy_layers(model: nn.Module) -> dict[str, Lazy]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Lazy)}
+
+
+def materialize(model: Any, embeddings: bool = True) -> Any:
+    """Make lazy layers stock ones in float32."""
+    layer: Any
+    for layer in lazy_layers(model).values():
+        if isinstance(layer, nn.Embedding) and not embeddings:
+            continue
+        weight = layer.weight
+        del layer.source, layer.count, layer.anchor
+        layer.__class__ = next(stock for stock in LAZY_TYPES if isinstance(layer, stock))
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+    return model
+
+
+@contextmanager
+def cached_weights(block: nn.Module) -> Iterator[None]:
+    """Read each matrix once, for many uses."""
+    sources = {layer: layer.source for layer in lazy_layers(block).values()}
+    for layer in sources:
+        layer.source = layer.weight
+    try:
+        yield
+    finally:
+        for layer, source in sources.items():
+            layer.source = source
+
+
+def to_device(model: Any, device: torch.device, widen: bool = True) -> Any:
+    """Move to a device, in the fastest form that fits. The results are the same in each."""
+    layers = lazy_layers(model.to(device)).values()
+    on_gpu = device.type == "cuda"
+    room = SHARE_FOR_WEIGHTS * (torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory())
+    weights = sum(layer.count for layer in layers)
+    if widen and 4 * weights <= room:
+        for layer in layers:
+            layer.source = layer.weight
+        return model
+    for layer in layers if on_gpu else ():
+        compact = _compact(layer.source, device)
+        room -= (compact if isinstance(compact, Tensor) else compact.packed).nbytes
+        if room < 0:
+            break
+        layer.source = compact
+    return model

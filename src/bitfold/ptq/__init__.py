@@ -1,1 +1,0 @@
-"""The ptq stage: quantize what is still float."""

@@ -1,1 +1,0 @@
-"""Grids, ranges, packing and the GPTQ solver, on plain tensors."""

@@ -1,1 +1,0 @@
-"""The resolve stage: check everything, fingerprint the inputs, write one job a stage."""

@@ -1,0 +1,54 @@
+"""What the evaluation stages share. Each scores the final model as `baseline` does the original."""
+
+from pathlib import Path
+from typing import Any
+
+from bitfold.config.jobs import ModelRef
+from bitfold.config.params import AnswersParams
+from bitfold.data.store import TokenFiles
+from bitfold.files import Metrics, read_json_lines, write_json_lines
+from bitfold.models.hub import load_tokenizer
+from bitfold.run.workspace import Workspace
+
+# In the folder of the stage that writes them.
+COMPLETIONS, SAMPLES, TASK_SCORES = "completions.jsonl", "samples.jsonl", "lm_eval.json"
+
+
+def states_file(baseline: Path, test: str) -> Path:
+    return baseline / "states" / f"{test}.f32"
+
+
+def open_final(ref: ModelRef, workspace: Workspace) -> Any:
+    """The model that the pipeline ends with, on the device."""
+    from bitfold.checkpoint.changes import Changes
+    from bitfold.models.lazy import to_device
+    from bitfold.models.load import best_device, open_model
+
+    changes = Changes.read(workspace.folder("ptq"))
+    return to_device(changes.apply(open_model(ref, workspace.models)), best_device())
+
+
+def read_questions(workspace: Workspace, limit: int | None = None) -> list[dict[str, Any]]:
+    return read_json_lines(TokenFiles(workspace.folder("tokenize")).questions)[:limit]
+
+
+def write_answers(
+    model: Any, ref: ModelRef, settings: AnswersParams, workspace: Workspace
+) -> Metrics:
+    from bitfold.evaluation.answers import answer_questions, protocol, summarize
+
+    questions = read_questions(workspace, settings.limit)
+    records = answer_questions(model, load_tokenizer(ref), questions, settings)
+    write_json_lines(workspace.output / COMPLETIONS, records)
+    return summarize(records) | {"protocol": protocol(questions, settings)}
+
+
+def write_samples(model: Any, ref: ModelRef, workspace: Workspace) -> None:
+    """For the report, which then needs no model. It shows answers instead, if there are any."""
+    from bitfold.data.encoding import Encoder
+    from bitfold.evaluation.answers import continue_passages
+
+    passages = read_json_lines(TokenFiles(workspace.folder("tokenize")).last_word)
+    encoder = Encoder(load_tokenizer(ref), ref.add_bos, model.config.is_encoder_decoder)
+    samples = [] if read_questions(workspace) else continue_passages(model, encoder, passages)
+    write_json_lines(workspace.output / SAMPLES, samples)

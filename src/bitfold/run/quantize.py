@@ -1,0 +1,166 @@
+"""The whole pipeline in one process, with no git or DVC, into a folder that is the export."""
+
+import io
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from ruamel.yaml import YAML
+
+from bitfold.config.params import Params
+from bitfold.config.reading import overlay, parse_params
+from bitfold.console import notice, say
+from bitfold.errors import BitfoldError, first_line, some
+from bitfold.files import (
+    Metrics,
+    explaining_full_disk,
+    hash_file,
+    hash_values,
+    read_json,
+    visible_files,
+    write_json,
+    write_text,
+)
+from bitfold.run.runner import STAGES, run_stage, run_stale
+from bitfold.run.workspace import Workspace
+
+METRICS, REPORT = "metrics.json", "report.html"
+# What was written into the folder, and from which jobs.
+RECEIPT = ".bitfold.json"
+
+
+def quantize(
+    model: str,
+    output: Path,
+    given: Mapping[str, Any],
+    before_stage: Callable[[str, Workspace], None] | None = None,
+) -> dict[str, Metrics]:
+    """`given` is laid out as params.yaml. Returns the metrics, by stage."""
+    values, formats = _parameters(model, given)
+    output = output.expanduser().resolve()
+    _check_output(output, model)
+    # Beside the output, so that one rename publishes it.
+    root = output.with_name(f".{output.name}.bitfold")
+    workspace = Workspace(root, root / "state", "the same command again", models={})
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BitfoldError(f"cannot write beside {output}: {first_line(error)}") from None
+
+    def run(name: str, workspace: Workspace) -> None:
+        say(f"[{list(STAGES).index(name) + 1}/{len(STAGES)}] {name}: {STAGES[name].doing}")
+        if before_stage:
+            before_stage(name, workspace)
+        run_stage(name, workspace)
+
+    try:
+        with FileLock(root / "lock", timeout=0), explaining_full_disk("quantize", workspace.rerun):
+            _write_params(workspace.params_file, values)
+            first, *rest = STAGES
+            try:
+                run_stale([first], workspace, run)
+                jobs = hash_values(list(map(hash_file, visible_files(workspace.folder(first)))))
+                if _is_current(output, jobs):
+                    notice(f"{output} already holds this very run")
+                else:
+                    run_stale(rest, workspace, run)
+                    _publish(workspace, formats, jobs, output, model)
+            except BitfoldError:
+                if not workspace.folder("baseline").exists():  # No work would be lost.
+                    shutil.rmtree(root)
+                raise
+            shutil.rmtree(root)
+    except Timeout:
+        raise BitfoldError(f"another process is writing {output}. Wait, or end it.") from None
+    return dict(read_json(output / METRICS))
+
+
+def _parameters(model: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Every key, as a project's params.yaml has them, and the export formats."""
+    own = deepcopy(dict(given))
+    params = parse_params(own)
+    if "name" in params.model.model_fields_set and params.model.name != model:
+        raise BitfoldError(f"the model is {model}, but model.name says {params.model.name}")
+    if not params.export.formats:
+        raise BitfoldError("export.formats is empty, so there would be no model to write")
+    if params.train.keep_epochs:
+        raise BitfoldError("train.keep_epochs needs a project to keep them in: see `bitfold init`")
+    values = overlay(overlay(Params().model_dump(), own), {"model": {"name": model}})
+    return values, list(parse_params(values).export.formats)
+
+
+def _write_params(path: Path, values: dict[str, Any]) -> None:
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.sort_base_mapping_type_on_output = False, False  # type: ignore[assignment]
+    writer.dump(values, text)
+    write_text(path, text.getvalue())
+
+
+def _contents(folder: Path) -> dict[str, str]:
+    paths = (path for path in sorted(folder.rglob("*")) if not path.is_dir() or path.is_symlink())
+    found = {path.relative_to(folder).as_posix(): path for path in paths}
+    return {
+        name: hash_file(path) if path.is_file() else ""
+        for name, path in found.items()
+        if name != RECEIPT
+    }
+
+
+def _receipt(output: Path) -> dict[str, Any]:
+    try:
+        return dict(read_json(output / RECEIPT))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _is_current(output: Path, jobs: str) -> bool:
+    receipt = _receipt(output)
+    return receipt.get("jobs") == jobs and receipt.get("files") == _contents(output)
+
+
+def _check_output(output: Path, model: str) -> None:
+    """It may be replaced only if that loses nothing of the user's."""
+    if output.exists() and not output.is_dir():
+        raise BitfoldError(f"{output} is a file. The output is a folder.")
+    if Path.cwd().is_relative_to(output) or os.path.ismount(output):
+        raise BitfoldError(
+            f"{output} is a mount point or holds the current folder, so it cannot be replaced in "
+            "one step. Name a new folder inside it."
+        )
+    if Path(model).expanduser().is_dir() and Path(model).expanduser().resolve().is_relative_to(
+        output
+    ):
+        raise BitfoldError(f"{output} holds the source model. Choose another folder.")
+    if not output.exists() or not any(output.iterdir()):
+        return
+    if not (written := _receipt(output).get("files")):
+        raise BitfoldError(f"{output} is not empty, and bitfold quantize did not write it")
+    if others := [name for name, found in _contents(output).items() if written.get(name) != found]:
+        raise BitfoldError(
+            f"{output} has files that were added or changed since bitfold wrote it: "
+            f"{some(others)}. Move them away, or choose another folder."
+        )
+
+
+def _publish(workspace: Workspace, formats: list[str], jobs: str, output: Path, model: str) -> None:
+    """The first format is the folder itself, and any others are folders inside it."""
+    draft, previous = workspace.root / "draft", workspace.root / "previous"
+    for folder in (draft, previous):
+        shutil.rmtree(folder, ignore_errors=True)
+    _check_output(output, model)
+    for name in formats:
+        (workspace.folder("export") / name).rename(draft / name if draft.exists() else draft)
+    if (logs := workspace.artifacts / "tensorboard").exists():
+        shutil.copytree(logs, draft / logs.name)
+    measured = (name for name in STAGES if workspace.metrics_file(name).exists())
+    write_json(draft / METRICS, workspace.read_metrics(*measured))
+    shutil.copyfile(workspace.params_file, draft / workspace.params_file.name)
+    shutil.copyfile(workspace.report_file, draft / REPORT)
+    write_json(draft / RECEIPT, {"jobs": jobs, "files": _contents(draft)})
+    if output.exists():
+        output.rename(previous)
+    draft.rename(output)

@@ -1,0 +1,1 @@
+"""What comes before any work: checking, pinning the inputs, and planning the jobs."""

@@ -1,0 +1,138 @@
+"""Combinations of parameters that cannot work, or in which one has no effect."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from bitfold.config.cluster import read_cluster
+from bitfold.config.methods import METHODS
+from bitfold.config.params import FLOAT_BITS, Params, TrainParams
+from bitfold.config.reading import flatten
+from bitfold.console import notice
+from bitfold.errors import BitfoldError
+
+METHOD_KEYS = {key for traits in METHODS.values() for key in traits.reads}
+
+
+def effective(params: Params) -> Params:
+    """With no weight to round, a quantization-aware method has nothing of its own to train."""
+    quant = params.quant
+    choices = [(quant.type, quant.bits), *((rule.type, rule.bits) for rule in quant.layers)]
+    asked = (named or bits not in (None, FLOAT_BITS) for named, bits in choices)
+    if not params.train.traits.rounds or quant.target_bits or any(asked):
+        return params
+    notice(f"quant.bits is 16, so train.method {params.train.method} is run as none")
+    return params.model_copy(update={"train": params.train.model_copy(update={"method": "none"})})
+
+
+def check_combinations(params: Params) -> None:
+    if problems := [message for broken, message in _combinations(params) if broken]:
+        raise BitfoldError("\n  ".join(problems))
+    defaults = flatten(Params().model_dump())
+    changed = [k for k, value in flatten(params.model_dump()).items() if value != defaults.get(k)]
+    for prefix, reason in _without_effect(params):
+        for key in changed:
+            if key == prefix or key.startswith(f"{prefix}."):
+                notice(f"{key} has no effect {reason}")
+
+
+def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
+    train, quant, harness = params.train, params.quant, params.lm_eval
+    traits = train.traits
+    cluster = read_cluster(train, explain=True)
+    yield (
+        train.trains_anything and train.batch_size < cluster.num_processes,
+        f"train.batch_size is shared by {cluster.num_processes} processes, so needs that many rows",
+    )
+    for unfit, setting in (
+        (train.method == "qlora", "train.method: qlora"),
+        (train.precision == "float16", "train.precision: float16"),
+        (train.offload_optimizer, "train.offload_optimizer"),
+        (bool(train.histograms), "train.histograms"),
+    ):
+        yield cluster.sharded and unfit, f"{setting} does not work under FSDP"
+    yield (
+        train.rule == "sam" and train.precision == "float16",
+        "train.rule: sam cannot run under float16's loss scaling; use bfloat16 or float32",
+    )
+    yield (
+        train.method == "scales" and train.scales == "fixed",
+        "train.method: scales with train.scales: fixed has nothing to train",
+    )
+    yield (
+        quant.act_range == "learned" and not traits.rounds,
+        f"quant.act_range: learned needs a quantization-aware method, not {train.method}",
+    )
+    yield (
+        bool(quant.type and quant.target_bits),
+        "quant.target_bits allots uniform widths, so it cannot go with quant.type",
+    )
+    yield (
+        quant.bits == 1 and quant.grid == "integer",
+        "quant.grid: a 1-bit grid has no level at 0; use auto",
+    )
+    yield (
+        params.calibrate.storage == "fixed" and quant.bits == 8,
+        "calibrate.storage: fixed has no bit left for a fraction at 8 bits; use auto",
+    )
+    yield (
+        bool(train.histograms) and not train.tensorboard,
+        "train.histograms needs train.tensorboard",
+    )
+    yield (
+        train.start_from is not None and not train.trains_anything,
+        "train.start_from needs the train.method of the earlier run",
+    )
+    for needed, package in (
+        (train.tensorboard, "tensorboard"),
+        (train.method == "qlora", "bitsandbytes"),
+    ):
+        yield needed and not find_spec(package), f"this run needs: pip install {package}"
+    for task in harness.files.keys() - {*harness.tasks, train.select_by}:
+        yield True, f"lm_eval.files names {task}, which is not in lm_eval.tasks"
+    names = ["test", *(extra.name for extra in params.perplexity.extra)]
+    yield len(set(names)) < len(names), "perplexity.extra: names must differ, and not be 'test'"
+    for key, items in (("lm_eval.tasks", harness.tasks), ("export.formats", params.export.formats)):
+        yield len(set(items)) < len(items), f"{key} repeats an entry"
+
+
+def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
+    train, quant = params.train, params.quant
+    traits, with_method = train.traits, f"with train.method {train.method}"
+    unread = METHOD_KEYS - set(traits.reads)
+    if not train.trains_anything:
+        unread = set(TrainParams.model_fields) - {"method", "also"}
+    yield from ((f"train.{key}", with_method) for key in sorted(unread))
+    if not traits.masks:
+        for key in ("sparsity", "block_size", "partitions", "importance"):
+            yield f"calibrate.{key}", with_method
+    if not traits.rounds:
+        yield "calibrate.storage", with_method
+        yield "calibrate.init", f"{with_method}; see ptq.method"
+    elif not quant.layers:
+        yield "ptq.method", f"{with_method}, which leaves nothing in float; see calibrate.init"
+    for rule in ("sam", "nso"):
+        if train.rule != rule:
+            yield f"train.{rule}", f"unless train.rule is {rule}"
+    if train.epochs:
+        yield "train.steps", "when train.epochs is set"
+    if train.schedule == "constant":
+        yield "train.final_lr_fraction", "on a constant schedule"
+    if quant.target_bits:
+        yield "quant.bits", "when quant.target_bits is set"
+    if quant.type:
+        yield "quant.bits", "when quant.type is set"
+        if all(rule.bits in (None, FLOAT_BITS) for rule in quant.layers):
+            for key in ("group_size", "symmetric", "grid", "range"):
+                yield f"quant.{key}", "when quant.type is set"
+    if quant.range != "lp" and quant.symmetric:
+        yield "quant.range_p", "unless quant.range is lp"
+    if quant.range != "minmax":
+        yield "quant.percentile", "unless quant.range is minmax"
+    if not (quant.act_bits or quant.kv_bits):
+        yield "quant.act_range", "without quant.act_bits or quant.kv_bits"
+    if not (quant.act_bits and quant.kv_bits):
+        yield "quant.queries", "without both quant.act_bits and quant.kv_bits"
+    if not params.data.samples_itself:
+        yield "data.self_tokens", "unless data.train is self"
+    if params.data.validation is not None:
+        yield "data.validation_fraction", "when data.validation is set"

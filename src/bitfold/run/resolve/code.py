@@ -1,0 +1,38 @@
+"""A fingerprint of the code behind a stage, so that an edit or an upgrade makes it stale."""
+
+import hashlib
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+import grimp
+
+SOURCES = Path(__file__).parents[3]
+# These import by name, from a table, so they may reach anything in their package.
+LOADERS = ("bitfold.formats.grid", "bitfold.methods.prepared")
+
+
+@cache
+def _graph() -> grimp.ImportGraph:
+    return grimp.build_graph("bitfold", cache_dir=None)
+
+
+def reachable(module: str, unused: Collection[str] = ()) -> set[str]:
+    """The modules of ours that a module can import, lazily or not, other than through `unused`."""
+    found, waiting = set(), {module}
+    while waiting:
+        found.add(current := waiting.pop())
+        waiting |= _graph().find_modules_directly_imported_by(current)
+        if current in LOADERS:
+            waiting |= _graph().find_children(current.rpartition(".")[0])
+        waiting -= {*found, *unused}
+    return found
+
+
+def code_fingerprint(module: str, unused: Collection[str] = ()) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(reachable(module, unused)):
+        path = SOURCES.joinpath(*name.split("."))
+        file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+        digest.update(file.read_text(encoding="utf-8").encode() + b"\0")
+    return digest.hexdigest()[:16]

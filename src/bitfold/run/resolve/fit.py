@@ -1,0 +1,118 @@
+"""Refusing a run that cannot fit this machine, with the parameters that would make it fit."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bitfold.config.layout import Layout
+from bitfold.config.params import FLOAT_BITS, Params
+from bitfold.config.reading import overlay
+from bitfold.console import notice
+from bitfold.errors import BitfoldError
+from bitfold.files import visible_files
+from bitfold.machine import total_memory
+from bitfold.run.resolve.memory import Estimate
+from bitfold.run.resolve.plan import Plan
+from bitfold.run.resolve.probe import gpu_memory
+from bitfold.run.workspace import Workspace
+
+GB = 1e9
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Room:
+    memory: float
+    gpu: float  # 0 without one
+    disk: float
+    one_process: bool  # for all stages, which keeps a copy of the opened model
+
+
+def _room(params: Params, workspace: Workspace) -> Room:
+    given = params.resources
+    # What an earlier run left will be reused or replaced.
+    earlier = 2 * sum(file.stat().st_size for file in visible_files(workspace.artifacts))
+    return Room(
+        given.memory_gb * GB if given.memory_gb else total_memory(),
+        given.gpu_gb * GB if given.gpu_gb else gpu_memory(workspace),
+        given.disk_gb * GB if given.disk_gb else shutil.disk_usage(workspace.root).free + earlier,
+        workspace.models is not None,
+    )
+
+
+def _amounts(needs: Estimate, room: Room) -> Iterator[tuple[str, str, float, float]]:
+    """Who needs what, how much, and how much there is."""
+    for stage, need in needs.stages().items():
+        yield stage, "memory", needs.host(stage, room.one_process), room.memory
+        if room.gpu:
+            yield stage, "GPU memory", need.device, room.gpu
+    yield "the run", "disk", needs.disk(), room.disk
+
+
+def _savings(params: Params) -> Iterator[Settings]:
+    """From those that leave the result alone to those that change it most."""
+    train = params.train
+    yield {"train": {"gradient_checkpointing": True}}
+    if train.processes == 1 and not train.accelerate_config:
+        yield {"train": {"batch_size": 1, "grad_accum": train.batch_size * train.grad_accum}}
+        yield {"train": {"offload_optimizer": True}}
+    yield {"train": {"teacher": "live"}}
+    yield {"export": {"formats": ["compressed-tensors"]}}
+    yield {"train": {"rule": "plain"}}
+    for section, key in (("calibrate", "init"), ("ptq", "method")):
+        if getattr(getattr(params, section), key) == "guided":
+            yield {section: {key: "gptq"}}
+    yield {"quant": {"target_bits": None}}
+    yield {"data": {"seq_len": min(params.data.seq_len, 256)}}
+    yield {"calibrate": {"samples": min(params.calibrate.samples, 32)}}
+    if not train.traits.rounds and not train.accelerate_config:
+        yield {"train": {"method": "qlora"}}
+    if params.quant.bits != FLOAT_BITS:
+        yield {"train": {"method": "lr_qat", "also": None}}
+    yield {"train": {"method": "none", "also": None}}
+    yield {"ptq": {"method": "rtn"}}
+
+
+def _advice(params: Params, layout: Layout, plan: Plan, room: Room) -> str:
+    def excess(changes: list[Settings]) -> float:
+        values = params.model_dump()
+        for change in changes:
+            overlay(values, change)
+        needs = Estimate(Params.model_validate(values), layout, plan, bool(room.gpu))
+        return sum(max(0.0, needed - there) for *_, needed, there in _amounts(needs, room))
+
+    chosen: list[Settings] = []
+    for change in _savings(params):
+        chosen.append(change)
+        if not excess(chosen):
+            break
+    else:
+        return "No setting makes this model fit."
+    for change in reversed(list(chosen)):
+        if not excess(rest := [other for other in chosen if other is not change]):
+            chosen = rest
+    settings = (
+        f"{section}.{key}: {json.dumps(value)}".replace('"', "")
+        for change in chosen
+        for section, values in change.items()
+        for key, value in values.items()
+        if value != getattr(getattr(params, section), key)
+    )
+    return f"It would fit with {', '.join(settings)}."
+
+
+def check_fit(params: Params, layout: Layout, plan: Plan, workspace: Workspace) -> None:
+    room = _room(params, workspace)
+    amounts = list(_amounts(Estimate(params, layout, plan, bool(room.gpu)), room))
+    if short := [
+        f"{who} needs about {needed / GB:.3g} GB of {what}, and there are {there / GB:.3g}."
+        for who, what, needed, there in amounts
+        if needed > there
+    ]:
+        overrule = "To overrule this estimate, say what there is under `resources`."
+        raise BitfoldError("\n  ".join([*short, _advice(params, layout, plan, room), overrule]))
+    peaks = {what: needed for _, what, needed, _ in sorted(amounts, key=lambda row: row[2])}
+    listed = ", ".join(f"{peaks[what] / GB:.1f} GB of {what}" for what in sorted(peaks))
+    notice(f"this run needs about {listed}")

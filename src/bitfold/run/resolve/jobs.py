@@ -1,0 +1,269 @@
+"""The jobs of the stages that make the weights: calibrate, train and ptq."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bitfold.checkpoint.manifest import MANIFEST, LayerEntry, link_to, read_manifest
+from bitfold.config.cluster import read_cluster
+from bitfold.config.jobs import (
+    Activations,
+    CalibrateJob,
+    Earlier,
+    Masking,
+    ModelRef,
+    PtqJob,
+    Rounding,
+    TrainJob,
+)
+from bitfold.config.layout import Layout
+from bitfold.config.params import Params, Solver, TrainParams
+from bitfold.config.reading import flatten
+from bitfold.console import notice
+from bitfold.errors import BitfoldError, some
+from bitfold.files import hash_file
+from bitfold.formats.scheme import Search
+from bitfold.run.resolve.plan import (
+    Plan,
+    check_divides,
+    make_activations,
+    make_budget,
+    make_plan,
+    select,
+)
+from bitfold.run.resolve.sources import missing
+
+SECTIONS_THAT_MAKE_WEIGHTS = {"seed", "model", "data", "quant", "calibrate", "train", "ptq"}
+# The parameters that decide each half of a calibration.
+ROUNDING_KEYS = (
+    *(f"calibrate.{key}" for key in ("samples", "init", "damping", "storage")),
+    *(f"quant.{key}" for key in ("range", "range_p", "percentile")),
+)
+MASKING_KEYS = tuple(
+    f"calibrate.{key}" for key in ("samples", "sparsity", "block_size", "partitions", "importance")
+)
+
+
+def check_length(key: str, length: int, layout: Layout) -> None:
+    if length > (layout.max_positions or length):
+        raise BitfoldError(f"{key} is {length}, but the model has {layout.max_positions} positions")
+
+
+class WeightJobs:
+    """Each job holds only what its stage uses: a sweep of quant.bits after LoRA trains once.
+
+    The pipeline and the Python API both make these, and so meet the same checks.
+    """
+
+    def __init__(self, params: Params, ref: ModelRef, layout: Layout) -> None:
+        self._params, self._ref, self._layout = params, ref, layout
+        train = params.train
+        check_length("data.seq_len", params.data.seq_len, layout)
+        self._traits = train.traits
+        parts = train.parts
+        self.tied = layout.tied and ("head" in parts) == ("embeddings" in parts)
+        solver = params.calibrate.init if self._traits.rounds else params.ptq.method
+        # Only rounding to nearest can do without a layer's inputs.
+        skipped = layout.idle_blocks if solver != "rtn" or params.quant.target_bits else []
+        if skipped:
+            notice(f"text never reaches {some(skipped)}, so these blocks stay as they are")
+        self.plan = make_plan(params.quant, layout, self.tied, train.method, skipped)
+        self._budget = make_budget(params.quant, layout, self.plan)
+        self.activations = make_activations(params.quant, layout, self.plan)
+        self._trained_plan: Plan = {}
+        if self._traits.rounds:
+            self._trained_plan = {n: s for n, s in self.plan.items() if n in layout.layers}
+            if not self._trained_plan:
+                raise BitfoldError(
+                    f"train.method {train.method} needs a quantized layer in the blocks"
+                )
+        self._chosen = self._chosen_layers()
+        self._targets = list(self._trained_plan) or self._chosen
+        self._earlier = self._find_earlier()
+
+    def _chosen_layers(self) -> list[str]:
+        train, layout = self._params.train, self._layout
+        if "targets" not in self._traits.reads:
+            return []
+        candidates = list(self._trained_plan or layout.layers)
+        if self._traits.masks and self._params.calibrate.importance == "sylva":
+            candidates = [n for n in candidates if layout.layers[n].block not in layout.idle_blocks]
+        if train.targets:
+            return select(train.targets, candidates, "train.targets")
+        others = dict.fromkeys(target.parameter for target in layout.uncovered)
+        if others and not self._trained_plan:
+            raise BitfoldError(
+                f"{train.method} cannot train {some(others)}, which are not linear "
+                "layers. Name the layers to train in train.targets."
+            )
+        return candidates
+
+    def _rounding(self, plan: Plan, solver: Solver, **storing: Any) -> Rounding | None:
+        quant, targets = self._params.quant, self._layout.targets
+        if not plan:
+            return None
+        return Rounding(
+            plan=plan,
+            solver=solver,
+            targets={name: targets[name] for name in plan},
+            search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn"),
+            seed=self._params.seed,
+            damping=self._params.calibrate.damping,
+            budget=self._budget if self._budget and self._budget.layers[0] in plan else None,
+            **storing,
+        )
+
+    def _masking(self) -> Masking | None:
+        settings = self._params.calibrate
+        if not self._traits.masks:
+            return None
+        shapes = {name: self._layout.layers[name] for name in self._chosen}
+        sides = {
+            f"{n} {side}": getattr(m, side)
+            for n, m in shapes.items()
+            for side in ("rows", "columns")
+        }
+        check_divides(settings.block_size, sides, "calibrate.block_size", "size")
+        return Masking(
+            layers=self._chosen,
+            sparsity=settings.sparsity,
+            block_size=settings.block_size,
+            partitions=settings.partitions,
+            importance=settings.importance,
+        )
+
+    def calibrate(self) -> CalibrateJob:
+        params, train, masking = self._params, self._params.train, self._masking()
+        if self._earlier or not (self._trained_plan or masking):
+            return CalibrateJob(model=self._ref, earlier=self._earlier)
+        loftq = "adapter_init" in self._traits.reads and train.adapter_init == "loftq"
+        narrowest = min(
+            min(t.rows, t.columns) for t in map(self._layout.layers.__getitem__, self._targets)
+        )
+        if loftq and train.adapter_rank > narrowest:
+            raise BitfoldError(f"train.rank: a LoftQ start has a rank of at most {narrowest} here")
+        keeps_source = self._traits.trains == "weights" and params.calibrate.init == "rtn"
+        rounding = self._rounding(
+            self._trained_plan,
+            params.calibrate.init,
+            storage="none" if keeps_source else params.calibrate.storage,
+            loftq_rank=train.adapter_rank if loftq else None,
+        )
+        static = self.activations and self.activations.range != "dynamic" and rounding
+        return CalibrateJob(
+            model=self._ref,
+            seed=params.seed,
+            samples=params.calibrate.samples,
+            rounding=rounding,
+            masking=masking,
+            activations=self.activations if static else None,
+            settings=self._calibration_settings(),
+        )
+
+    def _calibration_settings(self) -> dict[str, Any]:
+        keys = (
+            *(ROUNDING_KEYS if self._trained_plan else ()),
+            *(MASKING_KEYS if self._traits.masks else ()),
+        )
+        values = flatten(self._params.model_dump())
+        return {key: values[key] for key in keys}
+
+    def stated(self) -> dict[str, Any]:
+        """The parameters that made the weights, for the model card and the report."""
+        stated = self._params.model_dump(include=SECTIONS_THAT_MAKE_WEIGHTS, exclude_unset=True)
+        if not self._earlier:
+            return stated
+        if "adapter_init" in self._traits.reads and (
+            before := read_manifest(Path(self._earlier.state)).train
+        ):
+            stated["train"]["adapter_init"] = before.adapter_init
+        # A continued run keeps the earlier calibration. Format 1 did not record its settings.
+        kept = read_manifest(Path(self._earlier.path) / "calibrate").settings
+        for key, asked in self._calibration_settings().items():
+            section, name = key.split(".")
+            stated.setdefault(section, {}).pop(name, None)
+            if key in kept:
+                stated[section][name] = kept[key]
+                if kept[key] != asked:
+                    notice(
+                        f"train.start_from keeps a calibration with {key}: {kept[key]}, not {asked}"
+                    )
+        if not kept and self._calibration_settings():
+            notice("train.start_from keeps the earlier calibration, whatever calibrate says here")
+        return stated
+
+    def train(self) -> TrainJob:
+        train = self._params.train
+        if not train.trains_anything:
+            return TrainJob(model=self._ref, seed=0, train=TrainParams(method="none"), targets=[])
+        cluster = read_cluster(train)
+        return TrainJob(
+            model=self._ref,
+            processes=cluster.num_processes,
+            sharded=cluster.sharded,
+            seed=self._params.seed,
+            train=train,
+            targets=self._targets,
+            activations=self.train_activations,
+            earlier=self._earlier,
+            answers=self._params.answers if train.select_by == "accuracy" else None,
+        )
+
+    def ptq(self) -> PtqJob:
+        layout = self._layout
+        rest = {
+            name: scheme for name, scheme in self.plan.items() if name not in self._trained_plan
+        }
+        activations = None if self._traits.rounds else self.activations
+        new_head = layout.head.size if layout.tied != self.tied else 0
+        return PtqJob(
+            model=self._ref,
+            samples=self._params.calibrate.samples if rest or activations else 0,
+            rounding=self._rounding(rest, self._params.ptq.method),
+            activations=activations,
+            weights=layout.weights + new_head,
+            block_weights={name: target.size for name, target in layout.layers.items()},
+        )
+
+    def _find_earlier(self) -> Earlier | None:
+        train, key = self._params.train, "train.start_from"
+        if train.start_from is None:
+            return None
+        given = Path(train.start_from)
+        state = given / "train" if (given / "train").is_dir() else given
+        root = next((p for p in state.parents if (p / "calibrate" / MANIFEST).is_file()), None)
+        if root is None or not (state / MANIFEST).is_file():
+            raise missing(key, train.start_from, "a copy of artifacts/, with calibrate/ and train/")
+        earlier = read_manifest(state)
+        before = earlier.train or TrainParams(method="none")
+        same = {
+            "model": earlier.model.fingerprint == self._ref.fingerprint,
+            "calibrate folder": earlier.parent == link_to(root / "calibrate"),
+            "train.targets": earlier.targets == self._targets,
+            "quant": self._follows_plan(earlier.layers),
+            "activation setting": earlier.activations == self.train_activations,
+            **{
+                f"train.{name}": getattr(before, name) == getattr(train, name)
+                for name in ("method", "rank", "alpha", "scales")
+            },
+        }
+        if differing := [name for name, equal in same.items() if not equal]:
+            raise BitfoldError(
+                f"{key}: {given} had another {', '.join(differing)}. To go on from any result, "
+                "export it as dense and give that folder as model.name."
+            )
+        return Earlier(path=str(root), state=str(state), fingerprint=hash_file(state / MANIFEST))
+
+    def _follows_plan(self, layers: dict[str, LayerEntry]) -> bool:
+        plan, budget = dict(self._trained_plan), self._budget
+        if budget and plan and plan.keys() == layers.keys():
+            allotted = [layers[name] for name in budget.layers]
+            if sum(entry.scheme.bits * math.prod(entry.shape) for entry in allotted) > budget.bits:
+                return False
+            plan |= {n: replace(plan[n], bits=layers[n].scheme.bits) for n in budget.layers}
+        return {name: entry.scheme for name, entry in layers.items()} == plan
+
+    @property
+    def train_activations(self) -> Activations | None:
+        return self.activations if self._traits.rounds else None

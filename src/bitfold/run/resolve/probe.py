@@ -1,0 +1,80 @@
+"""The questions that need torch. Their answers are kept, so that a rerun does not import it."""
+
+import os
+import platform
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from bitfold.config.jobs import ModelRef
+from bitfold.config.layout import Layout
+from bitfold.errors import BitfoldError, first_line
+from bitfold.files import hash_values, read_json, write_json
+from bitfold.run.resolve.code import code_fingerprint
+from bitfold.run.workspace import Workspace
+
+
+def _remembered(workspace: Workspace, ask: Callable[[], Any], *key: Any) -> Any:
+    versions = [version("transformers"), version("lm_eval"), code_fingerprint(__name__)]
+    memo = workspace.state_folder("probes") / f"{hash_values(key, versions)[:24]}.json"
+    if not memo.exists():
+        write_json(memo, ask())
+    return read_json(memo)
+
+
+def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
+    ask = partial(_inspect, ref, workspace)
+    found = _remembered(workspace, ask, "model", ref.fingerprint, ref.trust_remote_code)
+    return Layout.model_validate(found)
+
+
+def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
+    from bitfold.export.gguf.model import obstacle
+    from bitfold.models.describe import describe
+    from bitfold.models.hub import load_tokenizer
+    from bitfold.models.load import open_model, stored_dtype
+
+    try:
+        model, tokenizer = open_model(ref, workspace.models), load_tokenizer(ref)
+    except BitfoldError:
+        raise
+    except Exception as error:  # transformers and the readers under it raise many kinds.
+        remote = "trust_remote_code" in str(error)
+        cause = (
+            "it needs its own code; see model.trust_remote_code" if remote else first_line(error)
+        )
+        raise BitfoldError(f"model.name: transformers cannot load {ref.name}: {cause}") from None
+    if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
+        raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
+    layout = describe(model, tokenizer, stored_dtype(ref))
+    return layout.model_dump() | {"gguf_obstacle": obstacle(model, tokenizer)}
+
+
+def gpu_memory(workspace: Workspace) -> int:
+    """0 without one."""
+
+    def ask() -> int:
+        import torch
+
+        return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
+
+    if not Path("/dev/nvidiactl").exists():
+        return 0
+    machine = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), version("torch")
+    return int(_remembered(workspace, ask, "gpu", machine))
+
+
+def task_names(include_path: str | None, fingerprint: str, workspace: Workspace) -> dict[str, str]:
+    """The harness's own tasks, or those in a folder, each with its kind."""
+    ask = partial(_index_tasks, include_path, fingerprint)
+    return dict(_remembered(workspace, ask, "tasks", fingerprint))
+
+
+@cache
+def _index_tasks(include_path: str | None, fingerprint: str) -> dict[str, str]:
+    from lm_eval.tasks import TaskManager
+
+    manager = TaskManager(include_path=include_path, include_defaults=include_path is None)
+    return {name: entry.kind.name.lower() for name, entry in manager.task_index.items()}

@@ -1,0 +1,161 @@
+"""Pinning the model and the data: files by content, and what is on the hub by commit."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from bitfold.config.jobs import ModelRef, Source
+from bitfold.config.layout import Layout
+from bitfold.config.params import SELF, ModelParams
+from bitfold.console import notice
+from bitfold.data.builtin import BUILTINS, builtin_rows
+from bitfold.data.readers import READABLE_KINDS, cached_commit
+from bitfold.data.textfiles import file_kind, read_lines
+from bitfold.errors import BitfoldError, first_line, some, suggest
+from bitfold.files import hash_values, visible_files
+from bitfold.models.hub import download, weight_files
+from bitfold.run.resolve.probe import model_layout
+from bitfold.run.workspace import Workspace
+
+HUB_SET = re.compile(r"hub:([^:@]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?")
+DVC_POINTER = ".dvc"
+NOT_LOADED = (".md", ".gguf", ".onnx", ".h5", ".msgpack", ".pt", ".pth")
+
+
+def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, Layout]:
+    name, revision = params.name, None
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if params.revision:
+            raise BitfoldError(f"model.revision is for hub models, and {name} is a folder")
+        workspace.check_outside(folder, "model.name")
+        name = str(folder)
+        files = [
+            f for f in sorted(folder.glob("[!.]*")) if f.is_file() and f.suffix not in NOT_LOADED
+        ]
+        fingerprint = hash_values({file.name: workspace.hash(file) for file in files})
+    elif name.startswith((".", "/", "~")) or folder.exists():
+        raise missing("model.name", name, "a folder")
+    else:
+        folder = download(name, params.revision, params.trust_remote_code)
+        fingerprint = revision = folder.name
+    if not (folder / "config.json").is_file() or not weight_files(folder):
+        raise BitfoldError(f"model.name: {name} needs a config.json and safetensors weights")
+    ref = ModelRef(
+        name=name,
+        revision=revision,
+        fingerprint=fingerprint,
+        trust_remote_code=params.trust_remote_code,
+    )
+    layout = model_layout(ref, workspace)
+    return described(ref, layout, params), layout
+
+
+def described(ref: ModelRef, layout: Layout, params: ModelParams) -> ModelRef:
+    if params.add_bos and not layout.has_bos:
+        raise BitfoldError(
+            f"model.add_bos is true, but the tokenizer of {ref.name} has no BOS token"
+        )
+    add_bos = layout.adds_bos if params.add_bos is None else params.add_bos
+    return ref.model_copy(
+        update={"dtype": layout.dtype, "weights": layout.weights, "add_bos": add_bos}
+    )
+
+
+def resolve_sources(
+    entries: str | list[str], key: str, split: str, workspace: Workspace
+) -> list[Source]:
+    """`split` is the one that a built-in or hub set gives if the entry names none."""
+    listed = [entries] if isinstance(entries, str) else entries
+    if listed.count(SELF) > 1:
+        raise BitfoldError(f"{key} repeats {SELF}; for more of it, raise data.self_tokens")
+    return [_source(entry, key, split, workspace) for entry in listed]
+
+
+def _source(entry: str, key: str, split: str, workspace: Workspace) -> Source:
+    if entry == SELF:
+        if split != "train":
+            raise BitfoldError(f"{key}: {SELF} is for data.train only. For a folder, write ./self")
+        return Source(kind="self", name=entry, fingerprint="sampled by the model")
+    if entry.startswith("builtin:"):
+        if entry not in BUILTINS:
+            raise BitfoldError(f"{key}: there is no {entry}.{suggest(entry, BUILTINS)}")
+        fingerprint = hash_values(builtin_rows(entry, split))
+        return Source(kind="builtin", name=entry, split=split, fingerprint=fingerprint)
+    if entry.startswith("hub:"):
+        return _hub_source(entry, key, split)
+    files = _files(entry, key)
+    fingerprint = hash_values([workspace.hash(file) for file in files])
+    return Source(kind="files", name=entry, fingerprint=fingerprint, files=list(map(str, files)))
+
+
+def _files(entry: str, key: str) -> list[Path]:
+    path = Path(entry).expanduser()
+    # A name that exists is taken as it stands, brackets and all.
+    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
+    found = (file for m in matches for file in (visible_files(m) if m.is_dir() else [m]))
+    files = [file for file in dict.fromkeys(found) if file.suffix != DVC_POINTER]
+    if not files:
+        raise missing(key, entry, "a file, a folder with files, or a pattern that matches any")
+    if strange := [str(file) for file in files if file_kind(file) not in READABLE_KINDS]:
+        raise BitfoldError(
+            f"{key}: cannot tell the type of {some(strange)}. Known: {' '.join(READABLE_KINDS)}, "
+            "also as .gz or .zst. A pattern such as folder/*.txt leaves other files out."
+        )
+    return files
+
+
+def missing(key: str, entry: str, kind: str) -> BitfoldError:
+    path = Path(entry)
+    neighbours = [str(other) for other in path.parent.glob("*")] if path.parent.is_dir() else []
+    hint = suggest(entry, [other for other in neighbours if other != str(path)])
+    if (Path(os.environ.get("DVC_ROOT", ".")) / entry).exists() and not path.exists():
+        hint = " A temporary experiment sees only what git or DVC tracks; or give a full path."
+    elif not hint and key.startswith("data.") and re.fullmatch(r"[\w-]+(/[\w-]+)?", entry):
+        hint = f" For a hub set, write hub:{entry}:CONFIG:SPLIT."
+    return BitfoldError(f"{key}: {entry} is not {kind}.{hint}")
+
+
+def _hub_source(entry: str, key: str, usual_split: str) -> Source:
+    from huggingface_hub import HfApi
+
+    parsed = HUB_SET.fullmatch(entry)
+    if not parsed:
+        raise BitfoldError(f"{key}: {entry} should read hub:NAME[@REVISION][:CONFIG[:SPLIT]]")
+    name, revision, config, split = parsed.groups()
+    if not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+        try:
+            revision = HfApi().dataset_info(name, revision=revision, timeout=10).sha
+        except Exception as error:  # The hub's client raises its HTTP library's own errors.
+            # The cache knows its copy's commit, but not which branch or tag that was.
+            if revision or not (revision := cached_commit(name, config or None)):
+                raise BitfoldError(
+                    f"{key}: the hub did not serve the data set {name} ({first_line(error)}). "
+                    "Check the name and the connection, or use local files."
+                ) from None
+            notice(f"the hub did not answer for {name}; using the copy in the local cache")
+    return Source(
+        kind="hub",
+        name=name,
+        config=config or None,
+        split=split or usual_split,
+        fingerprint=revision,
+    )
+
+
+def resolve_rows(rows: list[int] | str | None) -> list[int] | None:
+    """`data.rows`: a list, or a file of indices."""
+    if not isinstance(rows, str):
+        return rows
+    if not Path(rows).is_file():
+        raise missing("data.rows", rows, "a file")
+    indices = []
+    for number, line in enumerate(read_lines(Path(rows)), 1):
+        for word in re.findall(r"[^\s,\[\]]+", line):
+            if not word.isdecimal():
+                raise BitfoldError(f"{rows}, line {number}: {word!r} is not a row index")
+            indices.append(int(word))
+    if not indices:
+        raise BitfoldError(f"data.rows: {rows} holds no index")
+    return indices

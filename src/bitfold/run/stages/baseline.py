@@ -1,0 +1,43 @@
+"""The baseline stage: the untouched model, scored once for every experiment to share."""
+
+import time
+
+from bitfold.config.jobs import BaselineJob
+from bitfold.data.store import TokenFiles
+from bitfold.evaluation.harness import evaluate_tasks, load_tasks
+from bitfold.evaluation.scoring import TestSet, nest, score
+from bitfold.files import Metrics, write_json
+from bitfold.models.lazy import to_device
+from bitfold.models.load import best_device, open_model
+from bitfold.run.evaluating import (
+    TASK_SCORES,
+    read_questions,
+    states_file,
+    write_answers,
+    write_samples,
+)
+from bitfold.run.workspace import Workspace
+
+
+def run(job: BaselineJob, workspace: Workspace) -> Metrics:
+    # Whatever can be wrong with the test sets shows before the first forward pass.
+    tokens = TokenFiles(workspace.folder("tokenize"))
+    tests = [TestSet(tokens, name, windows) for name, windows in job.windows.items()]
+    tasks = load_tasks(job.harness, tokens.last_word) if job.harness.params.tasks else None
+    model = to_device(open_model(job.model, workspace.models), best_device())
+
+    figures, started = {}, time.perf_counter()
+    for test in tests:
+        path = states_file(workspace.output, test.name)
+        path.parent.mkdir(exist_ok=True)
+        with path.open("wb") as record:
+            figures[test.name] = score(model, test, record) | {"protocol": test.protocol(job.model)}
+    metrics = nest(figures) | {"timing": {"perplexity_seconds": time.perf_counter() - started}}
+    scores = evaluate_tasks(model, job.model, job.harness, tasks) if tasks else {}
+    write_json(workspace.output / TASK_SCORES, scores)
+    if scores:
+        metrics["lm_eval"] = scores
+    if read_questions(workspace):
+        metrics["answers"] = write_answers(model, job.model, job.answers, workspace)
+    write_samples(model, job.model, workspace)
+    return metrics

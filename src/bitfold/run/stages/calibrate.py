@@ -1,0 +1,37 @@
+"""The calibrate stage."""
+
+import shutil
+from pathlib import Path
+
+from bitfold.checkpoint.manifest import Manifest, read_manifest, write_manifest
+from bitfold.config.jobs import CalibrateJob
+from bitfold.files import Metrics
+from bitfold.run.workspace import Workspace
+
+
+def run(job: CalibrateJob, workspace: Workspace) -> Metrics:
+    folder = workspace.output
+    if job.earlier:
+        # What trained is relative to its calibration, so a continued run keeps that one.
+        shutil.copytree(
+            Path(job.earlier.path) / "calibrate",
+            folder,
+            dirs_exist_ok=True,
+            copy_function=shutil.copyfile,
+        )
+        return {"layers": len(read_manifest(folder).layers)}
+    if not (job.rounding or job.masking):
+        write_manifest(folder, Manifest(kind="calibration", model=job.model))
+        return {"layers": 0}
+
+    from bitfold.data.store import TokenFiles
+    from bitfold.models.load import open_model
+    from bitfold.solve.calibrate import calibrate
+    from bitfold.solve.journal import Journal
+
+    tokens = TokenFiles(workspace.folder("tokenize"))
+    with workspace.resuming(workspace.run_key(job, tokens.train)) as scratch:
+        model, rows = open_model(job.model, workspace.models), tokens.calibration_rows(job.samples)
+        calibration, metrics = calibrate(model, job, rows, Journal(scratch))
+        calibration.write(folder, job.model, job.settings)
+    return metrics

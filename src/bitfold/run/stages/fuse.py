@@ -1,0 +1,42 @@
+"""The fuse stage: rebuild the trained model, fold it, and check the result against the run."""
+
+from bitfold.checkpoint.manifest import Manifest, link_to, read_manifest, write_manifest
+from bitfold.config.jobs import ModelJob
+from bitfold.errors import BitfoldError
+from bitfold.files import Metrics
+from bitfold.run.workspace import Workspace
+
+
+def run(job: ModelJob, workspace: Workspace) -> Metrics:
+    trained, calibrated = workspace.folder("train"), workspace.folder("calibrate")
+    manifest = read_manifest(trained)
+    if manifest.train is None:
+        write_manifest(workspace.output, Manifest(kind="model", model=job.model))
+        return {"max_logit_error": 0.0, "layers": 0}
+    if manifest.parent != link_to(calibrated):
+        raise BitfoldError(
+            f"{trained} was trained from another {calibrated}. Run {workspace.rerun}."
+        )
+
+    from bitfold.checkpoint.calibration import Calibration
+    from bitfold.methods.prepared import prepare
+    from bitfold.methods.setup import Setup
+    from bitfold.methods.trained import fuse_trained
+    from bitfold.models.graph import logit_error, sample_logits
+    from bitfold.models.load import best_device, open_model
+
+    setup = Setup(
+        manifest.train, manifest.targets, Calibration.read(calibrated), manifest.activations
+    )
+    changes, expected = fuse_trained(
+        prepare(open_model(job.model, workspace.models), setup), trained
+    )
+    transforms = setup.calibration.transforms
+    del setup  # and with it the starts, which are a byte a weight
+
+    model = open_model(job.model, workspace.models)
+    changes.measure_errors(model, transforms)
+    logits = sample_logits(changes.apply(model).to(best_device()))
+    error = logit_error(logits, expected, "the fused model", changes.activations is not None)
+    changes.write(workspace.output, job.model)
+    return {"max_logit_error": error, "layers": len(manifest.targets)}

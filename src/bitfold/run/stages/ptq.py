@@ -1,0 +1,57 @@
+"""The ptq stage."""
+
+from collections import Counter
+
+from bitfold.checkpoint.manifest import MANIFEST, Manifest, link_to, read_manifest, write_manifest
+from bitfold.config.jobs import PtqJob
+from bitfold.files import Metrics
+from bitfold.run.workspace import Workspace
+
+
+def run(job: PtqJob, workspace: Workspace) -> Metrics:
+    fused, folder = workspace.folder("fuse"), workspace.output
+    events: Metrics = {"damping_retries": 0}
+    if job.rounding or job.activations:
+        from bitfold.checkpoint.changes import Changes
+        from bitfold.data.store import TokenFiles
+        from bitfold.models.load import open_model
+        from bitfold.solve.calibrate import quantize_rest
+        from bitfold.solve.journal import Journal
+
+        tokens = TokenFiles(workspace.folder("tokenize"))
+        with workspace.resuming(workspace.run_key(job, tokens.train, fused / MANIFEST)) as scratch:
+            model = Changes.read(fused).apply(open_model(job.model, workspace.models))
+            rows = tokens.calibration_rows(job.samples)
+            changes, events = quantize_rest(model, job, rows, Journal(scratch))
+            changes.write(folder, job.model, link_to(fused))
+    else:
+        write_manifest(folder, Manifest(kind="model", model=job.model, parent=link_to(fused)))
+    own = read_manifest(folder)
+    return {**_sizes(job, [read_manifest(fused), own]), "layers": len(own.layers), **events}
+
+
+def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
+    """Bytes of codes, scales, zeros and float tensors, as the checkpoint format stores them."""
+    stored: dict[str, tuple[int, int]] = {}
+    for manifest in manifests:
+        stored |= manifest.floats
+        for name, entry in manifest.layers.items():
+            rows, columns = entry.shape
+            stored[f"{name}.weight"] = rows * columns, entry.scheme.nbytes(rows, columns)
+    width = job.model.bytes_per_weight
+    # Activation ranges are new tensors, not replacements.
+    replaced = sum(count for key, (count, _) in stored.items() if "_quantizer." not in key)
+    total = (job.weights - replaced) * width + sum(size for _, size in stored.values())
+    in_blocks = sum(
+        stored.get(f"{name}.weight", (count, count * width))[1]
+        for name, count in job.block_weights.items()
+    )
+    widths = Counter(
+        f"{e.scheme.bits:g}".replace(".", "_") for m in manifests for e in m.layers.values()
+    )
+    return {
+        **({"layers_by_bits": dict(sorted(widths.items()))} if len(widths) > 1 else {}),
+        "bits_per_weight": 8 * in_blocks / sum(job.block_weights.values()),
+        "bytes": total,
+        "original_bytes": job.model.weights * width,
+    }

@@ -1,0 +1,126 @@
+"""Where a run keeps things: each stage's folder and metrics, and its unfinished work."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from bitfold.config.jobs import Job
+from bitfold.errors import BitfoldError
+from bitfold.files import Metrics, hash_file, hash_values, read_json, write_text
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# dvc.yaml, params.yaml, stages/ and recipes/: inside a wheel's package, or at a checkout's top.
+TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
+FINISHED = "finished"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The paths that users give, of models and data, are relative to the current folder."""
+
+    root: Path
+    state: Path  # what only saves time, and outlives DVC's outputs and temporary workspaces
+    rerun: str = "`dvc repro`"  # for messages: what to run to go on
+    models: dict[str, Any] | None = None  # when the stages share a process, what it has loaded
+    draft: Path | None = None
+
+    @classmethod
+    def of_project(cls) -> "Workspace":
+        """The DVC project in the current folder."""
+        return cls(Path(), Path(os.environ.get("DVC_ROOT", ".")) / ".bitfold")
+
+    @property
+    def params_file(self) -> Path:
+        return self.root / "params.yaml"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.root / "artifacts"
+
+    @property
+    def metrics_folder(self) -> Path:
+        return self.root / "metrics"
+
+    @property
+    def report_file(self) -> Path:
+        return self.folder("report") / "index.html"
+
+    @property
+    def output(self) -> Path:
+        """The folder of the stage that is running, which gets its name if the stage succeeds."""
+        assert self.draft, "no stage is running"
+        return self.draft
+
+    def folder(self, stage: str) -> Path:
+        return self.artifacts / stage
+
+    def metrics_file(self, stage: str) -> Path:
+        return self.metrics_folder / f"{stage}.json"
+
+    def curve_file(self, split: str) -> Path:
+        return self.metrics_folder / f"{split}_loss.csv"
+
+    def read_metrics(self, *stages: str) -> dict[str, Metrics]:
+        for path in map(self.metrics_file, stages):
+            if not path.is_file():
+                raise BitfoldError(f"{path} does not exist. Run {self.rerun} first.")
+        return {stage: read_json(self.metrics_file(stage)) for stage in stages}
+
+    def check_outside(self, path: Path, key: str) -> None:
+        if path.resolve().is_relative_to(self.artifacts.resolve()):
+            raise BitfoldError(
+                f"{key}: {path} is inside artifacts/, which a run replaces. Copy it out."
+            )
+
+    def state_folder(self, *parts: str) -> Path:
+        folder = self.state.joinpath(*parts)
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (self.state / ".gitignore").exists():
+            write_text(self.state / ".gitignore", "*\n")
+        return folder
+
+    def hash(self, path: Path) -> str:
+        """Of a file, which is read again only when it has been touched."""
+        stat = path.stat()
+        stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        memo = self.state_folder("hashes") / hash_values(str(path.resolve()), *stamp)
+        if not memo.exists():
+            write_text(memo, hash_file(path))
+        return memo.read_text()
+
+    def run_key(self, job: Job, *inputs: Path) -> str:
+        """A job holds its parameters and the hashes of its model and code."""
+        return hash_values(job.model_dump(), list(map(self.hash, inputs)))[:24]
+
+    @contextmanager
+    def resuming(self, key: str) -> Iterator[Path]:
+        """A folder for this run alone. It outlives the stage, which dvc may yet fail to record."""
+        try:
+            with _lock(self.state_folder("resume") / key):
+                folder = self.state_folder("resume", key)
+                (folder / FINISHED).unlink(missing_ok=True)
+                self.forget_finished()
+                for leftover in folder.glob(".*.partial"):
+                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                yield folder
+                (folder / FINISHED).touch()
+        except Timeout:
+            raise BitfoldError(
+                "another process is running this very experiment. Wait for it, or end it."
+            ) from None
+
+    def forget_finished(self) -> None:
+        for mark in self.state_folder("resume").glob(f"*/{FINISHED}"):
+            with suppress(Timeout), _lock(mark.parent):
+                if mark.exists():
+                    shutil.rmtree(mark.parent)
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_suffix(".lock"), timeout=0)

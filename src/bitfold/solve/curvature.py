@@ -1,0 +1,130 @@
+"""What an error in each layer costs the model's predictions, from one backward pass.
+
+With x a layer's input and g the gradient at its output for a token that the model draws itself,
+the KL from an error E is about ½ Σ (gᵀEx)². Its nearest simple form is ½ tr(G E H Eᵀ).
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from bitfold.config.layout import Target, input_groups
+from bitfold.console import progress
+from bitfold.errors import BitfoldError
+from bitfold.models.graph import Model
+from bitfold.models.head import Head, draw_tokens, hidden_states, log_softmax_
+from bitfold.solve.hessians import Batches, Gram, check_reached
+
+# G is the dearer factor, and a few tokens hold most of it: one in this many is multiplied out.
+TOKENS_PER_KEPT = 3
+
+
+@dataclass
+class Curvature:
+    """Of the layers that share an input, with their rows stacked in this order."""
+
+    heights: dict[str, int]
+    inputs: Tensor  # H ∝ Σ ‖g‖² xxᵀ
+    costs: Tensor  # the diagonal of Σ ‖x‖² ggᵀ, for H of trace 1
+    outputs: Tensor | None  # G: that whole matrix, over the weightiest tokens
+
+    def rows(self, name: str) -> slice:
+        names = list(self.heights)
+        start = sum(self.heights[other] for other in names[: names.index(name)])
+        return slice(start, start + self.heights[name])
+
+
+class _Sums:
+    def __init__(self, inputs: Tensor, grads: dict[str, Tensor], with_outputs: bool) -> None:
+        self._heights = {name: grad.shape[-1] for name, grad in grads.items()}
+        height = sum(self._heights.values())
+        self._inputs, self._costs = Gram(inputs.shape[-1], inputs.device), inputs.new_zeros(height)
+        self._outputs = Gram(height, inputs.device) if with_outputs else None
+
+    def add(self, inputs: Tensor, grads: dict[str, Tensor]) -> None:
+        stacked = torch.cat([grad.flatten(0, -2) for grad in grads.values()], 1)
+        input_norms, grad_norms = (t.norm(dim=1, keepdim=True) for t in (inputs, stacked))
+        self._inputs.add(inputs * grad_norms)
+        stacked *= input_norms
+        if self._outputs:
+            kept = (input_norms * grad_norms)[:, 0].topk(-(-len(inputs) // TOKENS_PER_KEPT))
+            self._outputs.add(stacked[kept.indices])
+        self._costs += stacked.square_().sum(0)
+
+    def curvature(self) -> Curvature:
+        inputs, total = self._inputs.matrix(), self._costs.sum()
+        if not total.isfinite():
+            raise BitfoldError(f"{next(iter(self._heights))} got no finite gradient")
+        outputs = self._outputs.matrix() if self._outputs else None
+        return Curvature(self._heights, inputs / (float(total) or 1.0), self._costs, outputs)
+
+
+class _Watcher:
+    """Adds to the sums of layers that share an input, once all their gradients are in."""
+
+    def __init__(self, names: list[str], with_outputs: bool) -> None:
+        self.names, self._with_outputs = names, with_outputs
+        self.sums: _Sums | None = None
+        self._grads: dict[str, Tensor] = {}
+
+    def watch(self, name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        if name == self.names[0]:
+            self._grads = {}
+        inputs = args[0].detach().flatten(0, -2)
+        output.requires_grad_().register_hook(partial(self._arrive, name, [inputs], self._grads))
+
+    def _arrive(
+        self, name: str, saved: list[Tensor], grads: dict[str, Tensor], grad: Tensor
+    ) -> None:
+        inputs, grads[name] = saved.pop(), grad  # The hook outlives this, and the input must not.
+        if len(grads) == len(self.names):
+            ordered = {name: grads.pop(name) for name in self.names}
+            self.sums = self.sums or _Sums(inputs, ordered, self._with_outputs)
+            self.sums.add(inputs, ordered)
+
+    def take(self) -> Curvature:
+        """Frees the sums, which are as large as the result."""
+        sums, self.sums = self.sums, None
+        assert sums
+        return sums.curvature()
+
+
+def _drawn_gradient(hidden: Tensor, head: Head, generator: torch.Generator) -> Tensor:
+    """Of the cross-entropy with a token that the model draws, at each hidden state."""
+    gradients = []
+    for chunk in hidden.detach().flatten(0, -2).split(head.tokens_per_chunk):
+        logits = head(chunk.requires_grad_())
+        probabilities = log_softmax_(logits.detach()).exp_()
+        drawn = draw_tokens(probabilities, torch.rand(len(chunk), generator=generator))
+        probabilities[torch.arange(len(chunk), device=chunk.device), drawn] -= 1
+        gradients += torch.autograd.grad(logits, chunk, probabilities)
+    return torch.cat(gradients).view_as(hidden)
+
+
+@torch.enable_grad()
+def measure_curvature(
+    model: Model,
+    targets: dict[str, Target],
+    batches: Batches,
+    device: torch.device,
+    seed: int,
+    with_outputs: bool,
+) -> list[Curvature]:
+    """One for each group of targets that share an input. The model is left as it was."""
+    watchers = [_Watcher(names, with_outputs) for names in input_groups(targets)]
+    generator = torch.Generator().manual_seed(seed)
+    with ExitStack() as hooks:
+        hooks.callback(model.cpu)
+        head = Head.of(model.to(device))
+        for watcher in watchers:
+            for name in watcher.names:
+                watch = partial(watcher.watch, name)
+                hooks.enter_context(model.get_submodule(name).register_forward_hook(watch))
+        for inputs in progress(batches, "Sensitivity", "batch"):
+            hidden = hidden_states(model, inputs)
+            hidden.backward(_drawn_gradient(hidden, head, generator))
+    check_reached(targets, {name for watcher in watchers if watcher.sums for name in watcher.names})
+    return [watcher.take() for watcher in watchers]

@@ -1,0 +1,37 @@
+"""Which rows each step trains on."""
+
+import math
+from collections.abc import Iterator
+from itertools import count, islice
+
+from bitfold.config.params import TrainParams
+from bitfold.data.batches import epoch_batches
+from bitfold.data.store import TokenRows
+from bitfold.train.objective import Selection
+
+VALIDATIONS_PER_RUN = 3
+
+
+class Schedule:
+    def __init__(self, rows: TokenRows, train: TrainParams, seed: int) -> None:
+        self._rows, self._train, self._seed = rows, train, seed
+        self.steps_per_epoch = math.ceil(math.ceil(len(rows) / train.batch_size) / train.grad_accum)
+        self.steps = train.epochs * self.steps_per_epoch if train.epochs else train.steps
+        usual = (
+            self.steps_per_epoch if train.epochs else math.ceil(self.steps / VALIDATIONS_PER_RUN)
+        )
+        self._validate_every = train.validate_every or usual
+
+    def validates_after(self, step: int) -> bool:
+        return step % self._validate_every == 0 or step == self.steps
+
+    def from_step(self, done: int) -> Iterator[list[Selection]]:
+        """The micro-batches of each remaining step."""
+        return islice(self._endless(), done, self.steps)
+
+    def _endless(self) -> Iterator[list[Selection]]:
+        accumulate = self._train.grad_accum
+        for epoch in count():
+            batches = epoch_batches(self._rows, self._train.batch_size, self._seed, epoch)
+            for start in range(0, len(batches), accumulate):
+                yield [Selection(self._rows, rows) for rows in batches[start : start + accumulate]]

@@ -1,0 +1,109 @@
+"""Which parameter trains at which rate, and how the rates change over a run.
+
+docs/methods.md states the rule.
+"""
+
+import math
+from statistics import mean, median
+from typing import Any
+
+import torch
+from torch import nn
+from torch.func import functional_call
+
+from bitfold.config.methods import LINEAR_SCALE_LR, LOG_SCALE_LR, PARTS_LR
+from bitfold.config.params import TrainParams
+from bitfold.layers.rounded import RoundedWeight
+from bitfold.methods.prepared import Prepared
+from bitfold.models.activations import static_quantizers
+from bitfold.models.graph import Model, norms, part_parameters, trace_calls
+
+Rates = dict[str, tuple[float, float]]  # each trained parameter's peak rate and decay, by name
+
+
+@torch.no_grad()
+def choose_rates(prepared: Prepared) -> Rates:
+    """Before the model is sharded."""
+    train, model, named = prepared.setup.train, prepared.model, prepared.parameters()
+    traits, guided = train.traits, prepared.setup.calibration.solver == "guided"
+    rounded = [module for module in model.modules() if isinstance(module, RoundedWeight)]
+    coarseness = {module: _coarseness(module.scheme.levels, guided) for module in rounded}
+    lr: dict[nn.Parameter, float] = {}
+
+    # Scales. Where nothing else of a matrix trains, `lr` is theirs.
+    given = train.scale_lr or (None if traits.trains else train.lr)
+    shares = []  # of its own size, that a layer's scale moves in a step
+    for module in rounded:
+        if module.scales.mode == "linear":
+            lr[module.scales.learned] = given or LINEAR_SCALE_LR
+            shares.append(lr[module.scales.learned] / float(module.scales.learned.median()))
+        else:
+            shares.append(given or LOG_SCALE_LR * coarseness[module])
+            lr |= dict.fromkeys(module.scales.parameters(), shares[-1])
+    lr |= {q.log_gain: given or LOG_SCALE_LR for q in static_quantizers(model).values()}
+    scales = set(lr)
+
+    # What `also` trains. A rate in grid steps says nothing of these, so norms follow the scales.
+    in_steps = traits.lr_unit == "step"
+    parts = [p for part in train.parts for p in part_parameters(model, part)]
+    lr |= dict.fromkeys(parts, train.also_lr or (None if in_steps else train.lr) or PARTS_LR)
+    if in_steps and "norms" in train.parts and not train.also_lr:
+        sizes = _norm_sizes(model)
+        usual = median(sizes.values()) if sizes else 0.0
+        lr |= {p: median(shares) * min(size, usual) for p, size in sizes.items() if size}
+
+    # What the method itself trains.
+    own = [p for p in named.values() if p not in lr]
+    unit = dict.fromkeys(own, 1.0)
+    if traits.lr_unit == "magnitude":  # which differs tenfold between models
+        unit = dict.fromkeys(own, mean(float(p.abs().mean()) for p in own if p.ndim > 1))
+    elif in_steps:
+        unit |= {p: max(coarseness[module], 1.0) for module in rounded for p in module.parameters()}
+    lr |= {p: train.lr or traits.lr * unit[p] for p in own}
+
+    def decay(parameter: nn.Parameter) -> float:
+        if parameter in scales:
+            return train.scale_decay
+        return train.weight_decay if parameter.ndim > 1 else 0.0
+
+    return {name: (lr[parameter], decay(parameter)) for name, parameter in named.items()}
+
+
+def _coarseness(levels: int, guided: bool) -> float:
+    """The default rates are for 16 levels. A coarser grid has more error to undo."""
+    # On a fine grid a guided start is so near its best that the usual rates only add noise.
+    return 16 / levels * (min(1.0, 4 / levels) if guided else 1.0)
+
+
+def _norm_sizes(model: Model) -> dict[nn.Parameter, float]:
+    """The median size of each norm's parameters. Gemma's multiply by 1 + weight, so that counts."""
+    modules, sizes = norms(model), {}
+    for name, (args, kwargs) in trace_calls(model, modules)[0].items():
+        own = dict(modules[name].named_parameters(recurse=False))
+        zeros = {key: torch.zeros_like(parameter) for key, parameter in own.items()}
+        adds_one = "weight" in own and functional_call(modules[name], zeros, args, kwargs).any()
+        for key, parameter in own.items():
+            size = parameter + 1 if adds_one and key == "weight" else parameter
+            sizes[parameter] = float(size.abs().median())
+    return sizes
+
+
+def parameter_groups(prepared: Prepared, rates: Rates) -> list[dict[str, Any]]:
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in prepared.parameters().items():
+        groups.setdefault(rates[name], []).append(parameter)
+    return [{"params": ps, "lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()]
+
+
+def rate_factors(train: TrainParams, steps: int) -> list[float]:
+    """Each step's multiple of the peak rate. It would be 0 at step 0 and after the last one."""
+    peak = max(round(train.warmup * steps), 1)
+
+    def factor(step: int) -> float:
+        if step < peak:
+            return step / peak
+        done = (step - peak) / (steps + 1 - peak)
+        shapes = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+        return train.final_lr_fraction + (1 - train.final_lr_fraction) * shapes[train.schedule]
+
+    return [factor(step) for step in range(1, steps + 1)]

@@ -1,0 +1,143 @@
+"""Equalization: some layers' input columns are stretched, and what feeds them shrinks to match.
+
+Which module can take up such a gain is found by trial, so no family needs code of its own.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from bitfold.models.graph import LINEAR_TYPES, Model, blocks, shape_of, trace_calls
+from bitfold.models.lazy import cached_weights
+from bitfold.transforms.base import Transform
+
+# Of what the trial changes when nothing takes it up.
+TOLERANCE = 1e-3
+
+InputGroup = tuple[str, ...]  # layers that share an input
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Input column j is proportional to output `channels[j]` of `producer`, which feeds no more."""
+
+    producer: str
+    width: int  # of its output
+    channels: Tensor
+    offset: float | None = None  # A norm multiplies by offset + weight. None: a linear layer.
+
+
+@dataclass(frozen=True)
+class Equalization(Transform):
+    kind = "equalization"
+    rows: dict[str, Tensor]  # each layer's gains
+    columns: dict[str, Tensor]
+
+    def apply(self, name: str, matrix: Tensor) -> Tensor:
+        if name in self.columns:
+            matrix = matrix * self.columns[name].to(matrix.device)
+        if name in self.rows:
+            matrix = matrix * self.rows[name].to(matrix.device)[:, None]
+        return matrix
+
+    def add(
+        self, model: Model, layers: InputGroup, fold: Fold, gains: Tensor, dtype: torch.dtype
+    ) -> None:
+        """Stretch these layers by a gain for each output of the fold's producer."""
+        producer = model.get_submodule(fold.producer)
+        if fold.offset is None:
+            self.rows[fold.producer] = 1 / gains
+            floats = {} if producer.bias is None else {"bias": producer.bias / gains}
+        else:
+            # The norm ships in `dtype`, so take the nearest gains that it can hold.
+            stored = divided_norm(producer, gains, fold.offset)["weight"].to(dtype).float()
+            exact = (producer.weight + fold.offset) / (stored + fold.offset)
+            gains = exact.where(exact.isfinite() & (exact > 0), 1.0)
+            floats = divided_norm(producer, gains, fold.offset)
+        self.floats.update({f"{fold.producer}.{k}": t.to(dtype).float() for k, t in floats.items()})
+        for name in layers:
+            self.columns[name] = gains[fold.channels]
+
+
+def divided_norm(norm: Any, gains: Tensor, offset: float) -> dict[str, Tensor]:
+    """The parameters that divide its output by `gains`."""
+    tensors = {"weight": (norm.weight + offset) / gains - offset}
+    if getattr(norm, "bias", None) is not None:
+        tensors["bias"] = norm.bias / gains
+    return tensors
+
+
+@torch.no_grad()
+def find_folds(
+    model: Model, groups: list[InputGroup], rescalable: Collection[str]
+) -> dict[InputGroup, Fold]:
+    """A producer is a norm of the same block, or one of its linear layers in `rescalable`."""
+    folds = {}
+    for name, call in trace_calls(model, blocks(model))[0].items():
+        block, prefix = model.get_submodule(name), f"{name}."
+        run = partial(_output, block, *call)
+        with cached_weights(block):
+            for layers in (group for group in groups if group[0].startswith(prefix)):
+                columns = shape_of(model.get_submodule(layers[0]))[1]
+                candidates = _candidates(model, prefix, columns, {*rescalable} - {*layers})
+                holds = partial(_holds, model, prefix, run, run({}), layers)
+                if fold := next(filter(holds, candidates), None):
+                    folds[layers] = fold
+    return folds
+
+
+def _output(block: nn.Module, args: Any, kwargs: Any, tensors: dict[str, Tensor]) -> Tensor:
+    output = functional_call(block, tensors, args, kwargs)
+    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
+    return hidden
+
+
+def _candidates(model: Model, prefix: str, columns: int, linear: set[str]) -> Iterator[Fold]:
+    config, each = model.config.get_text_config(), torch.arange(columns)
+    heads = getattr(config, "num_attention_heads", 1)
+    for name, module in model.get_submodule(prefix[:-1]).named_modules(prefix=prefix[:-1]):
+        if name in linear:
+            rows = shape_of(module)[0]
+            if rows >= columns:  # Values, and a gate's partner, come last in a fused layer.
+                yield Fold(name, rows, each + rows - columns)
+            elif columns % rows == 0 and columns % heads == 0 and rows % (columns // heads) == 0:
+                shared = torch.arange(rows).view(-1, columns // heads)  # grouped-query attention
+                yield Fold(name, rows, shared.repeat_interleave(columns // rows, 0).flatten())
+        elif not isinstance(module, LINEAR_TYPES):
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            if weight is not None and weight.shape == (columns,):
+                yield from (Fold(name, columns, each, offset) for offset in (0.0, 1.0))
+
+
+def _holds(
+    model: Model,
+    prefix: str,
+    run: Callable[[dict[str, Tensor]], Tensor],
+    expected: Tensor,
+    layers: InputGroup,
+    fold: Fold,
+) -> bool:
+    drawn = 0.5 + torch.rand(fold.width, generator=torch.Generator().manual_seed(0))
+    gains = drawn.where(torch.isin(torch.arange(fold.width), fold.channels), 1.0)
+    producer, tensors = model.get_submodule(fold.producer), {}
+    with ExitStack() as hooks:
+        for layer in map(model.get_submodule, layers):
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda _, args: args[0] * gains[fold.channels])
+            )
+        uncompensated = (run({}) - expected).norm()
+        if fold.offset is None:
+            hooks.enter_context(producer.register_forward_hook(lambda *call: call[-1] / gains))
+        else:
+            own, found = (
+                fold.producer.removeprefix(prefix),
+                divided_norm(producer, gains, fold.offset),
+            )
+            tensors = {f"{own}.{key}": tensor for key, tensor in found.items()}
+        return bool((run(tensors) - expected).norm() < TOLERANCE * uncompensated)
