@@ -100,7 +100,7 @@ train:
   offload_optimizer: false
   teacher: auto                # cached | live
 
-  validate_every: null         # null: three times a run, or each epoch
+  validate_every: null         # null: up to three times a run, or each epoch
   validation_rows: 8           # null: all
   select_by: loss              # loss | accuracy | a harness task
   stop_at: null

@@ -1,66 +1,50 @@
-"""Every quantizer at every width on the standard protocol: python -m benchmarks.quality"""
+"""Our quantizers side by side on the standard protocol: python -m benchmarks.quality"""
 
 import argparse
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks.project import Project
-from benchmarks.stock_scorer import StockScorer
+from benchmarks.project import ROOT, Project
 from benchmarks.tables import C4, WIKITEXT, Measurements, publish, standard_protocol
-from bitfold.config.params import ModelParams
-from bitfold.data.store import TokenRows
+from bitfold.config.reading import read_yaml
 from bitfold.machine import prepare_process
 
 Settings = dict[str, Any]
 
-WIDTHS = {f"{bits} bits": {"quant.bits": bits} for bits in (4, 3, 2, 1.58)} | {
-    "1 bit": {"quant.bits": 1}
+GRIDS: dict[str, Settings] = {
+    "4 bits": {},
+    "IQ4_NL": {"quant.type": "IQ4_NL"},
+    "1.58 bits": {"quant.bits": 1.58},
+    **{f"W4A{bits}KV{bits}": {"quant": {"act_bits": bits, "kv_bits": bits}} for bits in (8, 4)},
 }
-PRESETS = {
-    f"W4A{act}KV{kv}": {"quant.act_bits": act, "quant.kv_bits": kv, "export.formats": ["bitfold"]}
-    for act, kv in ((8, 8), (8, 4), (4, 4))
-}
-SHORT = {"train.steps": 16, "train.validate_every": 8, "train.validation_rows": 4}
 METHODS: dict[str, Settings] = {
     "round to nearest": {"train.method": "none", "ptq.method": "rtn"},
-    # No steps leave GPTQ's own codes, and share one calibration with the rows below.
-    "GPTQ": {"train.steps": 0, "train.validation_rows": 1},
-    **{method: {"train.method": method, **SHORT} for method in ("lr_qat", "scales", "qat")},
+    # No steps leave GPTQ's own codes, and share one calibration with the row below.
+    "GPTQ": {"train": {"steps": 0, "validation_rows": 1}},
+    "lr_qat": {"train": {"steps": 16, "validation_rows": 4}},
+    "best": read_yaml(ROOT / "recipes/best.yaml"),
 }
-PRESET_METHODS = ("round to nearest", "GPTQ", "lr_qat")
-ROWS = {grid: list(METHODS) for grid in WIDTHS} | {grid: list(PRESET_METHODS) for grid in PRESETS}
-METHODS["sparse_qat"] = {"train.method": "sparse_qat", **SHORT}
-ROWS["4 bits"].append("sparse_qat")
-LONG = {"train.steps": 32, "train.validate_every": 8}
+# In an order that calibrates as seldom as it can.
+ROWS = [
+    *(("4 bits", method) for method in ("round to nearest", "best", "GPTQ", "lr_qat")),
+    ("W4A8KV8", "GPTQ"),
+    ("W4A4KV4", "GPTQ"),
+    ("IQ4_NL", "GPTQ"),
+    ("IQ4_NL", "best"),
+    ("1.58 bits", "GPTQ"),
+]
 
 
 def measure(project: Project, settings: Settings) -> Settings:
-    project.run(settings, "perplexity")
-    trained = project.metrics("train")
+    project.run(settings | {"export.formats": []}, "perplexity")
+    sizes = project.metrics("ptq")
     return project.metrics("perplexity") | {
         "original": project.metrics("baseline")["perplexity"],
-        "original_bytes": project.metrics("ptq")["original_bytes"],
-        "bytes": project.metrics("ptq")["bytes"],
-        "trained": trained["tokens"],
-        "validation": [trained.get("initial_loss"), trained["loss"]],
+        "original_bytes": sizes["original_bytes"],
+        "bytes": sizes["bytes"],
+        "trained": project.metrics("train")["tokens"],
     }
-
-
-def measure_export(project: Project, settings: Settings) -> Settings:
-    project.run(settings, "export")
-    stream = [
-        token
-        for ids, _ in TokenRows(project.artifact("tokenize/test/test.arrow")).first(2)
-        for token in ids
-    ]
-    folder = project.artifact("export/compressed-tensors")
-    scores = StockScorer(ModelParams().name, torch.tensor(stream).view(16, 512)).score_folder(
-        folder
-    )
-    return scores | {"bytes": (folder / "model.safetensors").stat().st_size}
 
 
 def main() -> None:
@@ -70,59 +54,25 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/quality"))
     options = parser.parse_args()
     prepare_process()
-    project, kept = (
-        Project(options.work, standard_protocol(options.train, options.test)),
-        Measurements(options.work),
-    )
-
-    def row(grid: str, method: str) -> Settings:
-        settings = (WIDTHS | PRESETS)[grid] | METHODS[method]
-        return kept.get(f"{grid}, {method}", partial(measure, project, settings))
-
-    # In an order that calibrates each width once.
-    for preset in PRESETS:
-        row(preset, "round to nearest")
-    exports, cells = [], []
-    for grid in WIDTHS:
-        for method in ROWS[grid]:
-            row(grid, method)
-        if grid in ("4 bits", "3 bits"):
-            found = kept.get(
-                f"{grid}, export", partial(measure_export, project, WIDTHS[grid] | LONG)
-            )
-            exports.append(
-                [
-                    grid,
-                    f"{found['bytes'] / 1e6:.1f}",
-                    f"{found['perplexity']:.2f}",
-                    f"{found['kl']:.3f}",
-                ]
-            )
-        for preset in PRESETS if grid == "4 bits" else ():
-            for method in PRESET_METHODS:
-                row(preset, method)
-
-    for grid, methods in ROWS.items():
-        for method in methods:
-            found = row(grid, method)
-            value = found["perplexity"]
-            perplexity = f"{value:.2f}" if value < 100 else f"{float(f'{value:.3g}'):,.0f}"
-            size, trained = f"{found['bytes'] / 1e6:.1f}", f"{found['trained']:,}"
-            cells.append([grid, method, trained, size, perplexity, f"{found['kl']:.3f}"])
+    project = Project(options.work, standard_protocol(options.train, options.test))
+    kept, cells = Measurements(options.work), {}
+    for grid, method in ROWS:
+        row = kept.get(
+            f"{grid}, {method}", partial(measure, project, GRIDS[grid] | METHODS[method])
+        )
+        figures = f"{row['perplexity']:,.2f}", f"{row['kl']:.4f} ± {row['kl_stderr']:.4f}"
+        cells[grid, method] = [f"{row['trained']:,}", f"{row['bytes'] / 1e6:.1f}", *figures]
     original = [
         "float",
         "original",
         "",
-        f"{found['original_bytes'] / 1e6:.1f}",
-        f"{found['original']:.3f}",
+        f"{row['original_bytes'] / 1e6:.1f}",
+        f"{row['original']:.3f}",
         "0",
     ]
-    publish(
-        "quality",
-        ["Grid", "Method", "Tokens trained", "MB", "Perplexity", "KL"],
-        [original, *cells],
-    )
-    publish("exports", ["Grid", "Weights file, MB", "Perplexity", "KL"], exports)
+    ordered = [[g, m, *cells[g, m]] for g in GRIDS for m in METHODS if (g, m) in cells]
+    header = ["Grid", "Method", "Tokens trained", "MB", "Perplexity", "KL"]
+    publish("quality", header, [original, *ordered])
 
 
 if __name__ == "__main__":

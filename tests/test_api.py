@@ -21,16 +21,16 @@ EXAMPLES = re.findall(
 )
 
 
-@pytest.mark.parametrize("example", [1, 2], ids=["own loop", "Trainer"])
+@pytest.mark.parametrize("example", [2, 3], ids=["own loop", "Trainer"])
 def test_the_documented_examples_run(example, tmp_path, model_folder):
     AcceleratorState._reset_state(reset_partial_state=True)
-    program = (EXAMPLES[0] + EXAMPLES[example]).replace(
+    program = (EXAMPLES[1] + EXAMPLES[example]).replace(
         "HuggingFaceTB/SmolLM2-135M", str(model_folder("llama"))
     )
     names = {}
     with chdir(tmp_path):
         exec(program, names)
-    shipped = AutoModelForCausalLM.from_pretrained(tmp_path / "shipped")
+    shipped = AutoModelForCausalLM.from_pretrained(next(tmp_path.glob("shipped*")))
     trained = names["run"].model.eval()
     torch.testing.assert_close(
         sample_logits(shipped), sample_logits(trained.cpu()), atol=1e-4, rtol=0
@@ -96,6 +96,19 @@ def test_float_training_is_quantized_by_fuse_and_exports_to_gguf(tmp_path):
 def test_mistakes_are_named(texts, params, message):
     with pytest.raises(bitfold.BitfoldError, match=message):
         bitfold.prepare(make_model(), make_tokenizer(), texts, params)
+
+
+def test_the_api_refuses_what_the_pipeline_refuses(tmp_path):
+    def prepare(**params):
+        return bitfold.prepare(make_model("gpt2"), make_tokenizer(), corpus(), SMALL | params)
+
+    with pytest.raises(bitfold.BitfoldError, match="packs only one width"):
+        prepare(quant={"target_bits": 3.5}).fuse().export(tmp_path / "out")
+    with pytest.raises(bitfold.BitfoldError, match="the mean is at least"):
+        prepare(quant={"target_bits": 3.5, "layers": [{"match": "mlp", "bits": 8}]})
+    with pytest.raises(bitfold.BitfoldError, match="the model has 1024 positions"):
+        prepare(data={"seq_len": 1025})
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_api_needs_no_dvc_datasets_or_harness_and_help_needs_no_torch():

@@ -174,6 +174,12 @@ def test_the_wheel_makes_a_project_whose_model_a_second_clone_pulls(tmp_path, sm
     run.set(small("gpt2") | {"lm_eval.tasks": ["last_word"]})
     assert run.stages_run("repro") == set(STAGES) - {"resolve"}
     assert "last_word acc" in run("bitfold", "summary")
+    empty = Shell(tmp_path / "empty", **environment)
+    (empty.folder / "recipes").mkdir(parents=True)
+    shutil.copy(run.folder / "params.yaml", empty.folder / "recipes/same.yaml")
+    empty("bitfold", "quantize", small("gpt2")["model.name"], "-o", "out", "--recipe", "same")
+    exported = run.folder / "artifacts/export/compressed-tensors/model.safetensors"
+    assert (empty.folder / "out/model.safetensors").read_bytes() == exported.read_bytes()
     run("dvc", "plots", "show")
     run("dvc", "remote", "add", "--default", "shelf", tmp_path / "shelf")
     run("dvc", "push")

@@ -258,11 +258,15 @@ def test_our_scoring_of_requests_equals_the_harnesss_own(family, monkeypatch):
     pairs = [(shared, [likeliest]), (shared, [5]), (shared[:-2], [*shared[-2:], 9])]
     pairs += [(tokens(context), tokens(said)) for context, said in ((1, 1), (40, 3), (3, 24))]
     requests = [(None, *pair) for pair in pairs]
+    # Its own cache misreads requests that share a row but score a different number of tokens.
+    options = {
+        "tokenizer": make_tokenizer(),
+        "batch_size": 3,
+        "max_length": 24,
+        "logits_cache": False,
+    }
     ours, theirs = (
-        kind(model, tokenizer=make_tokenizer(), batch_size=3, max_length=24)._loglikelihood_tokens(
-            requests
-        )
-        for kind in (HarnessModel, HFLM)
+        kind(model, **options)._loglikelihood_tokens(requests) for kind in (HarnessModel, HFLM)
     )
     assert (
         [greedy for _, greedy in ours] == [greedy for _, greedy in theirs] == [True] + [False] * 5

@@ -5,8 +5,10 @@ import itertools
 import pytest
 import torch
 
+from bitfold import prepare
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.checkpoint.tensors import load_named
+from bitfold.config.reading import nested
 from bitfold.errors import BitfoldError
 from bitfold.formats import uniform
 from bitfold.formats.grid import round_to_codes
@@ -18,7 +20,7 @@ from bitfold.solve.budget import allot
 from bitfold.solve.curvature import measure_curvature
 from bitfold.solve.gptq import compensate, factorize
 from bitfold.transforms.equalize import Equalization, find_folds
-from tests.tiny import VOCABULARY, make_model, make_tokenizer
+from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
 CPU = torch.device("cpu")
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
@@ -168,6 +170,29 @@ def test_guided_goes_on_after_an_interruption(new_project, monkeypatch):
     project.run(settings, "ptq")
     assert calls.count(calls[0]) == 1
     assert read_manifest(project.artifact("ptq")) == read_manifest(whole.artifact("ptq"))
+
+
+def test_the_guided_solver_draws_by_the_seed():
+    def weights(seed):
+        params = nested(GUIDED | {"seed": seed, "data.seq_len": 32, "calibrate.samples": 4})
+        final = prepare(make_model(), make_tokenizer(), corpus(), params).fuse()
+        return final.model.model.layers[0].mlp.up_proj.weight
+
+    assert weights(1).equal(weights(1))
+    assert not weights(1).equal(weights(0))
+
+
+@pytest.mark.parametrize("solver", ["guided", "gptq"])
+@pytest.mark.parametrize("rules", [[], [{"match": "tower", "bits": 16}]], ids=["plain", "rule"])
+def test_a_block_that_text_never_calls_is_left_alone_and_named(solver, rules, capsys):
+    model = make_model()
+    model.tower = torch.nn.ModuleList([torch.nn.Sequential(torch.nn.Linear(64, 64))])
+    before = model.tower[0][0].weight.clone()
+    params = {"calibrate.init": solver, "data.seq_len": 32, "quant.layers": rules}
+    run = prepare(model, make_tokenizer(), corpus(), nested(params))
+    assert "text never reaches tower.0" in capsys.readouterr().err
+    assert run.model.tower[0][0].weight.equal(before)
+    assert sum(name.endswith(".matrix") for name, _ in run.model.named_modules()) == 14
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,10 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from bitfold.checkpoint.changes import Changes
 from bitfold.config.params import Params
@@ -215,6 +218,16 @@ def test_resolve_and_stages_with_nothing_to_do_import_no_torch(project):
     assert project.metrics("perplexity")["kl"] == 0
 
 
+@pytest.mark.parametrize("family", ["gemma2", "t5"])
+def test_tokenize_as_a_program_does_without_torch_and_gives_the_same_tokens(new_project, family):
+    project = new_project(family).run(until="tokenize")
+    expected = hash_file(project.artifact("tokenize/train.arrow"))
+    program = "import sys, bitfold.pipeline as p; p.main('tokenize')"
+    program += "; assert 'torch.nn' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], cwd=project.folder, check=True)
+    assert hash_file(project.artifact("tokenize/train.arrow")) == expected
+
+
 def test_checkpoints_that_are_newer_damaged_or_orphaned_are_refused(project):
     ptq, fuse = project.run(until="ptq").artifact("ptq"), project.artifact("fuse")
     tensors, manifest = fuse / "tensors.safetensors", fuse / "manifest.json"
@@ -237,3 +250,12 @@ def test_an_export_with_one_wrong_code_fails_and_publishes_nothing(project, monk
     with pytest.raises(BitfoldError, match="loads back with other weights"):
         project.run(until="export")
     assert not project.artifact("export").exists()
+
+
+def test_the_lowest_versions_allowed_are_those_that_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "requirements.lock").read_text().splitlines()[1:]
+    locked = {canonicalize_name(line.split("==")[0]): line.split("==")[1] for line in lines}
+    locked["torch"] = "2.11"  # The tests on a GPU run with it.
+    for needed in map(Requirement, project["dependencies"]):
+        assert f">={locked[canonicalize_name(needed.name)]}" in map(str, needed.specifier), needed

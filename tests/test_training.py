@@ -20,6 +20,14 @@ def test_each_methods_default_rate_lowers_the_validation_loss(project, method):
     assert list(curve(project, "validation")) == [0, 8, 16, 24]
 
 
+@pytest.mark.parametrize(
+    ("steps", "validated"), [(6, [0, 6]), (8, [0, 6, 8]), (21, [0, 7, 14, 21])]
+)
+def test_a_short_run_validates_less_often(project, steps, validated):
+    project.run({"train": {"steps": steps, "validate_every": None}}, "train")
+    assert list(curve(project, "validation")) == validated
+
+
 def test_training_that_only_harms_leaves_the_start(project):
     start = trained(project, {"train.steps": 0})
     torch.testing.assert_close(trained(project, {"train.lr": 5.0}), start, atol=0, rtol=0)
@@ -53,6 +61,25 @@ def test_accumulation_equals_the_same_batch_of_unequal_rows(project, keep_last_s
 def test_memory_settings_leave_the_result_alone(project, keep_last_state, change):
     expected = curve(project.run(until="train"), "train")
     assert curve(project.run(change, "train"), "train") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about the CPU")
+@pytest.mark.parametrize(
+    ("capable", "largest_kl", "expected"),
+    [(False, 1.0, "float32"), (True, 1.0, "bfloat16"), (True, 1e-9, "float32")],
+)
+def test_auto_is_bfloat16_if_the_cpu_has_it_and_the_model_bears_it(
+    project, monkeypatch, capsys, capable, largest_kl, expected
+):
+    monkeypatch.setattr("bitfold.train.precision.cpu_has_bfloat16", lambda: capable)
+    monkeypatch.setattr("bitfold.train.precision.LARGEST_KL", largest_kl)
+    curves = {
+        name: curve(project.run({"train.precision": name}, "train"), "train")
+        for name in ("auto", "float32", "bfloat16")
+    }
+    assert curves["auto"] == curves[expected]
+    assert curves["float32"] != curves["bfloat16"] == pytest.approx(curves["float32"], rel=0.1)
+    assert ("so it trains in float32" in capsys.readouterr().err) == (largest_kl < 1)
 
 
 def test_gradient_checkpointing_recomputes_the_blocks(project, monkeypatch):
@@ -127,6 +154,26 @@ def test_a_run_goes_on_from_an_earlier_result(project, tmp_path, method):
     assert project.metrics("train")["initial_loss"] == before["loss"]
     with pytest.raises(BitfoldError, match=r"had another .*train\.method"):
         project.run({"train.start_from": str(earlier)}, "resolve")
+
+
+def test_a_continued_run_reports_the_calibration_that_it_kept(project, tmp_path, capsys):
+    project.run({"calibrate.init": "rtn", "train.adapter_init": "kaiming"}, "train")
+    earlier = shutil.copytree(project.artifact(""), tmp_path / "earlier")
+    project.run({"calibrate.init": "guided", "train.start_from": str(earlier)}, "export")
+    assert "keeps a calibration with calibrate.init: rtn, not guided" in capsys.readouterr().err
+    card = project.artifact("export/compressed-tensors/README.md").read_text()
+    assert ("init: rtn" in card, "init: kaiming" in card, "guided" in card) == (True, True, False)
+
+
+def test_a_slow_run_is_saved_between_its_stated_checkpoints(project, monkeypatch):
+    saved = []
+    monkeypatch.setattr("bitfold.train.loop.SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr("bitfold.train.loop.SHARE_FOR_SAVING", 1e9)
+    monkeypatch.setattr(
+        "bitfold.train.loop.save_state", lambda _, s: saved.append(s["history"]["step"])
+    )
+    project.run(until="train")
+    assert saved == [1, 2, 3, 4]
 
 
 def test_training_stops_at_its_target(project):

@@ -21,7 +21,7 @@ def prepare_process(weights: int = 0) -> None:
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     # torch and transformers make a million objects as they are imported. Collecting among them
     # again and again, and once more on the way out, took a third of a short stage.
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    gc.set_threshold(10_000, 10, 1000)
     atexit.register(gc.freeze)
     if platform.libc_ver()[0] != "glibc":
         return

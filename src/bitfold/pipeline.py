@@ -2,7 +2,7 @@
 
 import sys
 
-from bitfold.config.jobs import ModelJob
+from bitfold.config.jobs import ModelJob, TokenizeJob
 from bitfold.errors import BitfoldError
 from bitfold.machine import prepare_process
 from bitfold.run.runner import read_job, run_stage
@@ -15,6 +15,9 @@ def main(name: str) -> None:
     try:
         job = read_job(name, workspace)
         prepare_process(job.model.weights if isinstance(job, ModelJob) else 0)
+        if isinstance(job, TokenizeJob) and not (job.self_tokens or job.model.trust_remote_code):
+            # transformers would import torch for a tokenizer, which is most of this stage's time.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         run_stage(name, workspace)
     except BitfoldError as error:
         sys.exit(f"error: {error}")

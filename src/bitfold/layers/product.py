@@ -8,6 +8,8 @@ from torch import Tensor
 
 # In multiplications. Below it, oneDNN's set-up costs more than it saves.
 SMALLEST_FOR_ONEDNN = 1 << 24
+# With fewer rows, as in generation, a product costs about as much as with this many.
+FEWEST_ROWS = 24
 
 
 @cache
@@ -26,7 +28,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         left.is_cpu
         and left.dtype == right.dtype == torch.float32
-        and left.numel() * right.shape[1] >= SMALLEST_FOR_ONEDNN
+        and max(left.numel(), FEWEST_ROWS * len(right)) * right.shape[1] >= SMALLEST_FOR_ONEDNN
         # It copies a transposed left side, which pays only if that is the smaller one.
         and (left.stride(-1) == 1 or len(left) <= right.shape[1])
         and not torch.is_autocast_enabled("cpu")

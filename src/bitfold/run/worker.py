@@ -32,16 +32,19 @@ class Order(BaseModel):
 
 
 def train_here(job: TrainJob, cluster: Cluster, workspace: Workspace) -> Metrics:
-    from bitfold.data.store import TokenFiles
+    from bitfold.data.store import TokenFiles, TokenRows
     from bitfold.models.load import open_model
     from bitfold.train.distributed import join_world
+    from bitfold.train.precision import choose_precision
     from bitfold.train.run import TrainInputs, train_model
 
     tokens, calibrated = TokenFiles(workspace.folder("tokenize")), workspace.folder("calibrate")
     inputs = TrainInputs(partial(open_model, job.model, workspace.models), tokens, calibrated)
     key = workspace.run_key(job, calibrated / MANIFEST, *sorted(tokens.folder.glob("*.*")))
-    with join_world(job.train, cluster, workspace.artifacts / "tensorboard") as world:
-        key = hash_values(key, world.accelerator.mixed_precision)[:24]
+    precision = choose_precision(job, inputs.open_source, TokenRows(tokens.validation)[0])
+    train = job.train.model_copy(update={"precision": precision})
+    with join_world(train, cluster, workspace.artifacts / "tensorboard") as world:
+        key = hash_values(key, precision)[:24]
         if len(set(world.gather(key))) > 1:
             raise BitfoldError(
                 "the machines differ in parameters, code, data or calibration. Run "

@@ -1,4 +1,8 @@
-"""GPTQ (Frantar et al. 2022), with the scales fixed beforehand."""
+"""GPTQ (Frantar et al. 2022), with the scales fixed beforehand.
+
+It is written in the equivalent form of Chee et al. 2023 (LDLQ), which inverts nothing. With
+H = RRᵀ and R upper triangular, column k is rounded from w_k + Σ_{j<k} (w_j - ŵ_j) · R_jk / R_kk.
+"""
 
 from dataclasses import dataclass
 
@@ -20,7 +24,7 @@ class Feedback:
     """How one column's rounding error passes to the later ones."""
 
     order: Tensor  # columns by falling diag(H)
-    weights: Tensor  # U / diag(U), where U is the upper Cholesky factor of H⁻¹ in that order
+    weights: Tensor  # R_jk / R_kk at [k, j], in that order
     variances: Tensor  # what a squared error in each column costs, once it is passed on
     retries: int  # how often the damping had to be raised
 
@@ -29,48 +33,46 @@ def factorize(hessian: Tensor, damping: float) -> Feedback:
     if not hessian.isfinite().all():
         raise BitfoldError("the calibration inputs are not finite: the model overflows on them")
     order = hessian.diagonal().argsort(descending=True, stable=True)
-    # Factoring H back to front gives H = RRᵀ with R upper, and so U = R⁻¹ with no H⁻¹ formed.
+    # Factoring H back to front gives H = RRᵀ with R upper.
     backwards = order.flip(0)
     reordered = hessian[backwards][:, backwards]
     identity = torch.eye(len(order), device=hessian.device)
     level = float(hessian.diagonal().mean()) or 1.0
     for retries in range(RETRIES):
         lower, failed = torch.linalg.cholesky_ex(reordered + damping * level * identity)
-        if not failed:
-            upper = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
-            if upper.isfinite().all():
-                variances = lower.diagonal().square()[backwards.argsort()]
-                return Feedback(order, upper / upper.diagonal()[:, None], variances, retries)
+        if not failed and (weights := lower / lower.diagonal()).isfinite().all():
+            variances = lower.diagonal().square()[backwards.argsort()]
+            return Feedback(order, weights.flip(0, 1).T.contiguous(), variances, retries)
         damping = max(10 * damping, 1e-4)
     raise BitfoldError("GPTQ's Hessian cannot be factored at any damping; use rtn instead")
 
 
 def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> list[Tensor]:
-    """The paper's algorithm 1. Returns each matrix's positions, just before their rounding.
+    """Returns each matrix's positions, just before their rounding.
 
     The matrices share an input and a scheme, so they are solved as one.
     """
     heights, scheme = [len(weight) for weight in weights], grids[0].scheme
     columns = torch.cat(weights).T[feedback.order].contiguous()
-    received = feedback.weights.T.contiguous()
     # The loop is bound by the count of calls, so each column's grid is made beforehand.
     by_group = stack(grids, heights).map(lambda field: field.T.contiguous())
     group_grids = [by_group.rows(group) for group in range(len(by_group.scale))]
     groups = feedback.order // (len(columns) // len(group_grids))
     column_grids = [group_grids[group] for group in groups.tolist()]
 
+    errors = torch.zeros_like(columns)
     with torch.inference_mode():
         for start in range(0, len(columns), COLUMNS_PER_BLOCK):
             block = slice(start, start + COLUMNS_PER_BLOCK)
-            errors = torch.zeros_like(columns[block])
-            so_far = errors.T
-            views = columns[block], received[block, block], errors, column_grids[block]
-            for column, from_earlier, error, grid in zip(*views, strict=True):
-                column.addmv_(so_far, from_earlier, alpha=-1)
+            originals, own = columns[block].clone(), errors[block]
+            columns[block].addmm_(feedback.weights[block, :start], errors[:start])
+            so_far, within = own.T, feedback.weights[block, block]
+            views = columns[block], originals, within, own, column_grids[block]
+            for column, original, from_earlier, error, grid in zip(*views, strict=True):
+                column.addmv_(so_far, from_earlier)
                 position = grid.locate(column)
                 code = round_to_codes(position, scheme, out=position)
-                torch.sub(column, grid.value_(grid.level_(code)), out=error)
-            columns[block.stop :].addmm_(received[block.stop :, block], errors, alpha=-1)
+                torch.sub(original, grid.value_(grid.level_(code)), out=error)
 
     moved = columns[feedback.order.argsort()].T.contiguous().split(heights)
     return [grid.positions(matrix) for grid, matrix in zip(grids, moved, strict=True)]

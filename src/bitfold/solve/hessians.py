@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from bitfold.config.layout import Target, input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError, some
-from bitfold.layers.product import product
 from bitfold.models.graph import Model, block_stacks, blocks, trace_calls
 from bitfold.models.head import StopForward
 from bitfold.models.lazy import cached_weights
@@ -30,11 +29,10 @@ class Gram:
         self._upper = torch.zeros(width, width, device=device)
 
     def add(self, inputs: Tensor) -> None:
-        columns = inputs.reshape(-1, inputs.shape[-1]).float().T.contiguous()
-        height = PANEL if len(columns) <= 4 * PANEL else 2 * PANEL
-        for start in range(0, len(columns), height):
-            panel = slice(start, start + height)
-            self._upper[panel, start:] += product(columns[panel], columns[start:].T)
+        rows = inputs.reshape(-1, inputs.shape[-1]).float()
+        for start in range(0, rows.shape[1], PANEL):
+            panel = slice(start, start + PANEL)
+            self._upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
 
     def matrix(self) -> Tensor:
         return self._upper.triu() + self._upper.triu(1).T

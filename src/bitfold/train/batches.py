@@ -10,17 +10,22 @@ from bitfold.data.store import TokenRows
 from bitfold.train.objective import Selection
 
 VALIDATIONS_PER_RUN = 3
+TRAINED_PER_VALIDATED = 3  # rows, between two validations
 
 
 class Schedule:
-    def __init__(self, rows: TokenRows, train: TrainParams, seed: int) -> None:
+    def __init__(
+        self, rows: TokenRows, train: TrainParams, seed: int, validation_rows: int
+    ) -> None:
         self._rows, self._train, self._seed = rows, train, seed
         self.steps_per_epoch = math.ceil(math.ceil(len(rows) / train.batch_size) / train.grad_accum)
         self.steps = train.epochs * self.steps_per_epoch if train.epochs else train.steps
-        usual = (
-            self.steps_per_epoch if train.epochs else math.ceil(self.steps / VALIDATIONS_PER_RUN)
+        # In a short run, three validations would take half as long as the steps themselves.
+        worthwhile = TRAINED_PER_VALIDATED * validation_rows / (train.batch_size * train.grad_accum)
+        usual = math.ceil(max(self.steps / VALIDATIONS_PER_RUN, worthwhile))
+        self._validate_every = train.validate_every or (
+            self.steps_per_epoch if train.epochs else usual
         )
-        self._validate_every = train.validate_every or usual
 
     def validates_after(self, step: int) -> bool:
         return step % self._validate_every == 0 or step == self.steps

@@ -103,7 +103,7 @@ class World:
 
 @contextmanager
 def join_world(train: TrainParams, cluster: Cluster, logs: Path) -> Iterator[World]:
-    """`logs` is TensorBoard's folder."""
+    """`train.precision` has been chosen, and `logs` is TensorBoard's folder."""
     with ExitStack() as stack:
         # accelerate keeps one state a process, which may be the caller's or an earlier run's.
         for state in (AcceleratorState, GradientState, PartialState):
@@ -122,14 +122,9 @@ def _accelerator(train: TrainParams, cluster: Cluster, logs: Path) -> Accelerato
             f"train.processes: {local} on this machine need a GPU each, and it has "
             f"{torch.cuda.device_count()}"
         )
-    precision = train.precision
-    if precision == "auto":
-        precision = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(False) else "float32"
-    if precision == "float16" and not on_gpu:
-        raise BitfoldError("train.precision: float16 needs a CUDA GPU; use auto or bfloat16")
     return Accelerator(
         cpu=not on_gpu,
-        mixed_precision={"float32": "no", "bfloat16": "bf16", "float16": "fp16"}[precision],
+        mixed_precision={"float32": "no", "bfloat16": "bf16", "float16": "fp16"}[train.precision],
         log_with="tensorboard" if train.tensorboard else None,
         project_dir=logs,
         # Our buffers are frozen weights, and a head or a bias may train that a batch never uses.

@@ -11,9 +11,10 @@ from bitfold.config.jobs import LARGEST_AUTOMATIC_CACHE
 from bitfold.console import progress
 from bitfold.data.batches import Batch, collate, inference_batches
 from bitfold.data.store import TokenRows
+from bitfold.machine import LARGE_MODEL
 from bitfold.models.graph import Model
 from bitfold.models.head import Head, hidden_states
-from bitfold.models.lazy import to_device
+from bitfold.models.lazy import lazy_layers, to_device
 from bitfold.train.distributed import World
 from bitfold.train.loss import summed_loss
 
@@ -48,6 +49,9 @@ class Teacher:
         if mode == "live" or (mode == "auto" and not small):
             self._live = model
             return
+        # A small model is read once for all batches. A large one is never held in float32.
+        weights = sum(layer.count for layer in lazy_layers(model).values())
+        to_device(model, device, widen=weights <= LARGE_MODEL)
         for rows, chosen in wanted.items():
             read = (rows[index] for index in progress(chosen, "Teacher", "row"))
             states: list[Tensor] = []

@@ -50,7 +50,8 @@ def train_model(
     train, calibration = job.train, link_to(inputs.calibration)
     rows = TokenRows(inputs.tokens.train)
     held_out = _validation_batches(TokenRows(inputs.tokens.validation), train)
-    schedule, score = Schedule(rows, train, job.seed), make_scorer(job, inputs.tokens)
+    schedule = Schedule(rows, train, job.seed, sum(len(batch.indices) for batch in held_out))
+    score = make_scorer(job, inputs.tokens)
 
     teacher = None
     distils = train.traits.rounds and rows.is_text

@@ -1,0 +1,97 @@
+"""Pretrained models, briefly. Tiny random ones have no outliers, and hide faults."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn.functional import kl_div
+from transformers import AutoTokenizer
+
+from bitfold.files import read_json
+from bitfold.models.hub import cached_snapshot
+from bitfold.models.load import load_folder
+from tests.test_api import EXAMPLES
+from tests.test_gguf import llama, needs_llama_cpp
+
+pytestmark = pytest.mark.real
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+BRIEFLY = {
+    "data.seq_len": 128,
+    "calibrate.samples": 8,
+    "train.steps": 1,
+    "train.validation_rows": 1,
+    "perplexity.seq_len": 128,
+    "perplexity.max_windows": 2,
+    "lm_eval.limit": 2,
+}
+TEXT = (
+    "A function is defined with the def statement, and returns a value to the code that calls it."
+)
+
+
+def python(folder, *arguments):
+    online = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=online, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def quantize(folder, model, *options):
+    settings = [f"-S{key}={value}" for key, value in BRIEFLY.items()]
+    python(folder, "-m", "bitfold.commands", "quantize", model, "-o", "out", *options, *settings)
+    return read_json(folder / "out/metrics.json")
+
+
+@torch.no_grad()
+def stock_kl(name, export):
+    """On one sentence, with stock transformers on both sides."""
+    source = cached_snapshot(name, None)
+    ids = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")["input_ids"]
+    models = load_folder(source, False), load_folder(export, False, dtype="auto")
+    original, final = (model(ids, labels=ids).logits[0].log_softmax(-1) for model in models)
+    return float(kl_div(final, original, log_target=True, reduction="batchmean"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("openai-community/gpt2", []),
+        ("EleutherAI/pythia-70m", ["--recipe", "best"]),
+        ("google/flan-t5-small", ["-S", "train.method=lora"]),
+    ],
+    ids=["gpt2", "pythia", "flan-t5"],
+)
+def test_a_real_model_is_quantized_and_loads_in_stock_transformers(tmp_path, name, options):
+    metrics = quantize(tmp_path, name, *options)
+    assert metrics["export"]["compressed_tensors"]["max_weight_error"] == 0
+    assert metrics["ptq"]["bits_per_weight"] == 4.25
+    assert 0 < metrics["perplexity"]["kl"] < 0.5
+    assert 0 < stock_kl(name, tmp_path / "out") < 0.5
+    if metrics["train"]["objective"] == "distill":
+        # In bfloat16, Pythia would start from a loss of more than 1.
+        assert metrics["train"]["initial_loss"] < 0.5
+
+
+def test_smollm2_as_iq4_nl_writes_sense_in_llama_cpp(tmp_path):
+    metrics = quantize(
+        tmp_path, SMOL, "--format", "gguf", "--type", "IQ4_NL", "-S", "train.method=scales"
+    )
+    assert metrics["export"]["gguf"]["max_weight_error"] == 0
+    assert 0 < metrics["perplexity"]["kl"] < 0.15
+    if needs_llama_cpp.args[0]:
+        pytest.skip(needs_llama_cpp.kwargs["reason"])
+    greedy = "-p", "Monday, Tuesday, Wednesday,", "-n", 4, "--temp", 0, "-no-cnv", "-t", 1
+    said = [
+        llama("llama-completion", "-m", tmp_path / "out/model.gguf", *greedy)[0] for _ in range(3)
+    ]
+    assert "Thursday, Friday" in max(said, key=len)
+
+
+def test_the_documented_examples_run_on_the_model_that_they_name(tmp_path):
+    python(tmp_path, "-c", "".join(EXAMPLES))
+    assert stock_kl(SMOL, tmp_path / "smol-8bit") < 0.01
+    for folder in ("shipped", "shipped-by-trainer"):
+        assert 0 < stock_kl(SMOL, tmp_path / folder) < 1
