@@ -115,6 +115,7 @@ def test_every_solver_and_method_ships_what_was_measured(project, name, changes,
 
 def test_each_solver_beats_the_one_before_and_training_helps(project, name):
     shared = {"quant.type": name, "export.formats": [], "calibrate.samples": 64}
+    shared["perplexity.max_windows"] = 100  # The last two are a few percent apart.
 
     def kl(solver):
         changes = shared | {"train.method": "none", "ptq.method": solver}
