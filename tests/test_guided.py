@@ -1,9 +1,11 @@
 """The guided solver and the size budget, against dense algebra, autograd and brute force."""
 
 import itertools
+import re
 
 import pytest
 import torch
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from bitfold import prepare
 from bitfold.checkpoint.manifest import read_manifest
@@ -20,7 +22,7 @@ from bitfold.solve.budget import allot
 from bitfold.solve.curvature import measure_curvature
 from bitfold.solve.gptq import compensate, factorize
 from bitfold.transforms.equalize import Equalization, find_folds
-from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
+from tests.tiny import FAMILIES, VOCABULARY, corpus, make_model, make_tokenizer
 
 CPU = torch.device("cpu")
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
@@ -193,6 +195,20 @@ def test_a_block_that_text_never_calls_is_left_alone_and_named(solver, rules, ca
     assert "text never reaches tower.0" in capsys.readouterr().err
     assert run.model.tower[0][0].weight.equal(before)
     assert sum(name.endswith(".matrix") for name, _ in run.model.named_modules()) == 14
+
+
+def test_a_vision_tower_stays_as_it_was_through_the_pipeline(project, tmp_path, capsys):
+    text = FAMILIES["gemma"][1] | {"sliding_window": 8}
+    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = Gemma3Config(text_config=text, vision_config=tower, mm_tokens_per_image=4)
+    source = Gemma3ForConditionalGeneration(config)
+    source.save_pretrained(tmp_path / "model")
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    project.run({"model.name": str(tmp_path / "model"), "calibrate.init": "guided"}, "export")
+    assert re.search(r"text never reaches \S*vision_tower", capsys.readouterr().err)
+    assert project.metrics("calibrate")["layers"] == 14
+    assert project.metrics("export")["compressed_tensors"]["max_weight_error"] == 0
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -25,11 +25,10 @@ def prepare_process(weights: int = 0) -> None:
     atexit.register(gc.freeze)
     if platform.libc_ver()[0] != "glibc":
         return
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's tensors then take fewer faults
     # Keeping freed tensors saves faulting them in again, but the holes between them nearly
-    # double a large model's memory. There, huge pages make the faults cheap instead.
+    # double a large model's memory.
     large = weights > LARGE_MODEL
-    if large:
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     trim_threshold, mmap_threshold = -1, -3
     libc = ctypes.CDLL(None)
     libc.mallopt(mmap_threshold, 1 << (20 if large else 28))

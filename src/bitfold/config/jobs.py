@@ -62,6 +62,7 @@ class Rounding(Strict):
 
     plan: dict[str, Scheme]
     targets: dict[str, Target]  # those of the plan
+    idle_blocks: list[str]
     solver: Solver
     search: Search
     damping: float

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from bitfold.formats.grid import grouped
 from bitfold.formats.positions import PositionStorage
 from bitfold.layers.linear import Gradients, straight_through, weight_gradient
+from bitfold.layers.product import product
 from bitfold.layers.rounded import RoundedWeight, Scales
 from bitfold.methods.setup import Setup, swap_layers
 from bitfold.models.graph import Model
@@ -62,7 +63,7 @@ class LowRankWeight(RoundedWeight):
         grad_positions = self.per_step_(self.unclipped(grad_weight, positions), positions)
         grouped(grad_positions, self.scheme).mul_(scale[..., None])
         weight, grad_scale = self.backward_to_scale(grad_weight, self.codes_(positions), scale)
-        return weight, (grad_scale, grad_positions @ b.T, a.T @ grad_positions)
+        return weight, (grad_scale, product(grad_positions, b.T), product(a.T, grad_positions))
 
 
 def apply(model: Model, setup: Setup) -> None:

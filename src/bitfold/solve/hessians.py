@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bitfold.config.layout import Target, input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError, some
-from bitfold.models.graph import Model, block_stacks, blocks, trace_calls
+from bitfold.models.graph import Model, block_stacks, blocks
 from bitfold.models.head import StopForward
 from bitfold.models.lazy import cached_weights
 
@@ -58,10 +58,14 @@ class _Replay:
 
 @torch.no_grad()
 def hessians_by_block(
-    model: Model, targets: dict[str, Target], batches: Batches, device: torch.device
+    model: Model,
+    targets: dict[str, Target],
+    idle: list[str],
+    batches: Batches,
+    device: torch.device,
 ) -> Iterator[Hessians]:
     """Yield the float model's Hessians for `targets`, with one block on `device` at a time."""
-    called = {name: model.get_submodule(name) for name in trace_calls(model, blocks(model))[0]}
+    called = {name: block for name, block in blocks(model).items() if name not in idle}
     replay = _Replay()
 
     def gather(module: nn.Module, block: str | None, stop: Callable[..., None]) -> Hessians:

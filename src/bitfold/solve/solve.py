@@ -111,7 +111,8 @@ def round_layers(
 
     # or by GPTQ, a block at a time.
     rest = {name: targets[name] for name in missing(plan)}
-    for hessians in hessians_by_block(model, rest, batches, device) if rest else ():
+    stream = hessians_by_block(model, rest, rounding.idle_blocks, batches, device)
+    for hessians in stream if rest else ():
         entries, retries = {}, 0
         while hessians:
             sharing, hessian = hessians.pop()

@@ -107,6 +107,7 @@ class WeightJobs:
             plan=plan,
             solver=solver,
             targets={name: targets[name] for name in plan},
+            idle_blocks=self._layout.idle_blocks,
             search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn"),
             seed=self._params.seed,
             damping=self._params.calibrate.damping,
