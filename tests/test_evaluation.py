@@ -274,10 +274,14 @@ def test_our_scoring_of_requests_equals_the_harnesss_own(family, monkeypatch):
     assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], rel=1e-5)
 
 
-def test_the_harness_forks_no_pool(project, monkeypatch):
+def test_the_harness_forks_no_pool_and_shows_only_our_bar(project, monkeypatch, capfd):
     monkeypatch.setattr("multiprocessing.Pool", None)
     scores = project.run({"lm_eval.tasks": ["last_word"]}, "baseline").metrics("baseline")
     assert scores["lm_eval"]["last_word"]["perplexity_stderr"] > 0
+    said = capfd.readouterr()
+    assert not said.out
+    labels = {line.partition(":")[0] for line in said.err.splitlines() if line.strip()}
+    assert labels == {"note", "data.train", "data.test", "Perplexity", "Tasks"}
 
 
 def test_a_model_that_changes_its_logits_after_the_head_is_refused():

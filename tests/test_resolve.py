@@ -256,6 +256,5 @@ def test_the_lowest_versions_allowed_are_those_that_are_tested():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = (ROOT / "requirements.lock").read_text().splitlines()[1:]
     locked = {canonicalize_name(line.split("==")[0]): line.split("==")[1] for line in lines}
-    locked["torch"] = "2.11"  # The tests on a GPU run with it.
     for needed in map(Requirement, project["dependencies"]):
         assert f">={locked[canonicalize_name(needed.name)]}" in map(str, needed.specifier), needed

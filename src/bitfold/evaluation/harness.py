@@ -1,13 +1,13 @@
 """lm-evaluation-harness, on a model that is already in memory."""
 
+import io
 import logging
 import math
 import os
 import re
-import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from jinja2 import TemplateError
+from tqdm import tqdm
 
 from bitfold.config.jobs import Harness, ModelRef
 from bitfold.errors import BitfoldError, first_line, some
@@ -32,6 +33,11 @@ class Tasks:
     manager: Any
     named: list[Any]  # the tasks and groups that were asked for
     leaves: dict[str, Any]
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def _last_word_task(passages: Path) -> dict[str, Any]:
@@ -106,6 +112,21 @@ def load_tasks(harness: Harness, passages: Path) -> Tasks:
     return Tasks(manager, named, leaves)
 
 
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Keep the harness from starting processes, and from drawing bars for what takes no time."""
+    with ExitStack() as stack:
+        # Its bootstrap would fork a pool, and hang if a worker inherits a handler of SIGTERM.
+        stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))
+        # These run git and pip, for a record that we do not keep.
+        for function in ("get_git_commit_hash", "add_env_info"):
+            stack.enter_context(patch(f"lm_eval.evaluator.{function}", create=True))
+        for module in ("lm_eval.api.task", "lm_eval.api.model", "tqdm"):
+            stack.enter_context(patch(f"{module}.tqdm", _NoBar, create=True))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        yield
+
+
 def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) -> Metrics:
     from lm_eval import simple_evaluate
 
@@ -125,8 +146,7 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
             add_bos_token=None if seq2seq else ref.add_bos,
         )
     try:
-        # Its bootstrap would fork a pool, and hang if a worker inherits a handler of SIGTERM.
-        with patch.dict(os.environ, DISABLE_MULTIPROC="1"), redirect_stdout(sys.stderr):
+        with _contained():
             results: Any = simple_evaluate(
                 wrapped,
                 tasks=tasks.named,
