@@ -62,7 +62,7 @@ class Optimizer:
             parameter.detach().copy_(copy.to(self._stored.get(parameter, copy.dtype)))
 
     def state_dict(self) -> dict[str, Any]:
-        """NonNegativeInt and on the CPU, however the model is sharded."""
+        """Whole and on the CPU, however the model is sharded."""
         moments = self._optimizer.state_dict()["state"]
         return {
             "values": [gather(tensor.detach()).cpu() for tensor in self._updated],
