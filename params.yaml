@@ -31,8 +31,9 @@ data:
 
 quant:
   bits: 4                      # 1, 1.58, 2 to 8; 16 leaves the model in float
-  type: null                   # a named format in place of bits: IQ4_NL
+  type: null                   # one of llama.cpp's types in place of bits, such as IQ4_XS or Q4_K
   target_bits: null            # such as 3.5: a mean, under which each layer is allotted its width
+  max_mb: null                 # the size of the first export, under which each matrix gets its type
   group_size: 64               # null: per output channel; tensor: one scale a layer
   symmetric: true
   grid: auto                   # integer | midrise

@@ -1,31 +1,25 @@
-"""Our Q4_0 beside llama-quantize's, all scored by llama.cpp: python -m benchmarks.llama_cpp"""
+"""One model in llama.cpp: llama-quantize's files, and the KL and speed of any file."""
 
-import argparse
 import json
 import re
-import shutil
 import subprocess
-from functools import partial
+import time
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
-from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.project import ROOT, Project
-from benchmarks.tables import C4, WIKITEXT, Measurements, publish, standard_protocol
-from bitfold.config.params import ModelParams
-from bitfold.config.reading import read_yaml
+from benchmarks.project import Project
+from benchmarks.tables import Measurements
 from bitfold.data.store import TokenRows
-from bitfold.machine import prepare_process
+from bitfold.files import write_json
 
-WINDOW, WINDOWS = 512, 16
-PEERS = {
-    "llama-quantize Q4_0": ("Q4_0", False),
-    "llama-quantize Q4_0, importance matrix": ("Q4_0", True),
-    "llama-quantize Q4_K_M": ("Q4_K_M", False),
-}
+WINDOW = 512
+PROSE = "WikiText"
+CALIBRATION_WINDOWS = 64
 
 
 def llama(program: str, *arguments: object) -> str:
@@ -34,90 +28,100 @@ def llama(program: str, *arguments: object) -> str:
     return (done.stdout + done.stderr * (program == "perplexity")).decode(errors="replace")
 
 
-def perplexity(work: Path, file: Path, *more: object) -> str:
-    text = ["-f", work / "test.txt", "--no-escape", "-c", WINDOW, "--chunks", WINDOWS]
-    return llama("perplexity", "-m", file, *text, "--kl-divergence-base", work / "logits", *more)
+def windows(text: str) -> int:
+    return 16 if text == PROSE else 8
 
 
-def prepare_peers(project: Project) -> str:
-    """Write the texts, the original's GGUF and logits, and our samples' importance matrix."""
-    work, tokenizer = project.folder, AutoTokenizer.from_pretrained(ModelParams().name)
-    project.run({"train.method": "none", "quant.bits": 16, "export.formats": ["gguf"]}, "export")
-    llama("quantize", project.artifact("export/gguf/model.gguf"), work / "original.gguf", "F32")
-    for name, split, count in (("test", "test/test", 3), ("calibration", "train", 64)):
-        rows = TokenRows(project.artifact(f"tokenize/{split}.arrow")).first(count)
-        text = tokenizer.decode([token for ids, _ in rows for token in ids])
-        (work / f"{name}.txt").write_text(text.rstrip(), encoding="utf-8")
-    calibration = ["-f", work / "calibration.txt", "-c", 256, "--no-ppl"]
-    llama("imatrix", "-m", work / "original.gguf", *calibration, "-o", work / "imatrix.gguf")
-    return re.findall(r"Final estimate: PPL = ([\d.]+)", perplexity(work, work / "original.gguf"))[
-        0
-    ]
+class Runtime:
+    """`others` are the texts that are scored beside the project's test text, by name."""
 
+    def __init__(self, project: Project, others: dict[str, Path]) -> None:
+        self.project, self.work, self.kept = project, project.folder, Measurements(project.folder)
+        self.model: str = project.settings["model.name"]
+        self.texts = {PROSE: self.work / "test.txt", **others}
+        self._original, self._imatrix = self.work / "original.gguf", self.work / "imatrix.gguf"
+        self.kept.get("original", self._write_original)
 
-def score(work: Path, file: Path) -> dict[str, float]:
-    output = perplexity(work, file, "--kl-divergence")
-    (speed,) = json.loads(llama("bench", "-m", file, "-p", 0, "-n", 64, "-r", 3, "-o", "json"))
-    return {
-        "bytes": file.stat().st_size,
-        "perplexity": float(re.findall(r"Mean PPL\(Q\) +: +([\d.]+)", output)[0]),
-        "kl": float(re.findall(r"Mean +KLD: +([\d.]+)", output)[0]),
-        "speed": speed["avg_ts"],
-    }
+    def _write_original(self) -> bool:
+        """The original as F32, and the project's test text and calibration rows as plain text."""
+        floats = {"train.method": "none", "quant.bits": 16, "export.formats": ["gguf"]}
+        project = self.project.run(floats, "export")
+        llama("quantize", project.artifact("export/gguf/model.gguf"), self._original, "F32")
+        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        for name, split, count in (("test", "test/test", 3), ("train", "train", CALIBRATION_WINDOWS)):
+            rows = [ids for ids, _ in TokenRows(project.artifact(f"tokenize/{split}.arrow")).first(count)]
+            text = tokenizer.decode([token for ids in rows for token in ids])
+            (self.work / f"{name}.txt").write_text(text.rstrip(), encoding="utf-8")
+            write_json(self.work / f"{name}-windows.json", rows)
+        return True
 
+    def _measure_importance(self) -> float:
+        started, text = time.perf_counter(), ["-f", self.work / "train.txt", "--no-escape"]
+        options = ["-c", 256, "--no-ppl", "--parse-special", "-o", self._imatrix]
+        llama("imatrix", "-m", self._original, *text, *options)
+        return time.perf_counter() - started
 
-def score_peer(work: Path, kind: str, weighted: bool) -> dict[str, float]:
-    importance = ["--imatrix", work / "imatrix.gguf"] * weighted
-    llama("quantize", *importance, work / "original.gguf", work / "peer.gguf", kind)
-    return score(work, work / "peer.gguf")
+    def file(self, name: str) -> Path:
+        return self.work / (re.sub(r"[^\w.]+", "-", name) + ".gguf")
 
+    def quantize(self, name: str, preset: str, *options: object) -> dict[str, float]:
+        """The seconds include the importance matrix."""
+        before = self.kept.get("importance matrix", self._measure_importance)
 
-def score_ours(project: Project) -> dict[str, Any]:
-    """Also score, in transformers, the tokens that llama.cpp does: each window's second half."""
-    project.run(
-        read_yaml(ROOT / "recipes/gguf.yaml") | {"export": {"formats": ["gguf", "dense"]}}, "export"
-    )
-    work, dense = project.folder, project.artifact("export/dense")
-    file = Path(shutil.copy(project.artifact("export/gguf/model.gguf"), work / "ours.gguf"))
-    ids = AutoTokenizer.from_pretrained(dense)((work / "test.txt").read_text("utf-8"))["input_ids"]
-    theirs = llama("tokenize", "-m", file, "-f", work / "test.txt", "--no-escape", "--ids")
-    if json.loads(theirs) != ids:
-        raise SystemExit("llama.cpp tokenizes the test text differently")
-    model, half = AutoModelForCausalLM.from_pretrained(dense).requires_grad_(False), WINDOW // 2
-    losses = [
-        cross_entropy(model(window[None], logits_to_keep=half).logits[0, :-1], window[half + 1 :])
-        for window in torch.tensor(ids[: WINDOW * WINDOWS]).view(WINDOWS, WINDOW)
-    ]
-    return score(work, file) | {"transformers": float(torch.stack(losses).mean().exp())}
+        def make() -> dict[str, float]:
+            started, file = time.perf_counter(), self.file(name)
+            llama("quantize", "--imatrix", self._imatrix, *options, self._original, file, preset)
+            return {"bytes": file.stat().st_size, "seconds": before + time.perf_counter() - started}
 
+        return dict(self.kept.get(name, make))
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", default=C4)
-    parser.add_argument("--test", default=WIKITEXT)
-    parser.add_argument("--work", type=Path, default=Path("runs/llama_cpp"))
-    options = parser.parse_args()
-    if not shutil.which("llama-perplexity"):
-        parser.error("llama.cpp's programs must be on the PATH")
-    prepare_process()
-    # llama.cpp does the scoring, so the pipeline's own is kept short.
-    settings = standard_protocol(options.train, options.test) | {"perplexity.max_windows": 1}
-    settings["train"] = {"steps": 16, "validate_every": 4}
-    project, kept = Project(options.work, settings), Measurements(options.work)
-    original = kept.get("original", partial(prepare_peers, project))
-    ours = kept.get("ours", partial(score_ours, project))
-    rows = {
-        name: kept.get(name, partial(score_peer, project.folder, *how))
-        for name, how in PEERS.items()
-    }
-    cells = [
-        [name, f"{r['bytes']:,}", f"{r['perplexity']:.2f}", f"{r['kl']:.3f}", f"{r['speed']:.0f}"]
-        for name, r in (rows | {"bitfold Q4_0": ours}).items()
-    ]
-    cells.insert(0, ["original", "", f"{float(original):.2f}", "0", ""])
-    cells.append(["the same weights in transformers", "", f"{ours['transformers']:.2f}", "", ""])
-    publish("llama_cpp", ["File", "Bytes", "Perplexity", "KL", "Tokens a second"], cells)
+    def quantize_like(self, name: str, other: str) -> dict[str, float]:
+        """With the type that each tensor has in another file."""
+        tensors = gguf.GGUFReader(self.file(other)).tensors
+        types = {t.name: t.tensor_type.name for t in tensors if len(t.shape) > 1}
+        embeddings, listing = types.pop("token_embd.weight"), self.work / "types.txt"
+        listing.write_text("\n".join(f"^{re.escape(own)}$={kind}" for own, kind in types.items()))
+        options = ["--token-embedding-type", embeddings, "--tensor-type-file", listing]
+        return self.quantize(name, "Q4_K_S", *options)
 
+    def _perplexity(self, file: Path, text: str, *more: object) -> str:
+        source = ["-f", self.texts[text], "--no-escape", "-c", WINDOW, "--chunks", windows(text)]
+        logits = ["--kl-divergence-base", self.work / f"{text}.logits"]
+        return llama("perplexity", "-m", file, *source, *logits, *more)
 
-if __name__ == "__main__":
-    main()
+    def kl(self, name: str, text: str) -> float:
+        self.kept.get(f"logits on {text}", lambda: bool(self._perplexity(self._original, text)))
+
+        def measure() -> float:
+            output = self._perplexity(self.file(name), text, "--kl-divergence")
+            # The running mean, since it can exit before its summary is written.
+            last = re.findall(rf"^ *{windows(text)} +(?:\S+ ± +\S+ +){{2}}(\S+) ±", output, re.M)
+            return float(last[0])
+
+        return float(self.kept.get(f"{name}: KL on {text}", measure))
+
+    def speed(self, name: str) -> float:
+        """Of generation, in tokens a second."""
+        options = ["-m", self.file(name), "-p", 0, "-n", 48, "-r", 3, "-o", "json"]
+        found = self.kept.get(f"{name}: speed", lambda: json.loads(llama("bench", *options))[0]["avg_ts"])
+        return float(found)
+
+    @cached_property
+    def _tokens(self) -> torch.Tensor:
+        """Those that llama.cpp scores."""
+        text = ["-f", self.texts[PROSE], "--no-escape", "--ids"]
+        ids = json.loads(llama("tokenize", "-m", self._original, *text))
+        return torch.tensor(ids[: WINDOW * windows(PROSE)]).view(-1, WINDOW)
+
+    @torch.no_grad()
+    def kl_in_transformers(self, final: Any) -> float:
+        """Of a model that holds a file's weights, on each window's second half."""
+        original = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+        found = []
+        for window in self._tokens:
+            before, after = (
+                model(window[None], logits_to_keep=WINDOW // 2).logits[0, :-1].log_softmax(-1)
+                for model in (original, final)
+            )
+            found.append((before.exp() * (before - after)).sum(-1).mean())
+        return float(torch.stack(found).mean())

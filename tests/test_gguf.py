@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
-from bitfold.export.gguf.model import decode
+from bitfold.export.gguf.verify import decode
 from bitfold.formats.scheme import Scheme
 from bitfold.formats.uniform import Uniform
 from bitfold.formats.weight import QuantizedWeight

@@ -14,15 +14,16 @@ from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.standalone import Standalone, assemble
 from bitfold.config.jobs import ModelRef, PtqJob
 from bitfold.config.layout import Layout
-from bitfold.config.params import ExportFormat, Params
+from bitfold.config.params import ExportFormat, ExportParams, Params
 from bitfold.config.reading import flatten, parse_params
+from bitfold.console import notice
 from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenRow
 from bitfold.errors import BitfoldError, some
 from bitfold.export.base import ExportInput
 from bitfold.export.card import model_card
 from bitfold.export.exporters import EXPORTERS, export
-from bitfold.export.gguf.model import obstacle
+from bitfold.export.gguf.architectures import obstacle
 from bitfold.export.rules import check_formats
 from bitfold.files import atomic_folder, write_text
 from bitfold.methods.prepared import Prepared
@@ -128,7 +129,10 @@ class Trainable:
         config._attn_implementation = None
         model = materialize(assemble(config, changes, ref.trust_remote_code))
         model.generation_config = deepcopy(prepared.model.generation_config)
-        changes = changes.then(quantize_rest(model, self._rest, self._rows, Journal())[0])
+        done = {name: weight.grid.scheme for name, weight in changes.layers.items()}
+        changes = changes.then(
+            quantize_rest(model, self._rest.after(done), self._rows, Journal())[0]
+        )
         final = Standalone(ref, model, replace(changes, floats={}), self._tokenizer)
         return FinalModel(final, self._params)
 
@@ -153,6 +157,8 @@ def prepare(
     ]
     if unused:
         raise BitfoldError(f"params: {some(unused)} belong to the pipeline and do nothing here")
+    if settings.quant.max_mb:
+        raise BitfoldError("params: quant.max_mb is the size of an export; use bitfold.quantize")
     check_combinations(settings)
     layout = describe(model.eval(), tokenizer)
     ref = ModelRef(
@@ -163,7 +169,14 @@ def prepare(
         trust_remote_code=type(model).__module__.startswith("transformers_modules."),
     )
     ref = described(ref, layout, settings.model)
-    jobs = WeightJobs(settings, ref, layout)
+    # The pipeline refuses these two. This function has always gone on, and so still does.
+    if settings.model.add_bos and not layout.has_bos:
+        notice("model.add_bos has no effect: the tokenizer has no BOS token")
+    if settings.data.seq_len > (positions := layout.max_positions or settings.data.seq_len):
+        notice(f"data.seq_len is more than the model's {positions} positions")
+    # No export is chosen yet, so none limits the plan.
+    unlimited = settings.model_copy(update={"export": ExportParams(formats=["bitfold"])})
+    jobs = WeightJobs(unlimited, ref, layout)
     rows = _windows(texts, Encoder(tokenizer, ref.add_bos, layout.seq2seq), settings)
 
     _to_float32(model).requires_grad_(False)

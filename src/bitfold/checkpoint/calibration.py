@@ -12,6 +12,7 @@ from bitfold.config.jobs import ModelRef
 from bitfold.config.params import Solver
 from bitfold.formats.grid import Grid, format_of
 from bitfold.formats.positions import PositionStorage, loftq
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.transforms.base import Transform
 from bitfold.transforms.equalize import Equalization
 
@@ -48,12 +49,18 @@ class LayerStart:
     def positions(self) -> Tensor:
         return self.storage.load(self.stored)
 
+    def rounded(self) -> QuantizedWeight:
+        """Positions that are stored as integers are the packed codes."""
+        assert self.storage.kind == "integer"
+        return QuantizedWeight(self.grid, self.storage.shape, self.stored)
+
 
 @dataclass
 class Calibration:
     starts: dict[str, LayerStart] = field(default_factory=dict)
     transforms: list[Transform] = field(default_factory=list)
     solver: Solver | None = None
+    costs: dict[str, float] = field(default_factory=dict)  # the KL that a budget expects of each
     masks: dict[str, Tensor] = field(default_factory=dict)  # bool, one entry a block
     block_size: int | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
@@ -68,7 +75,10 @@ class Calibration:
         for name, start in self.starts.items():
             tensors |= under(name, start.tensors())
             layers[name] = LayerEntry(
-                scheme=start.grid.scheme, shape=start.storage.shape, storage=start.storage.kind
+                scheme=start.grid.scheme,
+                shape=start.storage.shape,
+                storage=start.storage.kind,
+                cost=self.costs.get(name),
             )
         for name, mask in self.masks.items():
             tensors |= under(name, {"mask": mask})
@@ -94,6 +104,7 @@ class Calibration:
         for name, entry in manifest.layers.items():
             storage = PositionStorage(entry.storage or "float32", entry.scheme, entry.shape)
             found.starts[name] = LayerStart.from_tensors(tensors[name], storage)
+        found.costs = {n: e.cost for n, e in manifest.layers.items() if e.cost is not None}
         found.masks = {name: own["mask"] for name, own in tensors.items() if "mask" in own}
         found.transforms = [
             TRANSFORMS[record.kind].from_tensors(tensors.get(record.tensors, {}))

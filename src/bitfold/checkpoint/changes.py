@@ -30,6 +30,7 @@ class Changes:
     errors: dict[str, float] = field(default_factory=dict)
     untied: bool = False
     activations: Activations | None = None
+    costs: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Changes":
@@ -46,6 +47,7 @@ class Changes:
                 {name: entry.error for name, entry in entries if entry.error is not None},
                 manifest.untied,
                 manifest.activations,
+                {name: entry.cost for name, entry in entries if entry.cost is not None},
             )
             changes = changes.then(own)
         return changes
@@ -56,7 +58,10 @@ class Changes:
         for name, weight in self.layers.items():
             tensors |= under(name, weight.tensors())
             entries[name] = LayerEntry(
-                scheme=weight.grid.scheme, shape=weight.shape, error=self.errors.get(name)
+                scheme=weight.grid.scheme,
+                shape=weight.shape,
+                error=self.errors.get(name),
+                cost=self.costs.get(name),
             )
         manifest = Manifest(
             kind="model",
@@ -77,6 +82,7 @@ class Changes:
             self.errors | later.errors,
             self.untied or later.untied,
             later.activations or self.activations,
+            self.costs | later.costs,
         )
 
     @torch.no_grad()

@@ -24,6 +24,7 @@ class LayerEntry(Strict):
     storage: str | None = None  # of a calibration's positions
     digest: str | None = None  # of the codes and scales of training's last forward pass
     error: float | None = None  # ‖Ŵ - W‖ / ‖W‖, from the float matrix that it replaced
+    cost: float | None = None  # the KL that a budget expected it to add
 
 
 class TransformEntry(Strict):

@@ -32,7 +32,10 @@ def make_parser() -> argparse.ArgumentParser:
     repeatable("--format", help="compressed-tensors (the default), gguf, dense, peft or bitfold")
     size = quantize.add_mutually_exclusive_group()
     size.add_argument("--bits", type=_number, metavar="N", help="1, 1.58, or 2 to 8; default: 4")
-    size.add_argument("--type", type=str.upper, help="a named format, such as IQ4_NL")
+    size.add_argument("--type", type=str.upper, help="one of llama.cpp's, such as IQ4_XS or Q4_K")
+    size.add_argument(
+        "--max-mb", type=_number, metavar="MB", help="the best file of this many million bytes"
+    )
     repeatable(
         "--data",
         metavar="SOURCE",

@@ -22,6 +22,7 @@ def quantize(
     format: list[str],
     bits: float | None,
     type: str | None,
+    max_mb: float | None,
     data: list[str],
     set_param: list[str],
 ) -> None:
@@ -29,13 +30,18 @@ def quantize(
     params: dict[str, Any] = {}
     for name in recipe:
         overlay(params, read_yaml(find_recipe(name)))
-    if bits is not None or type:  # Either takes the place of a recipe's other choices.
-        overlay(params, {"quant": {"type": None, "target_bits": None}})
+    if (bits, type, max_mb) != (
+        None,
+        None,
+        None,
+    ):  # Each takes the place of a recipe's other choices.
+        overlay(params, {"quant": {"type": None, "target_bits": None, "max_mb": None}})
     flags = {
         "model.name": model,
         "export.formats": format or None,
         "quant.bits": bits,
         "quant.type": type,
+        "quant.max_mb": max_mb,
         "data.train": data[0] if len(data) == 1 else data or None,
     }
     chosen = {key: value for key, value in flags.items() if value is not None}

@@ -4,6 +4,7 @@ Resolve writes one job a stage. A stage takes its values from that job
 alone, and DVC watches the file, so a stage reruns exactly when what it is told changes.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from bitfold.config.layout import Layout, StoredDtype, Target
@@ -50,11 +51,38 @@ class Source(Strict):
     split: str | None = None
 
 
-class Budget(Strict):
-    """Layers whose widths in the plan only stand in for those that are yet to be allotted."""
+class Unit(Strict):
+    """Layers that are allotted one scheme."""
 
     layers: list[str]
-    bits: int  # for all their codes together
+    sizes: list[tuple[int, int]]  # each scheme that they may have, by its index, and its size
+
+
+class Budget(Strict):
+    """Layers whose schemes in the plan only stand in for those that are yet to be allotted."""
+
+    schemes: list[Scheme]
+    units: list[Unit]
+    total: int  # of their sizes: bits of codes, or bytes of a file
+
+    @property
+    def options(self) -> dict[str, list[Scheme]]:
+        return {n: [self.schemes[at] for at, _ in u.sizes] for u in self.units for n in u.layers}
+
+    def after(self, done: Mapping[str, Scheme]) -> "Budget":
+        """What is left once some layers have their schemes. Its total may be below 0."""
+        units, total = [], self.total
+        for unit in self.units:
+            if unit.layers[0] in done:
+                sizes = {self.schemes[at]: size for at, size in unit.sizes}
+                total -= sizes.get(done[unit.layers[0]], self.total + 1)
+            else:
+                units.append(unit)
+        return Budget(schemes=self.schemes, units=units, total=total)
+
+    @property
+    def can_be_met(self) -> bool:
+        return sum(min(size for _, size in unit.sizes) for unit in self.units) <= self.total
 
 
 class Rounding(Strict):
@@ -70,6 +98,18 @@ class Rounding(Strict):
     budget: Budget | None = None
     storage: str = "integer"  # of the unrounded positions; see formats/positions.py
     loftq_rank: int | None = None
+    deferred: list[str] = []  # These train in float, so the budget only sets their share aside.
+
+    def after(self, done: Mapping[str, Scheme]) -> "Rounding | None":
+        """Without the layers that are quantized already."""
+        plan = {name: scheme for name, scheme in self.plan.items() if name not in done}
+        budget = self.budget.after(done) if self.budget else None
+        left = {
+            "plan": plan,
+            "targets": {name: self.targets[name] for name in plan},
+            "budget": budget if budget and budget.units else None,
+        }
+        return self.model_copy(update=left) if plan else None
 
 
 class Activations(Strict):
@@ -170,6 +210,12 @@ class PtqJob(ModelJob):
     weights: int  # more than the source has, if training untied the head
     block_weights: dict[str, int]
 
+    def after(self, done: Mapping[str, Scheme]) -> "PtqJob":
+        """Calibration may have rounded the embeddings, and spent a part of the budget."""
+        rounding = self.rounding and self.rounding.after(done)
+        samples = self.samples if rounding or self.activations else 0
+        return self.model_copy(update={"rounding": rounding, "samples": samples})
+
 
 class PerplexityJob(ModelJob):
     windows: dict[str, Windows]
@@ -187,6 +233,7 @@ class ExportJob(ModelJob):
     layout: Layout
     formats: list[ExportFormat]
     quantized: bool
+    most_bytes: int | None = None  # of the first format
     params: dict[str, Any]
     data: dict[str, list[Source]]
 

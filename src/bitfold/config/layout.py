@@ -59,6 +59,13 @@ class Layout(Strict):
         return self.seq2seq or any(target.transposed for target in self.layers.values())
 
 
+class Outline(Strict):
+    """What a budget in bytes must know of a model besides."""
+
+    shapes: dict[str, list[int]]  # of every tensor that an export holds
+    gguf_header: int  # bytes; 0 if it was not asked for
+
+
 def input_groups(targets: dict[str, Target]) -> list[list[str]]:
     """The targets, with those that share an input together."""
     groups = (

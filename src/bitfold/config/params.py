@@ -102,6 +102,7 @@ class QuantParams(Strict):
     bits: Bits = 4
     type: TypeName | None = None
     target_bits: Annotated[float, Field(ge=NARROWEST_ALLOTTED, le=WIDEST_ALLOTTED)] | None = None
+    max_mb: Positive | None = None
     group_size: GroupSize = 64
     symmetric: bool = True
     grid: Literal["auto", "integer", "midrise"] = "auto"
@@ -113,6 +114,10 @@ class QuantParams(Strict):
     kv_bits: ActivationBits | None = None
     queries: bool = True
     act_range: Literal["dynamic", "static", "learned"] = "dynamic"
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.target_bits or self.max_mb)
 
 
 class CalibrateParams(Strict):
@@ -198,6 +203,10 @@ class TrainParams(Strict):
     @property
     def trains_anything(self) -> bool:
         return self.method != "none" or bool(self.also)
+
+    @property
+    def moves_codes(self) -> bool:
+        return self.traits.rounds and self.traits.trains is not None
 
     @property
     def adapter_rank(self) -> int:

@@ -10,7 +10,8 @@ from bitfold.console import notice
 from bitfold.export.adapter import verify_adapter, write_adapter
 from bitfold.export.base import ExportInput, Widening, weight_error
 from bitfold.export.compressed import write_compressed
-from bitfold.export.gguf.model import verify_gguf, write_gguf
+from bitfold.export.gguf.model import write_gguf
+from bitfold.export.gguf.verify import verify_gguf
 from bitfold.export.transformers_folder import verify_folder, write_dense
 from bitfold.files import Metrics
 from bitfold.models.graph import Weights

@@ -1,5 +1,6 @@
 """What each format can hold exactly. No torch import, so that resolve refuses before any work."""
 
+import math
 from collections.abc import Sequence
 
 from bitfold.config.jobs import Activations
@@ -7,7 +8,7 @@ from bitfold.config.layout import Layout
 from bitfold.config.params import ExportFormat, Params
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
-from bitfold.formats.scheme import TYPES, Scheme
+from bitfold.formats.scheme import TYPES, Scheme, types_near
 
 GGUF_BLOCK = 32
 
@@ -70,10 +71,11 @@ def _compressed_tensors(
     instead = "export.formats: [bitfold] holds any setting."
     if experts := [t.parameter for t in layout.uncovered if t.expert is not None]:
         return f"transformers would expect {experts[0]} to be packed too. {instead}"
-    if params.quant.target_bits and layout.unpacks_on_load:
+    if params.quant.has_budget and layout.unpacks_on_load:
+        budget = "quant.max_mb" if params.quant.max_mb else "quant.target_bits"
         return (
             f"it packs only one width for {layout.model_type}, so the file would break "
-            f"quant.target_bits. {instead}"
+            f"{budget}. {instead}"
         )
     if not activations:
         return None
@@ -102,3 +104,24 @@ def _gguf(layout: Layout, plan: dict[str, Scheme]) -> str | None:
         if scheme.symmetric_width > 8:
             return "it has no asymmetric 8-bit type. Set quant.symmetric: true."
     return None
+
+
+def check_gguf_is_smaller(params: Params, layout: Layout, plan: dict[str, Scheme]) -> None:
+    """Where GGUF is what ships, fewer bits must not give a worse file of the same size."""
+    quant, targets = params.quant, layout.targets
+    widened = {
+        name: scheme
+        for name, scheme in plan.items()
+        if not scheme.type
+        and (scheme.bits < 4 or quant.target_bits)
+        and scheme.ggml_type(targets[name].columns) not in ("Q1_0", "TQ1_0")
+    }
+    if not widened:
+        return
+    bits = quant.target_bits or min(scheme.bits for scheme in widened.values())
+    fitting = types_near(bits, math.gcd(*(targets[name].columns for name in widened)))
+    raise BitfoldError(
+        f"export.formats: GGUF would store {bits:g} bits in 4 or more, so the file would be no "
+        f"smaller. The nearest types that fit these rows are {', '.join(fitting)}: set quant.type "
+        "to one, or set quant.max_mb. For a widened copy, list gguf after another format."
+    )

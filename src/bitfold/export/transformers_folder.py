@@ -58,7 +58,7 @@ def verify_folder(given: ExportInput, folder: Path) -> float:
             ) from error
     difference = weight_error(loaded.state_dict(), expected.without(errors))
     # On one device even rounded activations must agree.
-    logit_error(logits, sample_logits(final.model), "the export", rounds_activations=False)
+    logit_error(logits, sample_logits(final.model), "the export")
     return max([difference, *errors.values()])
 
 

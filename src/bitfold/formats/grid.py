@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,6 +45,14 @@ class Grid(ABC):
     ) -> "Grid":
         """Choose the scales. `importance` weighs each column's squared error."""
 
+    @classmethod
+    def quantize(
+        cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
+    ) -> tuple["Grid", Tensor]:
+        """The grid, and the positions whose rounding errs least."""
+        grid = cls.fit(weight, scheme, search, importance)
+        return grid, grid.positions(weight)
+
     @abstractmethod
     def locate(self, weights: Tensor) -> Tensor:
         """Elementwise: positions, as a new tensor with the same bits on every device."""
@@ -61,8 +69,16 @@ class Grid(ABC):
         """Elementwise: how fast the level grows with the position. None where it is always 1."""
         return None
 
+    def stored_scale(self) -> Tensor:
+        """The floats behind the scales, which are what trains. Several groups may share one."""
+        return self.scale
+
+    def spread(self, stored: Tensor) -> Tensor:
+        """Each group's scale, if those floats were `stored`."""
+        return stored
+
     def storable(self, scale: Tensor) -> Tensor:
-        """The nearest scales that the format can store, and never 0."""
+        """The nearest of those floats that the format can store, and never 0."""
         return scale.abs().clamp(2.0**-24, LARGEST_SCALE).half().float().copysign(scale)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -111,9 +127,12 @@ class Grid(ABC):
         return self.map(lambda field: field.to(device))
 
 
-def stack(grids: list[Grid], heights: list[int]) -> Grid:
-    """Of matrices one below the other. A scale for a whole matrix is repeated for each row."""
-    pairs = list(zip(grids, heights, strict=True))
+G = TypeVar("G", bound=Grid)
+
+
+def stack(grids: list[G], heights: list[int] | None = None) -> G:
+    """Of matrices one below the other. A scale for a whole matrix is repeated `heights` times."""
+    pairs = list(zip(grids, heights or [-1] * len(grids), strict=True))
     fields = {
         name: torch.cat([grid.fields()[name].expand(height, -1) for grid, height in pairs])
         for name in grids[0].fields()
@@ -129,3 +148,9 @@ def format_of(scheme: Scheme) -> type[Grid]:
 
 def fit(weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None) -> Grid:
     return format_of(scheme).fit(weight, scheme, search, importance)
+
+
+def quantize(
+    weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
+) -> tuple[Grid, Tensor]:
+    return format_of(scheme).quantize(weight, scheme, search, importance)

@@ -42,19 +42,16 @@ def unpack(packed: Tensor, scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
     return codes.flatten()[: math.prod(shape)].view(shape)
 
 
-def bit_bytes(bits: Tensor) -> Tensor:
-    """Each row's zeros and ones, eight to a byte."""
-    return pack(bits.to(torch.int8) - 1, Scheme(1)).view(len(bits), -1)
+def bit_fields(values: Tensor, width: int, stride: int = 1) -> Tensor:
+    """The low bits of [blocks, n] integers. A byte holds values `stride` apart, lowest first."""
+    low = (values.to(torch.uint8) & (1 << width) - 1).view(len(values), -1, 8 // width, stride)
+    packed = low[:, :, 0].clone()
+    for place in range(1, 8 // width):
+        packed |= low[:, :, place] << place * width
+    return packed.flatten(1)
 
 
 def nibbles(codes: Tensor, width: int) -> list[Tensor]:
-    """ggml's blocks of 32: the fifth bits if there are any, then codes j and j + 16 in a byte."""
-    unsigned = (codes.reshape(-1, 32) + (1 << width - 1)).to(torch.uint8)
-    low = (unsigned[:, :16] & 15) | (unsigned[:, 16:] << 4)
-    return [bit_bytes(unsigned >> 4), low] if width == 5 else [low]
-
-
-def ggml_blocks(rows: int, floats: list[Tensor], *fields: Tensor) -> Tensor:
-    """[rows, bytes], from each block's float16 values and then its [blocks, bytes] fields."""
-    halves = [values.half().reshape(-1, 1).view(torch.uint8) for values in floats]
-    return torch.cat([*halves, *fields], 1).view(rows, -1)
+    """Of codes counted from 0: any fifth bits, then of each 32 the codes j and j + 16 in a byte."""
+    low = bit_fields(codes, 4, 16)
+    return [bit_fields(codes >> 4, 1), low] if width == 5 else [low]

@@ -17,13 +17,43 @@ class NamedType:
     group_size: int  # weights that share a scale
     block: int  # a row's length must be a multiple of this
     block_bytes: int
-    exports: tuple[str, ...]  # that hold it, besides dense and bitfold
+    codebook: bool = False  # Its weights are rounded in vectors, so no code can move alone.
+    exports: tuple[str, ...] = ("gguf",)  # that hold it, besides dense and bitfold
 
 
-# The values of quant.type.
+# The values of quant.type, from the smallest.
 TYPES = {
-    "IQ4_NL": NamedType("iq4_nl.Iq4Nl", 4, 32, block=32, block_bytes=18, exports=("gguf",)),
+    "IQ2_XXS": NamedType("codebooks.Iq2Xxs", 2, 32, 256, 66, codebook=True),
+    "IQ2_XS": NamedType("codebooks.Iq2Xs", 2, 16, 256, 74, codebook=True),
+    "IQ2_S": NamedType("codebooks.Iq2S", 2, 16, 256, 82, codebook=True),
+    "Q2_K": NamedType("scalar.Q2_K", 2, 16, 256, 84),
+    "IQ3_XXS": NamedType("codebooks.Iq3Xxs", 3, 32, 256, 98, codebook=True),
+    "IQ3_S": NamedType("codebooks.Iq3S", 3, 32, 256, 110, codebook=True),
+    "Q3_K": NamedType("scalar.Q3_K", 3, 16, 256, 110),
+    "IQ4_XS": NamedType("scalar.Iq4Xs", 4, 32, 256, 136),
+    "IQ4_NL": NamedType("scalar.Iq4Nl", 4, 32, 32, 18),
+    "Q4_0": NamedType("scalar.Q4_0", 4, 32, 32, 18),
+    "Q4_K": NamedType("scalar.Q4_K", 4, 32, 256, 144),
+    "Q4_1": NamedType("scalar.Q4_1", 4, 32, 32, 20),
+    "Q5_0": NamedType("scalar.Q5_0", 5, 32, 32, 22),
+    "Q5_K": NamedType("scalar.Q4_K", 5, 32, 256, 176),
+    "Q5_1": NamedType("scalar.Q4_1", 5, 32, 32, 24),
+    "Q6_K": NamedType("scalar.Q6_K", 6, 16, 256, 210),
+    "Q8_0": NamedType("scalar.Q8_0", 8, 32, 32, 34),
 }
+# The weights and bytes of a block. Only uniform grids are written as the first two.
+GGML_SIZES = {
+    "Q1_0": (128, 18),
+    "TQ1_0": (256, 54),
+    **{name: (kind.block, kind.block_bytes) for name, kind in TYPES.items()},
+}
+
+
+def types_near(bits: float, columns: int) -> list[str]:
+    """Of the types that such rows can take, those nearest to a width."""
+    fitting = {name: kind.bits for name, kind in TYPES.items() if not columns % kind.block}
+    nearest = min(fitting.values(), key=lambda own: abs(own - bits), default=None)
+    return [name for name, own in fitting.items() if own == nearest]
 
 
 @dataclass(frozen=True)
@@ -44,8 +74,16 @@ class Scheme:
         return cls(TYPES[name].bits, TYPES[name].group_size, type=name)
 
     @property
+    def has_codebook(self) -> bool:
+        return bool(self.type and TYPES[self.type].codebook)
+
+    @property
+    def label(self) -> str:
+        return self.type or f"{self.bits:g} bits"
+
+    @property
     def levels(self) -> int:
-        return 3 if self.bits == TERNARY else 1 << int(self.bits)
+        return 3 if self.bits == TERNARY else 1 << self.width
 
     @property
     def lo(self) -> int:
@@ -57,8 +95,8 @@ class Scheme:
 
     @property
     def width(self) -> int:
-        """The whole number of bits that holds a code."""
-        return math.ceil(self.bits)
+        """The whole number of bits that holds a code. A codebook saves about one of them."""
+        return math.ceil(self.bits) + self.has_codebook
 
     @property
     def symmetric_width(self) -> int:
@@ -95,12 +133,23 @@ class Scheme:
         return math.ceil(codes / word_codes) * word_bytes
 
     def nbytes(self, rows: int, columns: int) -> int:
-        """Codes, scales and zeros of one matrix in a checkpoint."""
+        """Codes, scales and zeros of one matrix. For a named type, its blocks."""
         if self.type:
             return rows * columns // TYPES[self.type].block * TYPES[self.type].block_bytes
         groups = math.prod(self.scale_shape(rows, columns))
         zeros = 0 if self.symmetric else self.packed_bytes(groups)
         return self.packed_bytes(rows * columns) + SCALE_BYTES * groups + zeros
+
+    def ggml_type(self, columns: int) -> str:
+        """The smallest that holds such rows exactly."""
+        group = self.group_size if isinstance(self.group_size, int) else columns
+        if self.type:
+            return self.type
+        if self.levels == 3 and group % 256 == 0:
+            return "TQ1_0"
+        if self.levels == 2 and group % 128 == 0:
+            return "Q1_0"
+        return "Q8_0" if self.symmetric_width > 5 else f"Q{max(self.symmetric_width, 4)}_0"
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from bitfold.formats.grid import LARGEST_SCALE, Grid, grouped
-from bitfold.formats.packing import bit_bytes, ggml_blocks, nibbles, pack, unpack
-from bitfold.formats.scheme import Scheme, Search
+from bitfold.formats.packing import bit_fields, nibbles, pack, unpack
+from bitfold.formats.scheme import GGML_SIZES, Scheme, Search
 
 
 def storable_scale(scale: Tensor) -> Tensor:
@@ -76,31 +76,24 @@ class Uniform(Grid):
         return (levels * doubling).reshape(codes.shape).to(torch.int8), self.scale / doubling
 
     def ggml(self, codes: Tensor) -> tuple[str, Tensor]:
-        """The smallest type that holds the weight exactly."""
-        scheme, (rows, columns) = self.scheme, codes.shape
-        group = scheme.group_size if isinstance(scheme.group_size, int) else columns
-
-        def blocks(size: int, floats: list[Tensor], *fields: Tensor) -> Tensor:
-            spread = [t.expand(rows, -1).repeat_interleave(group // size, 1) for t in floats]
-            return ggml_blocks(rows, spread, *fields)
-
-        if scheme.levels == 3 and group % 256 == 0:
+        name, (rows, columns) = self.scheme.ggml_type(codes.shape[1]), codes.shape
+        if name == "TQ1_0":
             from gguf.quants import TQ1_0
 
             # Its scale is each block's largest magnitude, which is ours.
-            return "TQ1_0", torch.from_numpy(TQ1_0.quantize(self.decode(codes).numpy()))
-        if self.zero is not None and scheme.width in (4, 5):
-            lowest = self.scale * (scheme.lo - self.zero)
-            if lowest.half().float().equal(lowest):
-                fields = nibbles(codes, scheme.width)
-                return f"Q{scheme.width}_1", blocks(32, [self.scale, lowest], *fields)
+            return name, torch.from_numpy(TQ1_0.quantize(self.decode(codes).numpy()))
         codes, scale = self.as_symmetric(codes)
-        if scheme.levels == 2 and group % 128 == 0:
-            return "Q1_0", blocks(128, [scale], bit_bytes(codes.reshape(-1, 128) > 0))
-        width = max(scheme.symmetric_width, 4)
-        if width > 5:
-            return "Q8_0", blocks(32, [scale], codes.reshape(-1, 32).view(torch.uint8))
-        return f"Q{width}_0", blocks(32, [scale], *nibbles(codes, width))
+        block = GGML_SIZES[name][0]
+        codes, width = codes.reshape(-1, block), int(name[1])
+        if width == 1:
+            fields = [bit_fields(codes > 0, 1)]
+        elif width == 8:
+            fields = [codes.view(torch.uint8)]
+        else:
+            fields = nibbles(codes + (1 << width - 1), width)
+        scale = scale.expand(rows, -1).repeat_interleave(columns // block // scale.shape[1], 1)
+        halves = scale.half().reshape(-1, 1).view(torch.uint8)
+        return name, torch.cat([halves, *fields], 1).view(rows, -1)
 
 
 def min_max(weight: Tensor, scheme: Scheme, percentile: float = 100) -> Uniform:

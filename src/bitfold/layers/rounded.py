@@ -30,22 +30,24 @@ class Scales(nn.Module):
         for name, field in frozen.items():
             self.register_buffer(name, field)
         if mode == "log":
-            self.learned = nn.Parameter(torch.zeros_like(grid.scale))
+            self.learned = nn.Parameter(torch.zeros(grid.stored_scale().shape))
         elif mode == "linear":
-            self.learned = nn.Parameter(grid.scale.abs() * grid.scheme.steps_per_alpha)
+            self.learned = nn.Parameter(grid.stored_scale().abs() * grid.scheme.steps_per_alpha)
 
     def forward(self) -> Tensor:
         if self.mode == "fixed":
             return self.start
+        grid = self.grid(self.start)
+        start = grid.stored_scale()
         if self.mode == "log":
             # Devices disagree in the last bit of a float32 exp, which would move some scales.
-            value = (self.start * self.learned.detach().double().exp()).float()
+            value = (start * self.learned.detach().double().exp()).float()
             # The same value and derivative, with no float64 tensor kept for backward.
             scale = torch.addcmul(value, value, self.learned - self.learned.detach())
         else:
             alpha = straight_through(self.learned.clamp(min=ALPHA_FLOOR), self.learned)
-            scale = alpha * self.start.sign() * (1 / self.scheme.steps_per_alpha)
-        return straight_through(self.grid(self.start).storable(scale.detach()), scale)
+            scale = alpha * start.sign() * (1 / self.scheme.steps_per_alpha)
+        return grid.spread(straight_through(grid.storable(scale.detach()), scale))
 
     def grid(self, scale: Tensor) -> Grid:
         return self._format(self.scheme, scale, **{n: getattr(self, n) for n in self._frozen})

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.tensors import load_named
+from bitfold.errors import BitfoldError, some
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.linear import Linear
 from bitfold.layers.sharding import gather
@@ -46,8 +47,10 @@ class Prepared:
 
     @torch.no_grad()
     def fuse(self) -> Changes:
-        changes = Changes(untied=self.untied, activations=self.setup.activations)
-        changes.floats |= self.setup.calibration.floats
+        setup, found = self.setup, self.setup.calibration
+        changes = Changes(
+            setup.frozen(), found.floats, {}, self.untied, setup.activations, found.costs
+        )
         matrices = dict(lora.merged_matrices(self.model))
         for name, module in self.model.named_modules():
             if isinstance(module, Linear):
@@ -77,7 +80,11 @@ def prepare(model: Model, setup: Setup) -> Prepared:
     )
     prepared = Prepared(model, setup, frozenset(Weights(model)), transposed, untied)
 
-    load_named(model, setup.calibration.floats)
+    if (frozen := setup.frozen()) and parts & {"head", "embeddings"}:
+        raise BitfoldError(
+            f"train.also: {some(frozen)} was rounded in calibration, so cannot train"
+        )
+    Changes(frozen, setup.calibration.floats).apply(model)
     if setup.train.method != "none":
         import_module(f"{__package__}.{setup.train.method}").apply(model, setup)
     materialize(model, embeddings="embeddings" in parts)

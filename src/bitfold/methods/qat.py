@@ -56,7 +56,7 @@ class LatentWeight(RoundedWeight):
     def _scale_gradient(
         self, grad_weight: Tensor, grad_latent: Tensor, levels: Tensor, scale: Tensor
     ) -> Tensor:
-        """∂Ŵ/∂s is `level - W/s` inside the window, and `level` outside it."""
+        """∂Ŵ/∂s is `level - W/s` inside the window and `level` outside. W counts from level 0."""
         scheme = self.scheme
         everywhere, inside = grouped(grad_weight, scheme), grouped(grad_latent, scheme)
         gradient = vecdot(everywhere, levels)
@@ -64,7 +64,10 @@ class LatentWeight(RoundedWeight):
             # Outside the window ParetoQ's ternary ∂Ŵ/∂α is ±1, not its outer level of ±2/3.
             gradient = torch.lerp(vecdot(inside, levels), gradient, scheme.steps_per_alpha)
         if scheme.levels > 2:  # Its binary ∂Ŵ/∂α is the sign everywhere.
-            gradient -= vecdot(inside, grouped(self.latent, scheme)) / scale
+            lowest = (
+                self.scales.grid(scale).over_groups().value_(torch.zeros_like(scale)[..., None])
+            )
+            gradient -= vecdot(inside, grouped(self.latent, scheme) - lowest) / scale
         if self.scales.mode == "linear":
             gradient /= math.sqrt(self.latent.numel() * max(scheme.hi, 1))
         return gradient

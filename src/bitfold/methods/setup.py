@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bitfold.checkpoint.calibration import Calibration
 from bitfold.config.jobs import Activations
 from bitfold.config.params import TrainParams
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.linear import Linear, WeightModule
 from bitfold.models.graph import Model
 
@@ -16,6 +17,11 @@ class Setup:
     targets: list[str]  # the layers that the method takes over
     calibration: Calibration
     activations: Activations | None = None
+
+    def frozen(self) -> dict[str, QuantizedWeight]:
+        """Embeddings and a head that calibration rounded. They stay so while the rest trains."""
+        starts = self.calibration.starts.items()
+        return {name: start.rounded() for name, start in starts if name not in self.targets}
 
 
 def swap_layers(model: Model, names: list[str], make: Callable[[str], WeightModule]) -> None:

@@ -17,7 +17,7 @@ from bitfold.errors import BitfoldError, some
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import RoundedWeight
 from bitfold.methods.prepared import Prepared
-from bitfold.models.graph import sample_logits
+from bitfold.models.activations import evidence
 
 EVIDENCE = "evidence"
 
@@ -27,7 +27,7 @@ def trained_checkpoint(
     prepared: Prepared,
     ref: ModelRef,
     calibration: Parent,
-    run: Callable[[Callable[[], Tensor]], Tensor],
+    run: Callable[[Callable[[], Any]], Any],
 ) -> tuple[Manifest, dict[str, Tensor]]:
     """`run` makes a forward pass, during which even a sharded layer is whole."""
     rounded = {
@@ -46,7 +46,7 @@ def trained_checkpoint(
     with ExitStack() as hooks:
         for name, module in rounded.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(record, name)))
-        logits = run(partial(sample_logits, prepared.model.eval()))
+        found = run(partial(evidence, prepared.model.eval()))
     for name in rounded.keys() - entries.keys():  # An expert that no token reached.
         record(name, rounded[name])
     setup = prepared.setup
@@ -59,22 +59,22 @@ def trained_checkpoint(
         train=setup.train,
         targets=setup.targets,
     )
-    return manifest, prepared.state() | under(EVIDENCE, {"logits": logits})
+    return manifest, prepared.state() | under(EVIDENCE, found)
 
 
-def load_trained(prepared: Prepared, folder: Path) -> Tensor:
-    """Restore what trained, and return the logits that the run ended with."""
+def load_trained(prepared: Prepared, folder: Path) -> dict[str, Tensor]:
+    """Restore what trained, and return the evidence that the run ended with."""
     tensors = by_layer(read_tensors(folder, read_manifest(folder)))
     if strays := sorted(tensors[""].keys() - prepared.parameters().keys()):
         raise BitfoldError(f"{folder} trained {some(strays)}, which this run does not train")
     load_named(prepared.model, tensors[""])
-    return tensors[EVIDENCE]["logits"]
+    return tensors[EVIDENCE]
 
 
-def fuse_trained(prepared: Prepared, folder: Path) -> tuple[Changes, Tensor]:
-    """What trained, folded into the weights, and the logits that those must give."""
-    logits, changes = load_trained(prepared, folder), prepared.fuse()
+def fuse_trained(prepared: Prepared, folder: Path) -> tuple[Changes, dict[str, Tensor]]:
+    """What trained, folded into the weights, and the evidence that those must give."""
+    expected, changes = load_trained(prepared, folder), prepared.fuse()
     entries = read_manifest(folder).layers.items()
     if moved := [name for name, entry in entries if changes.layers[name].digest() != entry.digest]:
         raise BitfoldError(f"fusing gave other codes than training's for {some(moved)}")
-    return changes, logits
+    return changes, expected

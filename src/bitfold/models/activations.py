@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from bitfold.config.jobs import Activations
 from bitfold.layers.activations import DynamicQuantizer, StaticQuantizer
-from bitfold.models.graph import Model, sample_inputs
+from bitfold.models.graph import Model, sample_inputs, sample_logits
 from bitfold.models.head import hidden_states
 
 PREFIX = "bitfold_"
@@ -56,6 +57,28 @@ def observe_ranges(model: Model, batches: Iterable[dict[str, Tensor]]) -> None:
         hidden_states(model, inputs)
     for quantizer in quantizers:
         quantizer.observing = False
+
+
+@torch.no_grad()
+def evidence(model: Model) -> dict[str, Tensor]:
+    """What two forms of one model must agree on, to float32's precision and on any two devices.
+
+    A last bit can flip an activation's code, and the flips compound. So the logits are taken with
+    activations in float, and each quantizer that is called shows what it does to fixed values.
+    """
+    responses: list[Tensor] = []
+    values = (torch.arange(-40.0, 57.0) / 16) ** 3
+
+    def bypass(quantizer: nn.Module, args: tuple[Tensor, ...], _: Tensor) -> Tensor:
+        responses.append(quantizer.forward(values.to(args[0].device)).cpu())
+        return args[0]
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, DynamicQuantizer | StaticQuantizer):
+                hooks.enter_context(module.register_forward_hook(bypass))
+        logits = sample_logits(model)
+    return {"logits": logits} | ({"quantizers": torch.stack(responses)} if responses else {})
 
 
 @torch.no_grad()

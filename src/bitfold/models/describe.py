@@ -35,8 +35,16 @@ NAMES: dict[Role, tuple[str, ...]] = {
     "output": ("o_proj", "o", "out_proj", "dense", "attn.c_proj"),
     "gate": ("gate_proj", "wi_0", "w1"),
     "up": ("up_proj", "wi", "wi_1", "w3", "c_fc", "fc1", "dense_h_to_4h"),
-    "gate_up": ("gate_up_proj",),
-    "down": ("down_proj", "wo", "w2", "mlp.c_proj", "fc2", "dense_4h_to_h"),
+    "gate_up": ("gate_up_proj", "shared_mlp.input_linear"),
+    "down": (
+        "down_proj",
+        "wo",
+        "w2",
+        "mlp.c_proj",
+        "fc2",
+        "dense_4h_to_h",
+        "shared_mlp.output_linear",
+    ),
     "router": ("gate", "router"),
 }
 FUSED_ROLES = (("query", "key", "value"), ("gate", "up"))

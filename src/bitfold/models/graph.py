@@ -131,12 +131,10 @@ def trace_calls(model: Model, modules: Mapping[str, nn.Module]) -> tuple[dict[st
         return calls, sample_logits(model)
 
 
-def logit_error(logits: Tensor, expected: Tensor, subject: str, rounds_activations: bool) -> float:
+def logit_error(logits: Tensor, expected: Tensor, subject: str) -> float:
     """The largest difference, which must be no more than float32 arithmetic explains."""
     error = float((logits - expected).abs().max())
-    # Between two devices a last bit can flip an activation's code, and the flips compound.
-    tolerance = float(expected.abs().max()) * (1.0 if rounds_activations else 1e-3)
-    if not error <= tolerance:
+    if not error <= 1e-3 * float(expected.abs().max()):
         raise BitfoldError(f"{subject} gives logits that are off by up to {error:.3g}")
     return error
 

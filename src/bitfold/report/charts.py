@@ -2,16 +2,17 @@
 
 import base64
 import io
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure as Canvas
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 
 from bitfold.config.layout import Target
+from bitfold.report.matrices import by_kind
 from bitfold.report.summary import Figure
 
 GREY, BLUE = "#8b95a1", "#1f6feb"
@@ -73,21 +74,9 @@ def curves(training: dict[int, float], validation: dict[int, float], kept: int) 
     return canvas
 
 
-def _by_kind(names: Container[str], targets: dict[str, Target]) -> dict[str, dict[int, str]]:
-    """Layers that differ only in their block's number, by that number."""
-    kinds: dict[str, dict[int, str]] = {}
-    for name in (name for name in targets if name in names):
-        kind, number = name, "0"
-        if block := targets[name].block:
-            stack, _, number = block.rpartition(".")
-            kind = f"{stack}.*{name.removeprefix(block)}"
-        kinds.setdefault(kind, {})[int(number)] = name
-    return kinds
-
-
 @_chart
 def layer_errors(errors: dict[str, float], targets: dict[str, Target]) -> Canvas:
-    kinds = _by_kind(errors, targets)
+    kinds = by_kind(errors, targets)
     canvas = Canvas(figsize=(9, max(2.6, 0.2 * len(kinds))))
     axes = canvas.add_subplot(xlabel="Block", ylabel="Relative weight error")
     for kind, names in kinds.items():
@@ -102,7 +91,7 @@ def layer_errors(errors: dict[str, float], targets: dict[str, Target]) -> Canvas
 def masks(chosen: dict[str, np.ndarray], targets: dict[str, Target]) -> Canvas:
     """One strip for each kind of layer, with the model's blocks from left to right."""
     strips = {}
-    for kind, names in _by_kind(chosen, targets).items():
+    for kind, names in by_kind(chosen, targets).items():
         tallest = max(len(chosen[name]) for name in names.values())
         tiles = [
             np.pad(mask.astype(float), ((0, tallest - len(mask)), (0, 1)), constant_values=np.nan)
@@ -129,6 +118,12 @@ def trade_off(points: list[tuple[float, float, bool]], quality: str) -> Canvas:
     for number, (size, value, best) in enumerate(points, 1):
         axes.plot(size / 1e6, value, "o", color=BLUE if best else GREY)
         axes.annotate(str(number), (size / 1e6, value), xytext=(6, 5), textcoords="offset points")
+    values = [value for _, value, _ in points]
+    if 0 < 4 * min(values) < max(values):  # KL falls by a factor with each bit.
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
     axes.margins(0.1)
     axes.legend()
     return canvas

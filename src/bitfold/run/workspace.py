@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from bitfold.config.jobs import Job
+from bitfold.config.jobs import CalibrateJob, Job, PtqJob
 from bitfold.errors import BitfoldError
 from bitfold.files import Metrics, hash_file, hash_values, read_json, write_text
 
@@ -97,6 +97,14 @@ class Workspace:
     def run_key(self, job: Job, *inputs: Path) -> str:
         """A job holds its parameters and the hashes of its model and code."""
         return hash_values(job.model_dump(), list(map(self.hash, inputs)))[:24]
+
+    def statistics(self, job: CalibrateJob | PtqJob, *inputs: Path) -> Path | None:
+        """The folder for the statistics behind a budget, which is the same for every size."""
+        if not (rounding := job.rounding) or not rounding.budget:
+            return None
+        given = job.model_dump(include={"code", "model", "samples"}), list(map(self.hash, inputs))
+        key = hash_values(given, list(rounding.targets), rounding.seed, rounding.solver)
+        return self.state_folder("statistics") / key[:24]
 
     @contextmanager
     def resuming(self, key: str) -> Iterator[Path]:

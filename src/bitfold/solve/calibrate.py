@@ -1,5 +1,7 @@
 """What happens around the rounding: before training, and after it."""
 
+from pathlib import Path
+
 from torch import Tensor
 
 from bitfold.checkpoint.calibration import Calibration, LayerStart
@@ -22,12 +24,16 @@ MASKS = "<masks>"  # their entry in the journal
 
 
 def calibrate(
-    model: Model, job: CalibrateJob, rows: list[TokenRow], journal: Journal
+    model: Model,
+    job: CalibrateJob,
+    rows: list[TokenRow],
+    journal: Journal,
+    kept: Path | None = None,
 ) -> tuple[Calibration, Metrics]:
     """Where training starts. Static activation ranges leave the model rounded, with quantizers."""
     found, batches = Calibration(), _batches(rows, model)
     if job.rounding:
-        found = round_layers(model, job.rounding, batches, source_dtype(job.model), journal)
+        found = round_layers(model, job.rounding, batches, source_dtype(job.model), journal, kept)
     if job.masking:
         if MASKS not in journal.entries:
             journal.add({MASKS: choose_masks(model, job.masking, rows, job.seed, best_device())})
@@ -47,17 +53,14 @@ def calibrate(
 
 
 def quantize_rest(
-    model: Model, job: PtqJob, rows: list[TokenRow], journal: Journal
+    model: Model, job: PtqJob, rows: list[TokenRow], journal: Journal, kept: Path | None = None
 ) -> tuple[Changes, Metrics]:
     """Quantize the layers and activations that are still float. Changes the model in place."""
     found, batches = Calibration(), _batches(rows, model)
     if job.rounding:
-        found = round_layers(model, job.rounding, batches, source_dtype(job.model), journal)
-    # Positions that are stored as integers are the packed codes.
-    layers = {
-        n: QuantizedWeight(s.grid, s.storage.shape, s.stored) for n, s in found.starts.items()
-    }
-    changes = Changes(layers, found.floats, activations=job.activations)
+        found = round_layers(model, job.rounding, batches, source_dtype(job.model), journal, kept)
+    layers = {name: start.rounded() for name, start in found.starts.items()}
+    changes = Changes(layers, found.floats, activations=job.activations, costs=found.costs)
     changes.measure_errors(model, found.transforms)
     changes.apply(model)
     if job.activations and job.activations.range != "dynamic":

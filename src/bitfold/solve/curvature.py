@@ -7,6 +7,7 @@ the KL from an error E is about ½ Σ (gᵀEx)². Its nearest simple form is ½ 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from bitfold.config.layout import Target, input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError
-from bitfold.models.graph import Model
+from bitfold.models.graph import Model, is_tied
 from bitfold.models.head import Head, draw_tokens, hidden_states, log_softmax_
 from bitfold.solve.hessians import Batches, Gram, check_reached
 
@@ -35,6 +36,19 @@ class Curvature:
         names = list(self.heights)
         start = sum(self.heights[other] for other in names[: names.index(name)])
         return slice(start, start + self.heights[name])
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = {"heights": torch.tensor(list(self.heights.values())), "outputs": self.outputs}
+        every = vars(self) | own
+        return {key: tensor.cpu() for key, tensor in every.items() if tensor is not None}
+
+    @classmethod
+    def from_tensors(
+        cls, names: list[str], tensors: dict[str, Tensor], device: torch.device
+    ) -> "Curvature":
+        heights = dict(zip(names, tensors["heights"].tolist(), strict=True))
+        own = {key: tensor.to(device) for key, tensor in tensors.items()}
+        return cls(heights, own["inputs"], own["costs"], own.get("outputs"))
 
 
 class _Sums:
@@ -92,12 +106,58 @@ class _Watcher:
         return sums.curvature()
 
 
-def _drawn_gradient(hidden: Tensor, head: Head, generator: torch.Generator) -> Tensor:
+class _Vocabulary:
+    """The sums of the embeddings, of the head, or of a matrix that is both.
+
+    Its rows are tokens, and errors in different rows add up, so it has no G beyond `costs`.
+    """
+
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self._target = target
+        self._inputs = Gram(target.columns, device)
+        self._costs = torch.zeros(target.rows, device=device)
+
+    def predicted(self, hidden: Tensor, probabilities: Tensor) -> None:
+        """An error e in a logit costs ½·p·(1 - p)·e²."""
+        spread = probabilities.addcmul(probabilities, probabilities, value=-1)
+        self._inputs.add(hidden * spread.sum(1, keepdim=True).sqrt())
+        self._costs.addmv_(spread.T, hidden.square().sum(1))
+
+    def watch(self, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+        tokens = args[0].flatten()
+        # Some families multiply what they look up.
+        gain = output.detach().norm() / layer.weight[tokens].norm().clamp(min=1e-30)
+        output.requires_grad_().register_hook(lambda grad: self._looked_up(tokens, gain * grad))
+
+    def _looked_up(self, tokens: Tensor, grad: Tensor) -> None:
+        self._inputs.add(grad)
+        # On the CPU, where the order of the additions is fixed.
+        costs = tokens.cpu().bincount(grad.square().sum(-1).flatten().cpu(), len(self._costs))
+        self._costs += costs.to(self._costs)
+
+    def take(self) -> Curvature:
+        inputs = self._inputs.matrix() / (float(self._costs.sum()) or 1.0)
+        return Curvature({self._target.name: self._target.rows}, inputs, self._costs, None)
+
+
+def _lookups(model: Model) -> list[nn.Module]:
+    """T5's encoder and decoder each have a module of their own around the one matrix."""
+    usual = model.get_input_embeddings()
+    own = set(map(id, usual.parameters()))
+    others = (m for m in model.modules() if isinstance(m, nn.Embedding) and m is not usual)
+    return [usual, *(module for module in others if own & set(map(id, module.parameters())))]
+
+
+def _drawn_gradient(
+    hidden: Tensor, head: Head, generator: torch.Generator, sums: _Vocabulary | None
+) -> Tensor:
     """Of the cross-entropy with a token that the model draws, at each hidden state."""
     gradients = []
     for chunk in hidden.detach().flatten(0, -2).split(head.tokens_per_chunk):
         logits = head(chunk.requires_grad_())
         probabilities = log_softmax_(logits.detach()).exp_()
+        if sums:
+            sums.predicted(chunk.detach() * head.gain, probabilities)
         drawn = draw_tokens(probabilities, torch.rand(len(chunk), generator=generator))
         probabilities[torch.arange(len(chunk), device=chunk.device), drawn] -= 1
         gradients += torch.autograd.grad(logits, chunk, probabilities)
@@ -114,7 +174,10 @@ def measure_curvature(
     with_outputs: bool,
 ) -> list[Curvature]:
     """One for each group of targets that share an input. The model is left as it was."""
-    watchers = [_Watcher(names, with_outputs) for names in input_groups(targets)]
+    in_blocks = {name: target for name, target in targets.items() if target.block}
+    watchers = [_Watcher(names, with_outputs) for names in input_groups(in_blocks)]
+    outer = {t.role: _Vocabulary(t, device) for t in targets.values() if not t.block}
+    predicting = outer.get("head") or (outer.get("embedding") if is_tied(model) else None)
     generator = torch.Generator().manual_seed(seed)
     with ExitStack() as hooks:
         hooks.callback(model.cpu)
@@ -123,8 +186,12 @@ def measure_curvature(
             for name in watcher.names:
                 watch = partial(watcher.watch, name)
                 hooks.enter_context(model.get_submodule(name).register_forward_hook(watch))
+        for module in _lookups(model) if "embedding" in outer else ():
+            hooks.enter_context(module.register_forward_hook(outer["embedding"].watch))
         for inputs in progress(batches, "Sensitivity", "batch"):
             hidden = hidden_states(model, inputs)
-            hidden.backward(_drawn_gradient(hidden, head, generator))
-    check_reached(targets, {name for watcher in watchers if watcher.sums for name in watcher.names})
-    return [watcher.take() for watcher in watchers]
+            gradient = _drawn_gradient(hidden, head, generator, predicting)
+            if hidden.requires_grad:
+                hidden.backward(gradient)
+    check_reached(in_blocks, {name for own in watchers if own.sums for name in own.names})
+    return [own.take() for own in watchers] + [own.take() for own in outer.values()]

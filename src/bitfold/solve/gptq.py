@@ -10,29 +10,27 @@ import torch
 from torch import Tensor
 
 from bitfold.errors import BitfoldError
-from bitfold.formats.grid import Grid, fit, round_to_codes, stack
-from bitfold.formats.scheme import Scheme, Search
+from bitfold.formats.grid import Grid, round_to_codes, stack
 
 COLUMNS_PER_BLOCK = 64
 RETRIES = 8
-
-Solved = dict[str, tuple[Grid, Tensor]]  # each layer's grid, and its unrounded positions
 
 
 @dataclass(frozen=True)
 class Feedback:
     """How one column's rounding error passes to the later ones."""
 
-    order: Tensor  # columns by falling diag(H)
+    order: Tensor  # of the columns; unless it is given, by falling diag(H)
     weights: Tensor  # R_jk / R_kk at [k, j], in that order
     variances: Tensor  # what a squared error in each column costs, once it is passed on
     retries: int  # how often the damping had to be raised
 
 
-def factorize(hessian: Tensor, damping: float) -> Feedback:
+def factorize(hessian: Tensor, damping: float, order: Tensor | None = None) -> Feedback:
     if not hessian.isfinite().all():
         raise BitfoldError("the calibration inputs are not finite: the model overflows on them")
-    order = hessian.diagonal().argsort(descending=True, stable=True)
+    if order is None:
+        order = hessian.diagonal().argsort(descending=True, stable=True)
     # Factoring H back to front gives H = RRᵀ with R upper.
     backwards = order.flip(0)
     reordered = hessian[backwards][:, backwards]
@@ -81,12 +79,3 @@ def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> 
 def importance(costs: Tensor) -> Tensor:
     """What each column's error costs, as the weights of a search for scales."""
     return costs / costs.mean().clamp(min=1e-30) + 1e-6
-
-
-def gptq(
-    weights: dict[str, Tensor], scheme: Scheme, search: Search, feedback: Feedback, costs: Tensor
-) -> Solved:
-    matrices = list(weights.values())
-    grids = [fit(matrix, scheme, search, importance(costs)) for matrix in matrices]
-    solved = zip(grids, compensate(matrices, grids, feedback), strict=True)
-    return dict(zip(weights, solved, strict=True))

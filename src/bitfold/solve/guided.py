@@ -7,10 +7,12 @@ errors in the outputs cost.
 import torch
 from torch import Tensor
 
-from bitfold.formats.grid import Grid, fit, round_to_codes, stack
-from bitfold.formats.scheme import Scheme, Search
+from bitfold.formats.grid import round_to_codes, stack
+from bitfold.formats.scheme import Scheme
+from bitfold.layers.product import product
 from bitfold.solve.curvature import Curvature
-from bitfold.solve.gptq import Feedback, Solved, compensate, factorize, gptq, importance
+from bitfold.solve.gptq import factorize
+from bitfold.solve.rounder import Rounder, Solved, by_scheme, gptq, split
 from bitfold.transforms.equalize import Equalization, Fold
 
 # Weighted tokens count as fewer, so H needs more damping than GPTQ's.
@@ -56,50 +58,53 @@ def rescale(curvature: Curvature, equalization: Equalization) -> None:
 
 
 def guided(
-    weights: dict[str, Tensor],
-    scheme: Scheme,
-    search: Search,
-    feedback: Feedback,
-    curvature: Curvature,
+    weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder, outputs: Tensor | None
 ) -> Solved:
-    """For those of the curvature's layers that have this scheme."""
-    if scheme.group_size == "tensor":  # A band of rows cannot have a scale of its own.
-        return gptq(weights, scheme, search, feedback, feedback.variances)
-    assert curvature.outputs is not None
-    every = torch.arange(len(curvature.costs), device=curvature.costs.device)
-    own = torch.cat([every[curvature.rows(name)] for name in weights])
-    outputs = curvature.outputs if len(own) == len(every) else curvature.outputs[own][:, own]
-    stacked = torch.cat(list(weights.values()))
-    grid, positions = compensate_both_ways(stacked, scheme, search, feedback, outputs)
-    parts = every[: len(own)].split([len(weight) for weight in weights.values()])
-    return {n: (grid.rows(rows), positions[rows]) for n, rows in zip(weights, parts, strict=True)}
-
-
-def compensate_both_ways(
-    weight: Tensor, scheme: Scheme, search: Search, feedback: Feedback, outputs: Tensor
-) -> tuple[Grid, Tensor]:
     """GPTQ on one band of rows after another, each moved to offset the errors of those before.
 
-    `outputs` is G. Returns the grid, and the unrounded positions.
+    `outputs` is G, of the `weights` one below the other. Without it the rows are independent.
     """
-    costs = outputs.diagonal()
-    order = (costs * weight.square().mean(1)).argsort(descending=True, stable=True)
+    if outputs is None:
+        return gptq(weights, schemes, rounder)
+    stacked, costs = torch.cat(list(weights.values())), outputs.diagonal()
+    plan = _bands(weights, schemes, costs * stacked.square().mean(1))
     # Back to front, so that G = RRᵀ with R upper.
-    backwards = order.flip(0)
+    backwards = torch.cat([band for _, bands in plan for band in bands]).flip(0)
     damped = outputs[backwards][:, backwards]
     damped.diagonal().add_(OUTPUT_DAMPING * (costs[backwards] + (float(costs.mean()) or 1.0)))
     root = torch.linalg.cholesky(damped).flip(0, 1)
 
-    rows, grids, positions = weight[order], [], []
-    errors, height = torch.empty_like(rows), -(-len(rows) // BANDS)
-    for start in range(0, len(rows), height):
-        band = slice(start, start + height)
-        passed = root[:start, band].T @ errors[:start]
-        target = rows[band] + torch.linalg.solve_triangular(root[band, band].T, passed, upper=False)
-        grid = fit(target, scheme, search, importance(feedback.variances))
-        (placed,) = compensate([target], [grid], feedback)
-        errors[band] = rows[band] - grid.decode_(round_to_codes(placed, scheme))
-        grids.append(grid)
-        positions.append(placed)
-    restored = order.argsort()
-    return stack(grids, list(map(len, positions))).rows(restored), torch.cat(positions)[restored]
+    errors, start, solved = torch.empty_like(stacked), 0, Solved()
+    for names, bands in plan:
+        scheme, grids, positions = schemes[names[0]], [], []
+        for band in bands:
+            own, rows = slice(start, start + len(band)), stacked[band]
+            passed = product(root[:start, own].T, errors[:start])
+            target = rows + torch.linalg.solve_triangular(root[own, own].T, passed, upper=False)
+            ((grid, placed),) = rounder.solve([target], scheme)
+            errors[own], start = rows - grid.decode_(round_to_codes(placed, scheme)), own.stop
+            grids.append(grid)
+            positions.append(placed)
+        restored = torch.cat(bands).argsort()
+        grid = grids[0] if scheme.group_size == "tensor" else stack(grids).rows(restored)
+        parts = split(grid, torch.cat(positions)[restored], [len(weights[n]) for n in names])
+        solved.update(zip(names, parts, strict=True))
+    return solved
+
+
+def _bands(
+    weights: dict[str, Tensor], schemes: dict[str, Scheme], stakes: Tensor
+) -> list[tuple[list[str], tuple[Tensor, ...]]]:
+    """Layers of one scheme, and their rows in bands. The largest errors come first."""
+    every = torch.arange(len(stakes), device=stakes.device).split(list(map(len, weights.values())))
+    rows = dict(zip(weights, every, strict=True))
+    plan: list[tuple[list[str], tuple[Tensor, ...]]] = []
+    for scheme, names in sorted(by_scheme(schemes).items(), key=lambda item: item[0].bits):
+        if scheme.group_size == "tensor":  # A band of rows cannot have a scale of its own.
+            plan += [([name], (rows[name],)) for name in names]
+            continue
+        own = torch.cat([rows[name] for name in names])
+        order = own[stakes[own].argsort(descending=True, stable=True)]
+        count = min(-(-BANDS * len(own) // len(stakes)), len(own))
+        plan.append((names, order.tensor_split(count)))
+    return plan

@@ -79,8 +79,9 @@ def hessians_by_block(
 
         with ExitStack() as hooks:
             for first, *_ in groups:
-                hook = partial(record, first)
-                hooks.enter_context(model.get_submodule(first).register_forward_pre_hook(hook))
+                # Tied embeddings are seen as the head.
+                layer = model.get_submodule(first) if block else module
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record, first)))
             hooks.enter_context(module.register_forward_hook(stop))
             for index, inputs in enumerate(batches):
                 replay.batch = index
@@ -97,7 +98,7 @@ def hessians_by_block(
                 hessians = gather(block, name, partial(replay.keep, stack))
             block.cpu().forward = partial(replay.recall, stack)
             yield hessians
-        if any(target.role == "head" for target in targets.values()):
+        if not all(target.block for target in targets.values()):
             yield gather(model.get_output_embeddings(), None, _stop)
     finally:
         for block in called.values():

@@ -13,6 +13,7 @@ from torch.func import functional_call
 
 from bitfold.config.methods import LINEAR_SCALE_LR, LOG_SCALE_LR, PARTS_LR
 from bitfold.config.params import TrainParams
+from bitfold.formats.scheme import Scheme
 from bitfold.layers.rounded import RoundedWeight
 from bitfold.methods.prepared import Prepared
 from bitfold.models.activations import static_quantizers
@@ -27,7 +28,7 @@ def choose_rates(prepared: Prepared) -> Rates:
     train, model, named = prepared.setup.train, prepared.model, prepared.parameters()
     traits, guided = train.traits, prepared.setup.calibration.solver == "guided"
     rounded = [module for module in model.modules() if isinstance(module, RoundedWeight)]
-    coarseness = {module: _coarseness(module.scheme.levels, guided) for module in rounded}
+    coarseness = {module: _coarseness(_levels(module.scheme), guided) for module in rounded}
     lr: dict[nn.Parameter, float] = {}
 
     # Scales. Where nothing else of a matrix trains, `lr` is theirs.
@@ -67,6 +68,11 @@ def choose_rates(prepared: Prepared) -> Rates:
         return train.weight_decay if parameter.ndim > 1 else 0.0
 
     return {name: (lr[parameter], decay(parameter)) for name, parameter in named.items()}
+
+
+def _levels(scheme: Scheme) -> int:
+    """A codebook leaves a weight about half of its codes."""
+    return scheme.levels >> scheme.has_codebook
 
 
 def _coarseness(levels: int, guided: bool) -> float:

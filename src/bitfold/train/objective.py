@@ -62,9 +62,9 @@ class Teacher:
             self._states |= {(rows, index): s for index, s in zip(chosen, states, strict=True)}
 
     def share_head(self, student: Model) -> None:
-        """Keep one copy of a head that does not train."""
+        """Keep one copy of a head that was not rounded and does not train."""
         head = Head.of(student)
-        if not head.weight.requires_grad:
+        if not head.weight.requires_grad and head.weight.equal(self.head.weight):
             self.head = replace(self.head, weight=head.weight)
 
     @torch.no_grad()

@@ -1,72 +1,24 @@
-"""A model as GGUF: its architecture, its tensors and its shape."""
+"""A model as GGUF: its tensors and its shape."""
 
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from bitfold.checkpoint.standalone import Standalone
-from bitfold.errors import BitfoldError, some
-from bitfold.export.base import ExportInput, Widening, weight_error
-from bitfold.export.gguf.tokenizer import splitter, write_tokenizer
+from bitfold.export.base import ExportInput, Widening
+from bitfold.export.gguf.architectures import ARCHITECTURES, tensor_names
+from bitfold.export.gguf.tokenizer import write_tokenizer
 from bitfold.models.graph import Model, distinct_tensors
 from bitfold.models.load import narrow_if_exact, source_dtype
 
-
-@dataclass(frozen=True)
-class Architecture:
-    name: gguf.MODEL_ARCH
-    # llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves.
-    interleaves: bool
-    # Those other than the default change each frequency by a fixed factor.
-    rope_types: tuple[str, ...] = ("default",)
-
-
 FILE = "model.gguf"
-_LLAMA = Architecture(gguf.MODEL_ARCH.LLAMA, True, ("default", "linear", "llama3"))
-# By transformers' model_type.
-ARCHITECTURES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": Architecture(gguf.MODEL_ARCH.QWEN2, interleaves=False),
-}
-
-
-def obstacle(model: Model, tokenizer: Any) -> str | None:
-    """Why llama.cpp would not compute what this model does."""
-    config = model.config
-    if config.model_type not in ARCHITECTURES:
-        return f"it is written for {some(ARCHITECTURES)}, not {config.model_type}. Use dense."
-    rope = config.rope_parameters["rope_type"]
-    if rope not in ARCHITECTURES[config.model_type].rope_types:
-        return f"rotary embeddings of type {rope} are not supported. Use dense."
-    if config.hidden_act != "silu":
-        return f"llama.cpp would use silu in place of {config.hidden_act}. Use dense."
-    try:
-        splitter(tokenizer)
-    except BitfoldError as error:
-        return f"{error}. Use dense."
-    return None
-
-
-def _names(model: Model) -> dict[str, str]:
-    config = model.config
-    table = gguf.get_tensor_name_map(
-        ARCHITECTURES[config.model_type].name, config.num_hidden_layers
-    )
-    names = {
-        key: table.get_name(key, (".weight", ".bias")) or "" for key in distinct_tensors(model)
-    }
-    if unknown := [key for key, name in names.items() if not name]:
-        raise BitfoldError(f"GGUF has no name for {some(unknown)}")
-    return names
 
 
 def _row_order(given: ExportInput, key: str, rows: int) -> Tensor:
@@ -91,25 +43,11 @@ def _encode_float(tensor: Tensor, dtype: torch.dtype) -> tuple[str, Tensor]:
     return "F16" if narrow.dtype == torch.float16 else "F32", narrow
 
 
-def decode(data: np.ndarray, kind: Type) -> np.ndarray:
-    if kind != Type.Q1_0:
-        return gguf.quants.dequantize(data, kind)
-    # The gguf package names this type but cannot read it. Tests have llama.cpp do so.
-    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    scale = blocks[:, :2].copy().view(np.float16).astype(np.float32)
-    signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
-    return np.where(signs, scale, -scale).reshape(len(data), -1)
-
-
-def write_gguf(given: ExportInput, folder: Path) -> Widening:
-    final, model, widening = given.final, given.final.model, Widening()
-    folder.mkdir(parents=True, exist_ok=True)
-    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[model.config.model_type].name]
-    writer = gguf.GGUFWriter(folder / FILE, architecture)
-    tensors, in_blocks = distinct_tensors(model), Counter[str]()
-    for key, name in _names(model).items():
-        layer = key.removesuffix(".weight")
-        if weight := final.changes.layers.get(layer):
+def _encoded(given: ExportInput, widening: Widening) -> Iterator[tuple[str, str, Tensor]]:
+    """Each tensor of the file: its name, its type and its rows."""
+    final, tensors = given.final, distinct_tensors(given.final.model)
+    for key, names in tensor_names(final.model).items():
+        if weight := final.changes.layers.get(key.removesuffix(".weight")):
             kind, data = weight.grid.ggml(weight.codes())
             scheme = weight.grid.scheme
             if (extra := data.nbytes - scheme.nbytes(*weight.shape)) > 0:
@@ -117,21 +55,52 @@ def write_gguf(given: ExportInput, folder: Path) -> Widening:
                 widening.add(f"{scheme.bits:g} bits as {kind}, a scale every {block}", extra)
         else:
             kind, data = _encode_float(tensors[key], source_dtype(final.ref))
-        if layer in given.layout.layers:
-            in_blocks[kind] += 1
-        rows = data[_row_order(given, key, len(data))]
-        writer.add_tensor(name, rows.numpy(), raw_dtype=Type[kind])
+        parts = data[_row_order(given, key, len(data))].chunk(len(names))
+        yield from ((name, kind, rows) for name, rows in zip(names, parts, strict=True))
 
-    usual = in_blocks.most_common(1)[0][0]
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
+
+def write_gguf(given: ExportInput, folder: Path) -> Widening:
+    folder.mkdir(parents=True, exist_ok=True)
+    writer, widening, in_blocks = _start(given.final, folder), Widening(), Counter[str]()
+    for name, kind, rows in _encoded(given, widening):
+        writer.add_tensor(name, rows.numpy(), raw_dtype=Type[kind])
+        in_blocks[kind] += rows.nbytes * (name.startswith("blk.") and rows.ndim > 1)
+    _finish(writer, in_blocks.most_common(1)[0][0])
+    return widening
+
+
+def header_bytes(final: Standalone) -> int:
+    """All of the file but the model's own tensors. It is the same whatever their types."""
+    tensors, stand_in = distinct_tensors(final.model), torch.zeros(gguf.GGUF_DEFAULT_ALIGNMENT)
+    names = tensor_names(final.model)
+    with tempfile.TemporaryDirectory() as scratch:
+        writer = _start(final, Path(scratch))
+        for key, name in ((key, name) for key, own in names.items() for name in own):
+            writer.add_tensor(name, stand_in.view(*[1] * (tensors[key].ndim - 1), -1).numpy())
+        _finish(writer, "F32")
+        return Path(scratch, FILE).stat().st_size - stand_in.nbytes * sum(map(len, names.values()))
+
+
+def _start(final: Standalone, folder: Path) -> gguf.GGUFWriter:
+    architecture = ARCHITECTURES[final.model.config.model_type]
+    writer = gguf.GGUFWriter(folder / FILE, gguf.MODEL_ARCH_NAMES[architecture.name])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _write_shape(writer, model)
+    _write_shape(writer, final.model)
+    if architecture.keys:
+        architecture.keys(writer, final.model.config)
     _write_metadata(writer, final)
+    return writer
+
+
+def _finish(writer: gguf.GGUFWriter, usual: str) -> None:
+    """A file's type is only a label, and the K types have one for each of their mixes."""
+    labels = gguf.LlamaFileType.__members__
+    known = (label for label in (f"MOSTLY_{usual}", f"MOSTLY_{usual}_M") if label in labels)
+    writer.add_file_type(labels[next(known, "ALL_F32")])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return widening
 
 
 def _write_metadata(writer: gguf.GGUFWriter, final: Standalone) -> None:
@@ -152,7 +121,7 @@ def _write_shape(writer: gguf.GGUFWriter, model: Model) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_feed_forward_length(getattr(config, ARCHITECTURES[config.model_type].feed_forward))
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(width)
@@ -164,13 +133,3 @@ def _write_shape(writer: gguf.GGUFWriter, model: Model) -> None:
     if config.rope_parameters["rope_type"] != "default":
         plain = theta ** -(torch.arange(0, width, 2) / width)
         writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
-
-
-def verify_gguf(given: ExportInput, folder: Path) -> float:
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / FILE).tensors}
-    expected, errors = distinct_tensors(given.final.model), []
-    for key, name in _names(given.final.model).items():
-        values = torch.tensor(decode(stored[name].data, stored[name].tensor_type))
-        order = _row_order(given, key, len(values))
-        errors.append(weight_error({key: values}, {key: expected[key][order]}))
-    return max(errors)

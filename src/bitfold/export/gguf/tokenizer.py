@@ -51,7 +51,11 @@ def splitter(tokenizer: Any) -> str:
             if step.get("use_regex", True)
         )
         if found in SPLITTERS and not any(step.get("add_prefix_space") for step in steps):
-            return SPLITTERS[found]
+            # Granite splits as Llama 3 does, but never takes a whole word without merging.
+            merges_all = (
+                SPLITTERS[found] == "llama-bpe" and not description["model"]["ignore_merges"]
+            )
+            return "dbrx" if merges_all else SPLITTERS[found]
     raise BitfoldError("llama.cpp has no tokenizer that splits text as this model's does")
 
 

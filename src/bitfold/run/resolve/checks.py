@@ -18,7 +18,7 @@ def effective(params: Params) -> Params:
     quant = params.quant
     choices = [(quant.type, quant.bits), *((rule.type, rule.bits) for rule in quant.layers)]
     asked = (named or bits not in (None, FLOAT_BITS) for named, bits in choices)
-    if not params.train.traits.rounds or quant.target_bits or any(asked):
+    if not params.train.traits.rounds or quant.has_budget or any(asked):
         return params
     notice(f"quant.bits is 16, so train.method {params.train.method} is run as none")
     return params.model_copy(update={"train": params.train.model_copy(update={"method": "none"})})
@@ -67,6 +67,19 @@ def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
         "quant.target_bits allots uniform widths, so it cannot go with quant.type",
     )
     yield (
+        bool(quant.max_mb and (quant.type or quant.target_bits)),
+        "quant.max_mb chooses the types, so it cannot go with quant.type or quant.target_bits",
+    )
+    yield (
+        bool(quant.max_mb) and params.export.formats[:1] not in (["gguf"], ["compressed-tensors"]),
+        "quant.max_mb is the size of the first of export.formats, which must be gguf or "
+        "compressed-tensors",
+    )
+    yield (
+        bool(quant.max_mb) and "compressed-tensors" in params.export.formats[1:],
+        "quant.max_mb chooses llama.cpp's types for gguf, and compressed-tensors has none of them",
+    )
+    yield (
         quant.bits == 1 and quant.grid == "integer",
         "quant.grid: a 1-bit grid has no level at 0; use auto",
     )
@@ -108,7 +121,10 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
     if not traits.rounds:
         yield "calibrate.storage", with_method
         yield "calibrate.init", f"{with_method}; see ptq.method"
-    elif not quant.layers:
+    elif not (quant.layers or quant.max_mb) or (
+        (quant.max_mb or params.calibrate.init == "guided")
+        and not train.parts & {"head", "embeddings"}
+    ):
         yield "ptq.method", f"{with_method}, which leaves nothing in float; see calibrate.init"
     for rule in ("sam", "nso"):
         if train.rule != rule:
@@ -119,11 +135,12 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
         yield "train.final_lr_fraction", "on a constant schedule"
     if quant.target_bits:
         yield "quant.bits", "when quant.target_bits is set"
-    if quant.type:
-        yield "quant.bits", "when quant.type is set"
-        if all(rule.bits in (None, FLOAT_BITS) for rule in quant.layers):
+    if chooser := "quant.max_mb" if quant.max_mb else quant.type and "quant.type":
+        yield "quant.bits", f"when {chooser} is set"
+        named = quant.type or params.export.formats[:1] == ["gguf"]
+        if named and all(rule.bits in (None, FLOAT_BITS) for rule in quant.layers):
             for key in ("group_size", "symmetric", "grid", "range"):
-                yield f"quant.{key}", "when quant.type is set"
+                yield f"quant.{key}", f"on llama.cpp's types, which {chooser} asks for"
     if quant.range != "lp" and quant.symmetric:
         yield "quant.range_p", "unless quant.range is lp"
     if quant.range != "minmax":

@@ -64,7 +64,7 @@ def _savings(params: Params) -> Iterator[Settings]:
     for section, key in (("calibrate", "init"), ("ptq", "method")):
         if getattr(getattr(params, section), key) == "guided":
             yield {section: {key: "gptq"}}
-    yield {"quant": {"target_bits": None}}
+    yield {"quant": {"target_bits": None, "max_mb": None}}
     yield {"data": {"seq_len": min(params.data.seq_len, 256)}}
     yield {"calibrate": {"samples": min(params.calibrate.samples, 32)}}
     if not train.traits.rounds and not train.accelerate_config:

@@ -1,7 +1,5 @@
 """The jobs of the stages that make the weights: calibrate, train and ptq."""
 
-import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,18 @@ from bitfold.config.jobs import (
     Rounding,
     TrainJob,
 )
-from bitfold.config.layout import Layout
+from bitfold.config.layout import Layout, Outline
 from bitfold.config.params import Params, Solver, TrainParams
 from bitfold.config.reading import flatten
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_file
 from bitfold.formats.scheme import Search
+from bitfold.run.resolve.budget import bit_budget, byte_budget
 from bitfold.run.resolve.plan import (
     Plan,
     check_divides,
     make_activations,
-    make_budget,
     make_plan,
     select,
 )
@@ -45,32 +43,33 @@ MASKING_KEYS = tuple(
 )
 
 
-def check_length(key: str, length: int, layout: Layout) -> None:
-    if length > (layout.max_positions or length):
-        raise BitfoldError(f"{key} is {length}, but the model has {layout.max_positions} positions")
-
-
 class WeightJobs:
     """Each job holds only what its stage uses: a sweep of quant.bits after LoRA trains once.
 
     The pipeline and the Python API both make these, and so meet the same checks.
     """
 
-    def __init__(self, params: Params, ref: ModelRef, layout: Layout) -> None:
+    def __init__(
+        self, params: Params, ref: ModelRef, layout: Layout, outline: Outline | None = None
+    ) -> None:
+        """`quant.max_mb` needs the `outline`."""
         self._params, self._ref, self._layout = params, ref, layout
         train = params.train
-        check_length("data.seq_len", params.data.seq_len, layout)
         self._traits = train.traits
         parts = train.parts
         self.tied = layout.tied and ("head" in parts) == ("embeddings" in parts)
         solver = params.calibrate.init if self._traits.rounds else params.ptq.method
         # Only rounding to nearest can do without a layer's inputs.
-        skipped = layout.idle_blocks if solver != "rtn" or params.quant.target_bits else []
+        skipped = layout.idle_blocks if solver != "rtn" or params.quant.has_budget else []
         if skipped:
             notice(f"text never reaches {some(skipped)}, so these blocks stay as they are")
-        self.plan = make_plan(params.quant, layout, self.tied, train.method, skipped)
-        self._budget = make_budget(params.quant, layout, self.plan)
+        self.plan = make_plan(params, layout, self.tied, skipped)
         self.activations = make_activations(params.quant, layout, self.plan)
+        self._budget = bit_budget(params, layout, self.plan) if params.quant.target_bits else None
+        if outline:
+            self._budget = byte_budget(
+                params, layout, outline, self.plan, self.activations, self.tied
+            )
         self._trained_plan: Plan = {}
         if self._traits.rounds:
             self._trained_plan = {n: s for n, s in self.plan.items() if n in layout.layers}
@@ -78,6 +77,13 @@ class WeightJobs:
                 raise BitfoldError(
                     f"train.method {train.method} needs a quantized layer in the blocks"
                 )
+        if train.moves_codes and (
+            vectors := {s.label for s in self._trained_plan.values() if s.has_codebook}
+        ):
+            raise BitfoldError(
+                f"train.method {train.method} moves single codes, and {some(sorted(vectors))} "
+                "rounds vectors. Use train.method scales or none, or a type such as Q2_K or Q3_K."
+            )
         self._chosen = self._chosen_layers()
         self._targets = list(self._trained_plan) or self._chosen
         self._earlier = self._find_earlier()
@@ -111,7 +117,7 @@ class WeightJobs:
             search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn"),
             seed=self._params.seed,
             damping=self._params.calibrate.damping,
-            budget=self._budget if self._budget and self._budget.layers[0] in plan else None,
+            budget=self._budget if self._budget and self._budget.options.keys() & plan else None,
             **storing,
         )
 
@@ -145,9 +151,16 @@ class WeightJobs:
         if loftq and train.adapter_rank > narrowest:
             raise BitfoldError(f"train.rank: a LoftQ start has a rank of at most {narrowest} here")
         keeps_source = self._traits.trains == "weights" and params.calibrate.init == "rtn"
+        # With the same statistics, and so that training meets the embeddings as they will ship.
+        with_outer = self._trained_plan and (
+            params.quant.max_mb or params.calibrate.init == "guided"
+        )
+        outer = {n: s for n, s in self.plan.items() if with_outer and n not in self._trained_plan}
+        deferred = list(outer) if train.parts & {"head", "embeddings"} else []
         rounding = self._rounding(
-            self._trained_plan,
+            self._trained_plan | (outer if params.quant.max_mb or not deferred else {}),
             params.calibrate.init,
+            deferred=deferred if params.quant.max_mb else [],
             storage="none" if keeps_source else params.calibrate.storage,
             loftq_rank=train.adapter_rank if loftq else None,
         )
@@ -242,7 +255,7 @@ class WeightJobs:
             "model": earlier.model.fingerprint == self._ref.fingerprint,
             "calibrate folder": earlier.parent == link_to(root / "calibrate"),
             "train.targets": earlier.targets == self._targets,
-            "quant": self._follows_plan(earlier.layers),
+            "quant": self._follows_plan(earlier.layers, read_manifest(root / "calibrate").layers),
             "activation setting": earlier.activations == self.train_activations,
             **{
                 f"train.{name}": getattr(before, name) == getattr(train, name)
@@ -256,14 +269,14 @@ class WeightJobs:
             )
         return Earlier(path=str(root), state=str(state), fingerprint=hash_file(state / MANIFEST))
 
-    def _follows_plan(self, layers: dict[str, LayerEntry]) -> bool:
-        plan, budget = dict(self._trained_plan), self._budget
-        if budget and plan and plan.keys() == layers.keys():
-            allotted = [layers[name] for name in budget.layers]
-            if sum(entry.scheme.bits * math.prod(entry.shape) for entry in allotted) > budget.bits:
-                return False
-            plan |= {n: replace(plan[n], bits=layers[n].scheme.bits) for n in budget.layers}
-        return {name: entry.scheme for name, entry in layers.items()} == plan
+    def _follows_plan(self, trained: dict[str, LayerEntry], starts: dict[str, LayerEntry]) -> bool:
+        schemes = {name: entry.scheme for name, entry in (starts | trained).items()}
+        options = self._budget.options if self._budget else {}
+        return (
+            trained.keys() == self._trained_plan.keys()
+            and all(own in options.get(n, [self.plan.get(n)]) for n, own in schemes.items())
+            and (self._budget is None or self._budget.after(schemes).can_be_met)
+        )
 
     @property
     def train_activations(self) -> Activations | None:

@@ -64,18 +64,21 @@ class Estimate:
         return 4 * LOGIT_COPIES * min(tokens * self._layout.head.rows, chunk)
 
     def _solving(self, solver: str) -> float:
-        if solver != "guided" and not self._params.quant.target_bits:
+        if solver != "guided" and not self._params.quant.has_budget:
             return self._block_by_block(solver)
-        # A backward pass through the float32 model, and every layer's moments at once. Layers
-        # that share an input share H and have one G.
+        # A backward pass through the float32 model, and every layer's moments at once.
+        tokens = max(TOKENS_PER_BATCH[self._on_gpu], self._params.data.seq_len)
+        backward = 4 * self._weights + 7 * self._sides * tokens + self._logits(tokens)
+        return self._statistics(solver) + max(backward, self._block_by_block(solver))
+
+    def _statistics(self, solver: str) -> int:
+        """Layers that share an input share H and have one G."""
         layers = self._layout.layers
         groups = [[layers[name] for name in group] for group in input_groups(layers)]
         moments = sum(group[0].columns ** 2 for group in groups)
         if solver == "guided":
             moments += sum(sum(m.rows for m in group) ** 2 for group in groups)
-        tokens = max(TOKENS_PER_BATCH[self._on_gpu], self._params.data.seq_len)
-        backward = 4 * self._weights + 7 * self._sides * tokens + self._logits(tokens)
-        return 4 * moments + max(backward, self._block_by_block(solver))
+        return 4 * moments
 
     def _block_by_block(self, solver: str) -> float:
         if solver == "rtn":
@@ -163,4 +166,8 @@ class Estimate:
         scored = params.perplexity.seq_len * (params.perplexity.max_windows or 0)
         states = 4 * scored * layout.head.columns
         starts = self._weights * self._traits.rounds
-        return 2 * (starts + 20 * self._trained + self._merged + self._packed + exports + states)
+        solver = params.calibrate.init if self._traits.rounds else params.ptq.method
+        kept = self._statistics(solver) if params.quant.has_budget else 0
+        return kept + 2 * (
+            starts + 20 * self._trained + self._merged + self._packed + exports + states
+        )

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bitfold.config.jobs import Activations, Budget
+from bitfold.config.jobs import Activations
 from bitfold.config.layout import Layout, Target
-from bitfold.config.params import FLOAT_BITS, NARROWEST_ALLOTTED, LayerRule, QuantParams
+from bitfold.config.params import FLOAT_BITS, LayerRule, Params, QuantParams
+from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
-from bitfold.formats.scheme import TYPES, Scheme
+from bitfold.formats.scheme import TYPES, Scheme, types_near
 
 Plan = dict[str, Scheme]
 
@@ -44,19 +45,15 @@ def _rule_for(name: str, quant: QuantParams, layout: Layout) -> LayerRule | None
     return next((rule for rule in _block_rules(quant, layout) if matches(rule.match, name)), None)
 
 
-def make_plan(
-    quant: QuantParams, layout: Layout, tied: bool, method: str, skipped: Collection[str] = ()
-) -> Plan:
+def make_plan(params: Params, layout: Layout, tied: bool, skipped: Collection[str] = ()) -> Plan:
     """Layers that stay in float are left out, and so are the `skipped` blocks."""
-    uncovered = {target.parameter: target for target in layout.uncovered}
+    quant, uncovered = params.quant, {target.parameter: target for target in layout.uncovered}
     patterns = [rule.match for rule in _block_rules(quant, layout)]
     select(patterns, [*layout.layers, *uncovered], "quant.layers")
 
     def decide(targets: dict[str, Target]) -> dict[str, Scheme | None]:
         names = (name for name, target in targets.items() if target.block not in skipped)
-        return {
-            name: _scheme(quant, _rule_for(name, quant, layout), method, name) for name in names
-        }
+        return {name: _scheme(params, _rule_for(name, quant, layout), name) for name in names}
 
     if refused := [name for name, scheme in decide(uncovered).items() if scheme]:
         raise BitfoldError(
@@ -71,44 +68,57 @@ def make_plan(
                 "covers only the blocks"
             )
         name = layout.embeddings.name if tied else outer[rule.match]
-        scheme = _scheme(quant, rule, method, name)
+        scheme = _scheme(params, rule, name)
         if plan.setdefault(name, scheme) != scheme:
             raise BitfoldError(f"quant.layers gives {name} two schemes; a tied head is that matrix")
+    for target in [layout.embeddings] + [layout.head] * (not tied) if quant.max_mb else ():
+        if target.name not in plan and not (
+            target.role == "embedding" and _float_embeddings(params)
+        ):
+            plan[target.name] = _scheme(params, None, target.name)
+    if plan.get(layout.embeddings.name) and _float_embeddings(params):
+        notice(
+            "the embeddings stay in float: transformers cannot load packed ones from "
+            "compressed-tensors, so rounding them would only make that file larger"
+        )
+        del plan[layout.embeddings.name]
     chosen = {name: scheme for name, scheme in plan.items() if scheme}
     _check_groups(chosen, layout.targets)
     return chosen
+
+
+def _float_embeddings(params: Params) -> bool:
+    return params.export.formats[:1] == ["compressed-tensors"]
 
 
 def _is_allotted(rule: LayerRule | None) -> bool:
     return rule is None or (rule.bits is None and rule.type is None)
 
 
-def make_budget(quant: QuantParams, layout: Layout, plan: Plan) -> Budget | None:
-    """The mean is over the quantized layers of the blocks, those with a rule's width included."""
-    if not quant.target_bits:
-        return None
-    sizes = {name: target.size for name, target in layout.layers.items() if name in plan}
-    free = [name for name in sizes if _is_allotted(_rule_for(name, quant, layout))]
-    if not free:
-        raise BitfoldError("quant.target_bits has nothing to allot: quant.layers sets every width")
-    fixed = sum(plan[name].bits * size for name, size in sizes.items() if name not in free)
-    least = (fixed + NARROWEST_ALLOTTED * sum(sizes[name] for name in free)) / sum(sizes.values())
-    if least > quant.target_bits:
-        raise BitfoldError(
-            f"quant.target_bits is {quant.target_bits:g}, but with the widths in quant.layers the "
-            f"mean is at least {least:.3f}"
-        )
-    return Budget(layers=free, bits=math.floor(quant.target_bits * sum(sizes.values()) - fixed))
+def allotted(quant: QuantParams, layout: Layout, names: Iterable[str]) -> list[str]:
+    """Those whose scheme no rule decides."""
+    outer = _outer_names(layout)
+    own = {outer[r.match] for r in quant.layers if r.match in outer and not _is_allotted(r)}
+    if layout.tied and layout.head.name in own and layout.head.name not in (names := list(names)):
+        own.add(layout.embeddings.name)
+    return [
+        name
+        for name in names
+        if (name not in own if name in outer else _is_allotted(_rule_for(name, quant, layout)))
+    ]
 
 
-def _scheme(quant: QuantParams, rule: LayerRule | None, method: str, name: str) -> Scheme | None:
-    named = rule.type if rule and not _is_allotted(rule) else quant.type
+def _scheme(params: Params, rule: LayerRule | None, name: str) -> Scheme | None:
+    """Under a budget, one that stands in for the scheme that will be allotted."""
+    quant, method = params.quant, params.train.method
+    usual_type = "Q8_0" if quant.max_mb and params.export.formats[:1] == ["gguf"] else quant.type
+    named = rule.type if rule and not _is_allotted(rule) else usual_type
     if named:
         own = rule.model_dump(exclude={"match", "type"}, exclude_none=True) if rule else {}
         if rule and own:
             raise BitfoldError(
-                f"quant.layers: the rule for {rule.match} sets {some(own)}, which the type "
-                f"{named} decides. A rule with bits and no type gives a uniform grid."
+                f"quant.layers: the rule for {rule.match} sets {some(own)}, which a named "
+                "type decides. A rule with bits and no type gives a uniform grid."
             )
         return Scheme.named(named)
 
@@ -121,6 +131,8 @@ def _scheme(quant: QuantParams, rule: LayerRule | None, method: str, name: str) 
     bits, symmetric = setting("bits"), setting("symmetric")
     if quant.target_bits and _is_allotted(rule):
         bits = max(math.ceil(quant.target_bits), 3)
+    if quant.max_mb and _is_allotted(rule):
+        bits = 7 if quant.grid == "midrise" else 8
     if bits == FLOAT_BITS:
         return None
     # ParetoQ's 2-bit grid has no level at 0. No binary grid has.
@@ -144,9 +156,11 @@ def _check_groups(plan: Plan, targets: dict[str, Target]) -> None:
         if scheme.type:
             block = TYPES[scheme.type].block
             if unfit := [f"{name} ({width})" for name, width in widths.items() if width % block]:
+                others = types_near(scheme.bits, math.gcd(*widths.values()))
                 raise BitfoldError(
                     f"quant.type: {scheme.type}'s blocks of {block} do not divide the rows of "
-                    f"{some(unfit, 3)}. Give those a rule in quant.layers."
+                    f"{some(unfit, 3)}. Give those a rule in quant.layers"
+                    + (f", such as with type {' or '.join(others)}." if others else ".")
                 )
         elif isinstance(scheme.group_size, int):
             check_divides(scheme.group_size, widths, "quant.group_size", "input width")

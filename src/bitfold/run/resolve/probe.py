@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bitfold.config.jobs import ModelRef
-from bitfold.config.layout import Layout
+from bitfold.config.layout import Layout, Outline
 from bitfold.errors import BitfoldError, first_line
 from bitfold.files import hash_values, read_json, write_json
 from bitfold.run.resolve.code import code_fingerprint
@@ -31,7 +31,7 @@ def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
 
 
 def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
-    from bitfold.export.gguf.model import obstacle
+    from bitfold.export.gguf.architectures import obstacle
     from bitfold.models.describe import describe
     from bitfold.models.hub import load_tokenizer
     from bitfold.models.load import open_model, stored_dtype
@@ -50,6 +50,23 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
     layout = describe(model, tokenizer, stored_dtype(ref))
     return layout.model_dump() | {"gguf_obstacle": obstacle(model, tokenizer)}
+
+
+def model_outline(ref: ModelRef, as_gguf: bool, workspace: Workspace) -> Outline:
+    def ask() -> dict[str, Any]:
+        from bitfold.checkpoint.changes import Changes
+        from bitfold.checkpoint.standalone import Standalone
+        from bitfold.export.gguf.model import header_bytes
+        from bitfold.models.graph import distinct_tensors
+        from bitfold.models.hub import load_tokenizer
+        from bitfold.models.load import open_model
+
+        final = Standalone(ref, open_model(ref, workspace.models), Changes(), load_tokenizer(ref))
+        shapes = {key: list(tensor.shape) for key, tensor in distinct_tensors(final.model).items()}
+        return {"shapes": shapes, "gguf_header": header_bytes(final) if as_gguf else 0}
+
+    key = ref.model_dump(), as_gguf, version("gguf")
+    return Outline.model_validate(_remembered(workspace, ask, "outline", *key))
 
 
 def gpu_memory(workspace: Workspace) -> int:

@@ -53,11 +53,7 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
 
 
 def described(ref: ModelRef, layout: Layout, params: ModelParams) -> ModelRef:
-    if params.add_bos and not layout.has_bos:
-        raise BitfoldError(
-            f"model.add_bos is true, but the tokenizer of {ref.name} has no BOS token"
-        )
-    add_bos = layout.adds_bos if params.add_bos is None else params.add_bos
+    add_bos = layout.adds_bos if params.add_bos is None else params.add_bos and layout.has_bos
     return ref.model_copy(
         update={"dtype": layout.dtype, "weights": layout.weights, "add_bos": add_bos}
     )

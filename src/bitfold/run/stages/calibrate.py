@@ -32,6 +32,7 @@ def run(job: CalibrateJob, workspace: Workspace) -> Metrics:
     tokens = TokenFiles(workspace.folder("tokenize"))
     with workspace.resuming(workspace.run_key(job, tokens.train)) as scratch:
         model, rows = open_model(job.model, workspace.models), tokens.calibration_rows(job.samples)
-        calibration, metrics = calibrate(model, job, rows, Journal(scratch))
+        kept = workspace.statistics(job, tokens.train)
+        calibration, metrics = calibrate(model, job, rows, Journal(scratch), kept)
         calibration.write(folder, job.model, job.settings)
     return metrics

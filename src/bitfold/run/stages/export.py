@@ -1,7 +1,10 @@
 """The export stage."""
 
+import math
+
 from bitfold.config.jobs import ExportJob
 from bitfold.config.reading import flatten
+from bitfold.errors import BitfoldError
 from bitfold.files import Metrics, write_text
 from bitfold.report.summary import summary
 from bitfold.run.workspace import Workspace
@@ -38,6 +41,10 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
     for name in job.formats:
         key = name.replace("-", "_")
         metrics[key], widening = export(given, name, folder / name)
+        if name == job.formats[0] and metrics[key]["bytes"] > (job.most_bytes or math.inf):
+            raise BitfoldError(
+                f"{name} came to {metrics[key]['bytes']:,} bytes, which is more than quant.max_mb"
+            )
         unmeasured = name == "peft" and job.quantized
         remarks = [f"{widening}."] * bool(widening.layers) + [BEFORE_PTQ] * unmeasured
         figures = None if unmeasured else summary(measured | {"export": {key: metrics[key]}})

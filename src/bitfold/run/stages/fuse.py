@@ -22,7 +22,8 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
     from bitfold.methods.prepared import prepare
     from bitfold.methods.setup import Setup
     from bitfold.methods.trained import fuse_trained
-    from bitfold.models.graph import logit_error, sample_logits
+    from bitfold.models.activations import evidence
+    from bitfold.models.graph import logit_error
     from bitfold.models.load import best_device, open_model
 
     setup = Setup(
@@ -36,7 +37,11 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
 
     model = open_model(job.model, workspace.models)
     changes.measure_errors(model, transforms)
-    logits = sample_logits(changes.apply(model).to(best_device()))
-    error = logit_error(logits, expected, "the fused model", changes.activations is not None)
+    found = evidence(changes.apply(model).to(best_device()))
+    error = logit_error(found.pop("logits"), expected.pop("logits"), "the fused model")
+    if found.keys() != expected.keys() or not all(found[key].equal(expected[key]) for key in found):
+        raise BitfoldError(
+            "the fused model rounds its activations in another way than training did"
+        )
     changes.write(workspace.output, job.model)
     return {"max_logit_error": error, "layers": len(manifest.targets)}

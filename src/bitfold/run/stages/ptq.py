@@ -11,6 +11,7 @@ from bitfold.run.workspace import Workspace
 def run(job: PtqJob, workspace: Workspace) -> Metrics:
     fused, folder = workspace.folder("fuse"), workspace.output
     events: Metrics = {"damping_retries": 0}
+    job = job.after({name: entry.scheme for name, entry in read_manifest(fused).layers.items()})
     if job.rounding or job.activations:
         from bitfold.checkpoint.changes import Changes
         from bitfold.data.store import TokenFiles
@@ -22,7 +23,8 @@ def run(job: PtqJob, workspace: Workspace) -> Metrics:
         with workspace.resuming(workspace.run_key(job, tokens.train, fused / MANIFEST)) as scratch:
             model = Changes.read(fused).apply(open_model(job.model, workspace.models))
             rows = tokens.calibration_rows(job.samples)
-            changes, events = quantize_rest(model, job, rows, Journal(scratch))
+            kept = workspace.statistics(job, tokens.train, fused / MANIFEST)
+            changes, events = quantize_rest(model, job, rows, Journal(scratch), kept)
             changes.write(folder, job.model, link_to(fused))
     else:
         write_manifest(folder, Manifest(kind="model", model=job.model, parent=link_to(fused)))
@@ -49,7 +51,9 @@ def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
     widths = Counter(
         f"{e.scheme.bits:g}".replace(".", "_") for m in manifests for e in m.layers.values()
     )
+    types = Counter(e.scheme.type for m in manifests for e in m.layers.values() if e.scheme.type)
     return {
+        **({"layers_by_type": dict(sorted(types.items()))} if types else {}),
         **({"layers_by_bits": dict(sorted(widths.items()))} if len(widths) > 1 else {}),
         "bits_per_weight": 8 * in_blocks / sum(job.block_weights.values()),
         "bytes": total,

@@ -12,6 +12,7 @@ from bitfold.config.jobs import ReportJob
 from bitfold.config.reading import flatten
 from bitfold.files import read_json_lines, write_text
 from bitfold.report import charts
+from bitfold.report.matrices import kinds_table, matrices_table
 from bitfold.report.pages import Section, page
 from bitfold.report.summary import SUMMARIZED, summary
 from bitfold.run.evaluating import COMPLETIONS, SAMPLES
@@ -45,8 +46,13 @@ def _sections(job: ReportJob, workspace: Workspace) -> Iterator[Section]:
                 _curve(workspace, "train"), _curve(workspace, "validation"), train["best_step"]
             ),
         )
-    entries = layer_entries(workspace.folder("ptq")).items()
-    if errors := {name: entry.error for name, entry in entries if entry.error is not None}:
+    if entries := layer_entries(workspace.folder("ptq")):
+        explanation = "Bytes are those of codes and scales."
+        if any(entry.cost for entry in entries.values()):
+            explanation += " A share is of the KL that the budget expected, before any training."
+        yield Section("Types and bytes", explanation, table=kinds_table(entries, job.targets))
+        yield Section("Every matrix", table=matrices_table(entries, job.targets), folded=True)
+    if errors := {name: entry.error for name, entry in entries.items() if entry.error is not None}:
         explanation = "How far each quantized matrix is from the float one: ‖Ŵ − W‖ / ‖W‖."
         yield Section("Error by layer", explanation, charts.layer_errors(errors, job.targets))
     if masks := _masks(workspace):

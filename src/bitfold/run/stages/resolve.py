@@ -7,12 +7,14 @@ from bitfold.config.layout import Layout
 from bitfold.config.params import Params
 from bitfold.config.reading import read_params
 from bitfold.errors import BitfoldError
-from bitfold.export.rules import check_formats
+from bitfold.export.rules import check_formats, check_gguf_is_smaller
 from bitfold.files import write_json, write_text
+from bitfold.run.resolve.budget import most_bytes
 from bitfold.run.resolve.checks import check_combinations, effective
 from bitfold.run.resolve.code import code_fingerprint
 from bitfold.run.resolve.fit import check_fit
-from bitfold.run.resolve.jobs import WeightJobs, check_length
+from bitfold.run.resolve.jobs import WeightJobs
+from bitfold.run.resolve.probe import model_outline
 from bitfold.run.resolve.sources import resolve_model, resolve_rows, resolve_sources
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.runner import stage_module
@@ -54,8 +56,19 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
     if layout.seq2seq and data.samples_itself:
         raise BitfoldError("data.train: self is for decoder-only models")
     windows = _windows(params, layout)
-    weights = WeightJobs(params, ref, layout)
+    _check_length("data.seq_len", data.seq_len, layout)
+    if params.model.add_bos and not layout.has_bos:
+        raise BitfoldError(
+            f"model.add_bos is true, but the tokenizer of {ref.name} has no BOS token"
+        )
+    # What an export refuses whatever the plan comes first: there would be no file to size.
+    check_formats(params.export.formats, params, layout, {}, None)
+    first = params.export.formats[:1]
+    outline = model_outline(ref, first == ["gguf"], workspace) if params.quant.max_mb else None
+    weights = WeightJobs(params, ref, layout, outline)
     check_formats(params.export.formats, params, layout, weights.plan, weights.activations)
+    if first == ["gguf"]:
+        check_gguf_is_smaller(params, layout, weights.plan)
     check_fit(params, layout, weights.plan, workspace)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
     training = weights.train()
@@ -98,6 +111,7 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
             layout=layout,
             formats=params.export.formats,
             quantized=bool(weights.plan or weights.activations),
+            most_bytes=most_bytes(params),
             params=stated,
             data={"train": train, "validation": validation or [], **tests},
         ),
@@ -114,9 +128,14 @@ def _windows(params: Params, layout: Layout) -> dict[str, jobs.Windows]:
         windows[extra.name] = jobs.Windows(**(main | own))
     for name, cut in windows.items():
         key = "perplexity" if name == "test" else f"perplexity.extra.{name}"
-        check_length(f"{key}.seq_len", cut.seq_len, layout)
+        _check_length(f"{key}.seq_len", cut.seq_len, layout)
         if cut.stride and cut.stride > cut.seq_len:
             raise BitfoldError(f"{key}.stride is more than its seq_len, which would skip text")
         if cut.stride and layout.seq2seq:
             raise BitfoldError(f"{key}.stride is for decoder-only models")
     return windows
+
+
+def _check_length(key: str, length: int, layout: Layout) -> None:
+    if length > (layout.max_positions or length):
+        raise BitfoldError(f"{key} is {length}, but the model has {layout.max_positions} positions")

@@ -1,0 +1,223 @@
+"""What ggml's types share: value = scale * level - minimum, for each group of 16 or 32 weights.
+
+In a block of 256, each group's scale is a small integer factor times the block's float16, and
+so is its minimum. The fields hold those products, which are exact in float32.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from bitfold.formats.grid import Grid, grouped, stack
+from bitfold.formats.scheme import TYPES, Scheme, Search
+
+TRIED_AT_ONCE = 1 << 19, 1 << 26  # weights times trials, on a CPU and on a GPU
+
+
+@dataclass(frozen=True)
+class Blocks(Grid):
+    factor: Tensor | None = None  # float32 holding integers, in the types with blocks of 256
+    minimum: Tensor | None = None
+    minimum_factor: Tensor | None = None
+
+    factors: ClassVar[range | None] = None  # those that can be stored; 0 is never used
+    trial_count: ClassVar[int]
+    vector: ClassVar[int] = 1  # neighbouring weights that are rounded together
+
+    # What a type defines. `groups` are [..., weights of a group, rows], and fields [..., rows].
+
+    @classmethod
+    def usual(cls, groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
+        """A scale and a minimum that need no search."""
+        raise NotImplementedError
+
+    def trials(self, groups: Tensor) -> Self:
+        """Grids worth trying, with fields [trials, ..., rows], under this one's float16s."""
+        raise NotImplementedError
+
+    def nearest_(self, units: Tensor, costs: Tensor) -> Tensor:
+        """Levels for [..., weights, n] values in units of the scale, which may be overwritten."""
+        return units.round_().clamp_(*self.reach(self.scheme))
+
+    @classmethod
+    def reach(cls, scheme: Scheme) -> tuple[float, float]:
+        """The lowest and the highest level."""
+        return scheme.lo, scheme.hi
+
+    def fields_of_block(self, codes: Tensor) -> list[Tensor]:
+        """A block's bytes, field by field, from its codes counted from 0: all [blocks, n]."""
+        raise NotImplementedError
+
+    # The search.
+
+    @classmethod
+    def frame(cls, weight: Tensor, scheme: Scheme) -> Self:
+        """The blocks' float16s, which leave each group room for its trials."""
+        scale, minimum = cls.usual(grouped(weight, scheme)[..., None], scheme)
+        grid = cls(scheme, scale[..., 0], minimum=None if minimum is None else minimum[..., 0])
+        if cls.factors is None:
+            return grid
+        ones = torch.ones_like(grid.scale)
+
+        def unit(values: Tensor, largest: int) -> Tensor:
+            blocks = values.view(len(values), -1, grid.sharing).amax(-1)
+            return grid.storable(blocks / largest).repeat_interleave(grid.sharing, 1)
+
+        grid = replace(grid, scale=unit(grid.scale.abs(), cls.factors[-1]), factor=ones)
+        if grid.minimum is None:
+            return grid
+        minimum = unit(grid.minimum.clamp(min=0), cls.factors[-1])
+        return replace(grid, minimum=minimum, minimum_factor=ones)
+
+    def with_scales(self, wanted: Tensor) -> Self:
+        """Of a frame: the nearest scales that it can store."""
+        if self.factors is None:
+            return replace(self, scale=self.storable(wanted))
+        first, last, step = self.factors[0], self.factors[-1], self.factors.step
+        factor = ((wanted / self.scale - first) / step).round_().mul_(step).add_(first)
+        factor = factor.clamp_(first, last).masked_fill_(factor == 0, 1)
+        return replace(self, scale=self.scale * factor, factor=factor)
+
+    def units(self, groups: Tensor) -> Tensor:
+        """Of trials: `groups` in the units of each, as [..., weights, trials * rows]."""
+        each = self.map(lambda field: field.movedim(0, -2)[..., None, :, :].contiguous())
+        values = groups[..., None, :]
+        return ((values if each.minimum is None else values + each.minimum) / each.scale).flatten(
+            -2
+        )
+
+    def best(self, errors: Tensor, *tried: Tensor) -> tuple[Self, list[Tensor]]:
+        """Of trials: each row's best by errors in their own units, and what it gave."""
+        count = len(self.scale)
+        errors = errors.unflatten(-1, (count, -1)) * self.scale.movedim(0, -2).square()
+        winner = errors.min(-2).indices
+        grid = self.map(lambda field: field.gather(0, winner[None])[0])
+        rows = winner.shape[-1]
+        places = (winner * rows + torch.arange(rows, device=winner.device))[..., None, :]
+        return grid, [t.gather(-1, places.expand(*t.shape[:-1], rows)) for t in tried]
+
+    @classmethod
+    def rows_at_once(cls, columns: int, device: torch.device) -> int:
+        return max(1, TRIED_AT_ONCE[device.type == "cuda"] // (columns * cls.trial_count))
+
+    @classmethod
+    def quantize(
+        cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
+    ) -> tuple[Grid, Tensor]:
+        size = TYPES[scheme.type or ""].group_size
+        costs = weight.new_ones(weight.shape[1]) if importance is None else importance
+        grids, positions = list[Grid](), []
+        for rows in weight.split(cls.rows_at_once(size * 4, weight.device)):
+            frame, found = cls.frame(rows, scheme).map(lambda field: field.T), []
+            groups, each = rows.T.reshape(-1, size, len(rows)), costs.view(-1, size)
+            step = max(1, cls.rows_at_once(size, weight.device) // len(rows))
+            for part in (slice(at, at + step) for at in range(0, len(groups), step)):
+                trials = frame.map(lambda field, part=part: field[part]).trials(groups[part])  # type: ignore[misc]
+                units = trials.units(groups[part])
+                levels = trials.nearest_(units.clone(), each[part])
+                errors = each[part, None] @ units.sub_(levels).square_()
+                grid, (levels,) = trials.best(errors[:, 0], levels)
+                found.append((grid, levels))
+            grid = stack([own for own, _ in found]).map(lambda field: field.T.contiguous())
+            levels = torch.cat([own for _, own in found]).flatten(0, 1).T
+            grids.append(grid)
+            positions.append(grid.positions(rows if cls.vector == 1 else grid.values(levels)))
+        return stack(grids), torch.cat(positions)
+
+    @classmethod
+    def fit(
+        cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
+    ) -> Grid:
+        return cls.quantize(weight, scheme, search, importance)[0]
+
+    # The interface of a format.
+
+    def values(self, levels: Tensor) -> Tensor:
+        return self.over_groups().value_(grouped(levels.clone(), self.scheme)).reshape(levels.shape)
+
+    def locate(self, weights: Tensor) -> Tensor:
+        if self.minimum is None:
+            return weights / self.scale
+        return (weights + self.minimum).div_(self.scale).add_(self.scheme.lo)
+
+    def level_(self, codes: Tensor) -> Tensor:
+        return codes if self.minimum is None else codes.sub_(self.scheme.lo)
+
+    def value_(self, levels: Tensor) -> Tensor:
+        values = levels.mul_(self.scale)
+        return values if self.minimum is None else values.sub_(self.minimum)
+
+    @property
+    def sharing(self) -> int:
+        return _sharing(self.scheme)
+
+    def stored_scale(self) -> Tensor:
+        return self.scale if self.factor is None else (self.scale / self.factor)[:, :: self.sharing]
+
+    def spread(self, stored: Tensor) -> Tensor:
+        if self.factor is None:
+            return stored
+        return stored.repeat_interleave(self.sharing, 1) * self.factor
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {"scale": self.stored_scale().half()}
+        if self.factor is not None:
+            found["factor"] = self.factor.to(torch.int8)
+        if self.minimum is not None and self.minimum_factor is not None:
+            # Any group but those whose factor is 0 tells the block's float16.
+            units = (self.minimum / self.minimum_factor.clamp(min=1)).unflatten(
+                1, (-1, self.sharing)
+            )
+            found["minimum"] = units.amax(-1).half()
+            found["minimum_factor"] = self.minimum_factor.to(torch.int8)
+        elif self.minimum is not None:
+            found["minimum"] = self.minimum.half()
+        return found
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], scheme: Scheme) -> Grid:
+        names = "scale", "factor", "minimum", "minimum_factor"
+        fields = {name: tensors[name].float() for name in names if name in tensors}
+        for name, factor in (names[:2], names[2:]):
+            if factor in fields:
+                fields[name] = fields[name].repeat_interleave(_sharing(scheme), 1) * fields[factor]
+        return cls(scheme, **fields)
+
+    def ggml(self, codes: Tensor) -> tuple[str, Tensor]:
+        name = self.scheme.type or ""
+        unsigned = (codes.reshape(-1, TYPES[name].block).int() - self.scheme.lo).to(torch.uint8)
+        return name, torch.cat(self.fields_of_block(unsigned), 1).view(len(codes), -1)
+
+    def by_block(self) -> dict[str, Tensor]:
+        """`tensors` as [blocks, n]: the float16s as their bytes, and the factors as integers."""
+        return {
+            name: tensor.reshape(-1, 1).view(torch.uint8)
+            if tensor.is_floating_point()
+            else tensor.reshape(-1, self.sharing).int()
+            for name, tensor in self.tensors().items()
+        }
+
+
+def _sharing(scheme: Scheme) -> int:
+    """The groups of a block."""
+    kind = TYPES[scheme.type or ""]
+    return kind.block // kind.group_size
+
+
+@cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def by_trial(values: tuple[float, ...], like: Tensor) -> Tensor:
+    """To broadcast with a field, along a new first axis."""
+    return constant(values, like.device).view(-1, *[1] * like.ndim)
+
+
+def spaced(first: float, last: float, count: int) -> tuple[float, ...]:
+    return tuple(first + (last - first) * index / (count - 1) for index in range(count))

@@ -1,0 +1,51 @@
+"""Tables of where a model's bytes went, and where its error comes from."""
+
+from collections import Counter
+from collections.abc import Container
+
+from bitfold.checkpoint.manifest import LayerEntry
+from bitfold.config.layout import Target
+from bitfold.report.text import Table
+
+Entries = dict[str, LayerEntry]
+
+
+def by_kind(names: Container[str], targets: dict[str, Target]) -> dict[str, dict[int, str]]:
+    """Layers that differ only in their block's number, by that number."""
+    kinds: dict[str, dict[int, str]] = {}
+    for name in (name for name in targets if name in names):
+        kind, number = name, "0"
+        if block := targets[name].block:
+            stack, _, number = block.rpartition(".")
+            kind = f"{stack}.*{name.removeprefix(block)}"
+        kinds.setdefault(kind, {})[int(number)] = name
+    return kinds
+
+
+def _table(title: str, groups: dict[str, list[LayerEntry]]) -> Table:
+    every = [entry for group in groups.values() for entry in group]
+    # Only a budget measures what each matrix costs.
+    total = sum(entry.cost or 0 for entry in every)
+    table = [[title, "Type", "Bytes", *["Share of the error"] * bool(total)]]
+    for name, group in groups.items():
+        counts = Counter(entry.scheme.label for entry in group).most_common()
+        types = ", ".join(
+            f"{count} × {label}" if len(group) > 1 else label for label, count in counts
+        )
+        table.append(
+            [name, types, f"{sum(entry.scheme.nbytes(*entry.shape) for entry in group):,}"]
+        )
+        if total and any(entry.cost is None for entry in group):
+            table[-1].append("not measured")
+        elif total:
+            table[-1].append(f"{sum(entry.cost or 0 for entry in group) / total:.2%}")
+    return table
+
+
+def kinds_table(entries: Entries, targets: dict[str, Target]) -> Table:
+    kinds = by_kind(entries, targets).items()
+    return _table("Matrices", {kind: [entries[n] for n in own.values()] for kind, own in kinds})
+
+
+def matrices_table(entries: Entries, targets: dict[str, Target]) -> Table:
+    return _table("Matrix", {name: [entries[name]] for name in targets if name in entries})
