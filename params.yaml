@@ -50,6 +50,7 @@ calibrate:
   samples: 32
   init: gptq                   # rtn | gptq | guided
   damping: 0.01
+  precision: auto              # float32; of the backward pass for guided and for budgets
   storage: auto                # fixed | integer | float32 | float16 | bfloat16
   sparsity: 0.95
   block_size: 64

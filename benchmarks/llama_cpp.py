@@ -29,7 +29,7 @@ def llama(program: str, *arguments: object) -> str:
 
 
 def windows(text: str) -> int:
-    return 16 if text == PROSE else 8
+    return 16 if text == PROSE else 4
 
 
 class Runtime:

@@ -95,7 +95,8 @@ def main() -> None:
 
     def contest(folder: str, model: str, test: str) -> Contest:
         settings = standard_protocol(options.train, test) | {"model.name": model}
-        settings["train.precision"] = "float32"  # as the peers compute
+        # As the peers compute.
+        settings |= dict.fromkeys(("train.precision", "calibrate.precision"), "float32")
         return Contest(options.work / folder, settings, options.peer_python)
 
     standard = contest("main", ModelParams().name, options.test)

@@ -1,5 +1,5 @@
 # The least KL for the time: the guided solver, then a short distillation of scales and norms.
-calibrate: {init: guided, samples: 64}
+calibrate: {init: guided, samples: 64, damping: 0.05}
 train:
   method: scales
   also: [norms]

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -12,6 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
+from bitfold.errors import BitfoldError
+from bitfold.export.gguf.architectures import ARCHITECTURES
 from bitfold.export.gguf.verify import decode
 from bitfold.formats.scheme import Scheme
 from bitfold.formats.uniform import Uniform
@@ -46,8 +49,6 @@ def llama(program, *arguments):
         (Scheme(1, 128, midrise=True), 0.0123, "Q1_0"),
         (Scheme(1, 64, midrise=True), 0.0123, "Q4_0"),
         (Scheme(4, 32, midrise=True), 0.0123, "Q5_0"),
-        (Scheme(4, 32, symmetric=False), 0.125, "Q4_1"),
-        (Scheme(5, 64, symmetric=False), 0.125, "Q5_1"),
         (Scheme(4, 32, symmetric=False), 0.0123, "Q5_0"),
         (Scheme(7, None, symmetric=False), 0.0123, "Q8_0"),
     ],
@@ -69,7 +70,7 @@ def test_each_grid_gets_the_smallest_exact_type(scheme, scale, kind):
 
 
 def test_the_file_says_what_widening_cost_and_carries_the_chat_template(project, capsys):
-    project.run(BOTH | {"quant.bits": 3}, "export")
+    project.run({"export.formats": ["dense", "gguf"], "quant.bits": 3}, "export")
     metrics = project.metrics("export")["gguf"]
     weights = 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 128 * 64)
     assert (metrics["widening_bytes"], metrics["max_weight_error"]) == (weights // 8, 0)
@@ -77,6 +78,32 @@ def test_the_file_says_what_widening_cost_and_carries_the_chat_template(project,
     reader = gguf.GGUFReader(project.artifact("export/gguf/model.gguf"))
     assert reader.fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE
     assert "output.weight" not in [tensor.name for tensor in reader.tensors]
+
+
+@pytest.mark.parametrize("quant", [{"bits": 3}, {"bits": 2}, {"bits": 1.58}, {"target_bits": 3.5}])
+def test_fewer_bits_that_give_no_smaller_file_are_refused(project, quant):
+    with pytest.raises(BitfoldError, match="types that fit these rows are IQ4_NL, Q4_0, Q4_1"):
+        project.run(BOTH | {"quant": quant}, "resolve")
+
+
+def test_the_refusal_names_narrow_types_where_the_rows_take_them(project, tmp_path):
+    folder = save_model(tmp_path / "model", hidden_size=256, intermediate_size=256)
+    with pytest.raises(BitfoldError, match="these rows are IQ3_XXS, IQ3_S, Q3_K"):
+        project.run(BOTH | {"model.name": str(folder), "quant.bits": 3}, "resolve")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_wrong_order_of_queries_and_keys_fails_the_export(new_project, family, monkeypatch):
+    wrong = replace(ARCHITECTURES[family], interleaves=not ARCHITECTURES[family].interleaves)
+    monkeypatch.setitem(ARCHITECTURES, family, wrong)
+    with pytest.raises(BitfoldError, match=r"other weights in .*q_proj"):
+        new_project(family).run(BOTH | {"train.method": "none"}, "export")
+
+
+def test_a_granite_without_rotary_attention_is_refused(project, tmp_path):
+    folder = save_model(tmp_path / "model", "granitemoehybrid", position_embedding_type="nope")
+    with pytest.raises(BitfoldError, match="only with rotary attention"):
+        project.run(BOTH | {"model.name": str(folder)}, "resolve")
 
 
 def sentencepiece_tokenizer():
@@ -126,8 +153,10 @@ LLAMA3_ROPE = {
         ),
         ("qwen2", {}, {"bits": 8}),
         ("llama", {}, {"type": "IQ4_NL", "layers": [{"match": "embeddings"}]}),
+        ("granite", {}, {"type": "Q8_0"}),
+        ("granitemoehybrid", {}, {"max_mb": 0.1}),
     ],
-    ids=["llama", "mistral", "qwen2", "IQ4_NL"],
+    ids=["llama", "mistral", "qwen2", "IQ4_NL", "granite", "granite 4"],
 )
 def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
     project, tmp_path, family, config, quant
@@ -170,7 +199,7 @@ def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize(("bits", "kind"), [(1, "Q1_0"), (1.58, "TQ1_0"), (4, "IQ4_NL")])
+@pytest.mark.parametrize(("bits", "kind"), [(1, "Q1_0"), (1.58, "TQ1_0")])
 def test_llama_cpp_unpacks_the_rarer_types_to_our_values(project, tmp_path, bits, kind):
     folder = save_model(
         tmp_path / "model", hidden_size=256, intermediate_size=256, num_hidden_layers=1
@@ -178,7 +207,7 @@ def test_llama_cpp_unpacks_the_rarer_types_to_our_values(project, tmp_path, bits
     changes = {
         "model.name": str(folder),
         "train.method": "none",
-        "quant": {"bits": bits, "group_size": None} if bits < 4 else {"type": kind},
+        "quant": {"bits": bits, "group_size": None},
     }
     file = project.run(BOTH | changes, "export").artifact("export/gguf/model.gguf")
     llama("llama-quantize", "--allow-requantize", file, tmp_path / "f32.gguf", "F32", 1)

@@ -1,6 +1,5 @@
-"""The guided solver and the size budget, against dense algebra, autograd and brute force."""
+"""The guided solver, against dense algebra and autograd."""
 
-import itertools
 import re
 
 import pytest
@@ -11,14 +10,12 @@ from bitfold import prepare
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.checkpoint.tensors import load_named
 from bitfold.config.reading import nested
-from bitfold.errors import BitfoldError
 from bitfold.formats import uniform
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_logits
-from bitfold.solve import guided, solve
-from bitfold.solve.budget import allot
+from bitfold.solve import guided, rounder, solve
 from bitfold.solve.curvature import measure_curvature
 from bitfold.solve.gptq import compensate, factorize
 from bitfold.transforms.equalize import Equalization, find_folds
@@ -28,19 +25,19 @@ CPU = torch.device("cpu")
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
 
 
-def moments(width):
-    samples = torch.randn(200, 4) @ torch.randn(4, width) + 0.5 * torch.randn(200, width)
+def moments(width, count=200):
+    samples = torch.randn(count, 4) @ torch.randn(4, width) + 0.5 * torch.randn(count, width)
     return samples.T @ samples
 
 
-def curvatures_of(model, batches=1):
+def curvatures_of(model, batches=1, part=None, narrow=False):
     tokens = torch.randint(VOCABULARY, (batches, 8, 32), generator=torch.Generator().manual_seed(0))
     keys = ["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder]
     inputs = [dict.fromkeys(keys, batch) for batch in tokens]
     model.requires_grad_(False)
-    return measure_curvature(
-        model, describe(model, make_tokenizer()).layers, inputs, CPU, 0, True
-    ), inputs
+    layout = describe(model, make_tokenizer())
+    targets = {getattr(layout, part).name: getattr(layout, part)} if part else layout.layers
+    return measure_curvature(model, targets, inputs, CPU, 0, True, narrow), inputs
 
 
 def test_variances_are_those_of_each_column_given_the_later_ones():
@@ -56,15 +53,16 @@ def test_variances_are_those_of_each_column_given_the_later_ones():
 @pytest.mark.parametrize("scheme", [Scheme(4, 8), Scheme(3, None, False)])
 def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme, monkeypatch):
     torch.manual_seed(0)
-    weight, inputs, outputs = torch.randn(24, 16), moments(16), moments(24)
+    weight, inputs, outputs = torch.randn(32, 16), moments(16), moments(32)
     feedback, targets = factorize(inputs, 0.01), []
 
     def choose(rows, *_):
         targets.append(rows)
         return uniform.lp_search(rows, scheme, 2)
 
-    monkeypatch.setattr(guided, "fit", choose)
-    grid, positions = guided.compensate_both_ways(weight, scheme, Search(), feedback, outputs)
+    monkeypatch.setattr(rounder, "fit", choose)
+    by_column = rounder.Rounder(inputs, 0.01, Search(), guided=True)
+    grid, positions = guided.guided({"w": weight}, {"w": scheme}, by_column, outputs)["w"]
     error = grid.decode(round_to_codes(positions, scheme)) - weight
     costs = outputs.diagonal()
     damped = outputs + (guided.OUTPUT_DAMPING * (costs + costs.mean())).diag()
@@ -99,6 +97,66 @@ def test_curvature_predicts_the_kl_of_small_errors():
         measured = (before.exp() * (before - after)).sum()
         predicted = 0.5 * curvature.costs[curvature.rows(name)] @ (noise @ curvature.inputs * noise)
         assert 0.7 < predicted.sum() / measured < 1.4, name
+
+
+@pytest.mark.parametrize(
+    ("family", "part"),
+    [
+        ("llama", "embeddings"),
+        ("gemma", "embeddings"),
+        ("t5", "embeddings"),
+        ("qwen2", "embeddings"),
+        ("qwen2", "head"),
+    ],
+)
+def test_curvature_predicts_the_kl_of_errors_in_the_embeddings_and_the_head(family, part):
+    model = make_model(family)
+    (curvature,), inputs = curvatures_of(model, 8, part)
+    batch = {key: torch.cat([own[key] for own in inputs]) for key in inputs[0]}
+    matrix = matrix_of(model.get_submodule(*curvature.heights))
+    before, kept = model(**batch).logits.double().log_softmax(-1), matrix.clone()
+    predicted = measured = 0
+    for _ in range(8):
+        noise = 1e-3 * torch.randn_like(matrix)
+        matrix.copy_(kept + noise)
+        measured += (before.exp() * (before - model(**batch).logits.double().log_softmax(-1))).sum()
+        predicted += 0.5 * (curvature.costs @ (noise @ curvature.inputs * noise)).sum()
+    assert 0.7 < predicted / measured < 1.4
+
+
+def test_statistics_in_bfloat16_are_those_in_float32(monkeypatch):
+    monkeypatch.setattr("bitfold.solve.curvature.has_bfloat16", lambda _: True)
+    # Both must draw the same tokens.
+    monkeypatch.setattr("bitfold.solve.curvature.draw_tokens", lambda _, u: (VOCABULARY * u).long())
+    wide, narrow = (curvatures_of(make_model(), 2, narrow=own)[0] for own in (False, True))
+    for expected, found in zip(wide, narrow, strict=True):
+        assert 0 < (found.inputs - expected.inputs).norm() < 0.05 * expected.inputs.norm()
+        assert 0 < (found.outputs - expected.outputs).norm() < 0.15 * expected.outputs.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_the_embeddings_and_the_head_are_solved(new_project, family):
+    def kl(solver):
+        quant = {"bits": 16, "layers": [{"match": "head", "type": "Q4_0"}]}
+        changes = {"quant": quant, "train.method": "none", "ptq.method": solver}
+        changes |= {"export.formats": [], "calibrate.samples": 64, "perplexity.max_windows": 50}
+        return project.run(changes, "perplexity").metrics("perplexity")["kl"]
+
+    project = new_project(family)
+    assert kl("guided") < 0.9 * kl("rtn")
+    if family == "qwen2":  # Plain GPTQ knows tied embeddings only as the head.
+        assert kl("gptq") < 0.9 * kl("rtn")
+
+
+def test_training_meets_the_embeddings_as_they_will_ship(project):
+    def start(rules):
+        changes = {"calibrate.init": "guided", "quant": {"bits": 8, "layers": rules}}
+        project.run(changes | {"export.formats": ["bitfold"]}, "perplexity")
+        return project.metrics("train")["initial_loss"]
+
+    assert start([]) < 0.01 * start([{"match": "embeddings", "bits": 3}])
+    assert (project.metrics("calibrate")["layers"], project.metrics("ptq")["layers"]) == (15, 0)
+    assert 0.5 < project.metrics("train")["loss"] / project.metrics("perplexity")["kl"] < 2
 
 
 @pytest.mark.parametrize(
@@ -209,50 +267,3 @@ def test_a_vision_tower_stays_as_it_was_through_the_pipeline(project, tmp_path, 
     assert re.search(r"text never reaches \S*vision_tower", capsys.readouterr().err)
     assert project.metrics("calibrate")["layers"] == 14
     assert project.metrics("export")["compressed_tensors"]["max_weight_error"] == 0
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_allotting_equal_layers_is_optimal(seed):
-    torch.manual_seed(seed)
-    found = dict(zip("abcd", (3 * torch.randn(4)).exp().tolist(), strict=True))
-
-    def loss(widths):
-        return sum(value / 4**bits for value, bits in zip(found.values(), widths, strict=True))
-
-    widths = allot(found, dict.fromkeys(found, 10), 145).values()
-    choices = (own for own in itertools.product(range(2, 7), repeat=4) if sum(own) <= 14)
-    assert sum(widths) == 14
-    assert loss(widths) == pytest.approx(min(map(loss, choices)))
-
-
-def test_a_budget_is_kept_and_beats_the_uniform_widths_beside_it(project, tmp_path):
-    def kl(**quant):
-        settings = {"train.method": "none", "quant": quant, "calibrate.samples": 32}
-        return project.run(settings, "perplexity").metrics("perplexity")["kl"]
-
-    assert kl(bits=3) * kl(bits=4) > kl(target_bits=3.5) ** 2
-    settings = {"quant": {"target_bits": 3.5, "layers": [{"match": "0.*.k_proj", "bits": 8}]}}
-    sizes = project.run(settings, "export").metrics("ptq")
-    assert 3.4 < sizes["bits_per_weight"] - 16 / 32 <= 3.5
-    assert sizes["layers_by_bits"]["8"] == 1
-    assert project.metrics("export")["compressed_tensors"]["max_weight_error"] == 0
-
-    earlier = {"train.start_from": str(project.artifact("").rename(tmp_path / "earlier"))}
-    project.run(settings | earlier, "resolve")
-    with pytest.raises(BitfoldError, match="another quant"):
-        project.run(settings | earlier | {"quant.target_bits": 3.0}, "resolve")
-
-
-@pytest.mark.parametrize(
-    ("family", "quant", "message"),
-    [
-        ("llama", {"target_bits": 7}, "less than or equal to 6"),
-        ("llama", {"layers": [{"match": "mlp", "bits": 8}]}, "at least 6.000"),
-        ("llama", {"layers": [{"match": "*_proj", "bits": 3}]}, "nothing to allot"),
-        ("llama", {"layers": [{"match": "head", "group_size": None}]}, "needs its own bits"),
-        ("gpt2", {}, "packs only one width"),
-    ],
-)
-def test_a_budget_that_cannot_be_kept_is_refused(new_project, family, quant, message):
-    with pytest.raises(BitfoldError, match=message):
-        new_project(family).run({"quant": {"target_bits": 3.5} | quant}, "resolve")

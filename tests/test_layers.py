@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from bitfold.formats.iq4_nl import LEVELS
 
 from bitfold.formats import uniform
 from bitfold.formats.grid import fit
-from bitfold.formats.iq4_nl import LEVELS
 from bitfold.formats.positions import PositionStorage
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.formats.uniform import Uniform, storable_scale

@@ -10,6 +10,7 @@ from bitfold.checkpoint.calibration import Calibration
 from bitfold.checkpoint.changes import Changes
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import grouped
+from bitfold.methods.prepared import Prepared
 from bitfold.models.graph import sample_logits
 
 ROUNDING = ["lr_qat", "qat", "scales", "sparse_qat"]
@@ -258,3 +259,18 @@ def test_fused_experts_are_refused_by_name_unless_left_in_float(new_project):
     )
     assert project.metrics("calibrate")["layers"] == 8
     assert_exact(project, "dense")
+
+
+@pytest.mark.parametrize("fault", ["norm", "range"])
+def test_fusing_notices_a_fault_although_activations_are_rounded(project, fault, monkeypatch):
+    def faulty(self, original=Prepared.fuse):
+        changes = original(self)
+        key = next(key for key in changes.floats if {"range": "extremes"}.get(fault, fault) in key)
+        changes.floats[key] = 1.05 * changes.floats[key]
+        return changes
+
+    settings = {"quant": {"act_bits": 8, "act_range": "static"}, "train.also": ["norms"]}
+    project.run(settings, "train")
+    monkeypatch.setattr(Prepared, "fuse", faulty)
+    with pytest.raises(BitfoldError, match={"norm": "logits", "range": "activations"}[fault]):
+        project.run(settings, "fuse")

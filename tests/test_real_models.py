@@ -76,10 +76,9 @@ def test_a_real_model_is_quantized_and_loads_in_stock_transformers(tmp_path, nam
         assert metrics["train"]["initial_loss"] < 0.5
 
 
-def test_smollm2_as_iq4_nl_writes_sense_in_llama_cpp(tmp_path):
-    metrics = quantize(
-        tmp_path, SMOL, "--format", "gguf", "--type", "IQ4_NL", "-S", "train.method=scales"
-    )
+def test_smollm2_in_80_mb_writes_sense_in_llama_cpp(tmp_path):
+    metrics = quantize(tmp_path, SMOL, "--recipe", "best", "--format", "gguf", "--max-mb", "80")
+    assert 79.2e6 <= (tmp_path / "out/model.gguf").stat().st_size <= 80e6
     assert metrics["export"]["gguf"]["max_weight_error"] == 0
     assert 0 < metrics["perplexity"]["kl"] < 0.15
     if needs_llama_cpp.args[0]:

@@ -11,6 +11,7 @@ from tests.tiny import FAMILIES, make_model, make_tokenizer
 SPLIT = [["query", "key", "value"], ["output"], ["gate", "up"], ["down"]]
 FUSED = [["qkv"], ["output"], ["up"], ["down"]]
 GROUPS = dict.fromkeys(FAMILIES, SPLIT) | dict.fromkeys(("gpt2", "gpt_neox", "bloom"), FUSED)
+GROUPS["granitemoehybrid"] = [*SPLIT[:2], ["gate_up"], ["down"]]
 GROUPS |= {"mixtral": SPLIT[:2], "t5": [*SPLIT[:2], ["query"], ["key", "value"], *FUSED[1:]]}
 
 

@@ -71,8 +71,8 @@ def test_memory_settings_leave_the_result_alone(project, keep_last_state, change
 def test_auto_is_bfloat16_if_the_cpu_has_it_and_the_model_bears_it(
     project, monkeypatch, capsys, capable, largest_kl, expected
 ):
-    monkeypatch.setattr("bitfold.train.precision.cpu_has_bfloat16", lambda: capable)
-    monkeypatch.setattr("bitfold.train.precision.LARGEST_KL", largest_kl)
+    monkeypatch.setattr("bitfold.train.precision.has_bfloat16", lambda _: capable)
+    monkeypatch.setattr("bitfold.models.precision.LARGEST_KL", largest_kl)
     curves = {
         name: curve(project.run({"train.precision": name}, "train"), "train")
         for name in ("auto", "float32", "bfloat16")

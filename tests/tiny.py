@@ -24,6 +24,13 @@ _LLAMA = {
     "initializer_range": 0.1,
     **_TOKENS,
 }
+_GRANITE = _LLAMA | {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
 FAMILIES = {
     "llama": (tf.LlamaConfig, _LLAMA | {"tie_word_embeddings": True}),
     "mistral": (tf.MistralConfig, _LLAMA | {"sliding_window": 8}),
@@ -32,6 +39,13 @@ FAMILIES = {
     "gemma2": (
         tf.Gemma2Config,
         _LLAMA | {"head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 2.0},
+    ),
+    "granite": (tf.GraniteConfig, _GRANITE),
+    "granitemoehybrid": (
+        tf.GraniteMoeHybridConfig,
+        _GRANITE
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96},
     ),
     "mixtral": (tf.MixtralConfig, _LLAMA | {"num_local_experts": 2}),
     "gpt_neox": (tf.GPTNeoXConfig, {k: v for k, v in _LLAMA.items() if "key_value" not in k}),

@@ -95,6 +95,7 @@ class Rounding(Strict):
     search: Search
     damping: float
     seed: int
+    may_narrow: bool = False  # whether the backward pass may be in bfloat16
     budget: Budget | None = None
     storage: str = "integer"  # of the unrounded positions; see formats/positions.py
     loftq_rank: int | None = None

@@ -124,6 +124,7 @@ class CalibrateParams(Strict):
     samples: Count = 32
     init: Solver = "gptq"
     damping: NonNegative = 0.01
+    precision: Literal["auto", "float32"] = "auto"
     storage: Literal["auto", "fixed", "integer", "float32", "float16", "bfloat16"] = "auto"
     sparsity: BelowOne = 0.95
     block_size: Count = 64

@@ -98,7 +98,7 @@ def _gguf(layout: Layout, plan: dict[str, Scheme]) -> str | None:
             f"its blocks of {GGUF_BLOCK} do not divide the rows of {some(narrow)}. "
             "Leave those in float with quant.layers."
         )
-    for scheme in plan.values():
+    for scheme in (own for own in plan.values() if not own.type):
         if isinstance(scheme.group_size, int) and scheme.group_size % GGUF_BLOCK:
             return f"its blocks are wider. Set quant.group_size to a multiple of {GGUF_BLOCK}."
         if scheme.symmetric_width > 8:

@@ -39,9 +39,9 @@ class Blocks(Grid):
         """Grids worth trying, with fields [trials, ..., rows], under this one's float16s."""
         raise NotImplementedError
 
-    def nearest_(self, units: Tensor, costs: Tensor) -> Tensor:
-        """Levels for [..., weights, n] values in units of the scale, which may be overwritten."""
-        return units.round_().clamp_(*self.reach(self.scheme))
+    def nearest_levels(self, units: Tensor, costs: Tensor) -> Tensor:
+        """For [..., weights, n] values in units of the scale, whose errors have these costs."""
+        return units.round().clamp_(*self.reach(self.scheme))
 
     @classmethod
     def reach(cls, scheme: Scheme) -> tuple[float, float]:
@@ -118,7 +118,7 @@ class Blocks(Grid):
             for part in (slice(at, at + step) for at in range(0, len(groups), step)):
                 trials = frame.map(lambda field, part=part: field[part]).trials(groups[part])  # type: ignore[misc]
                 units = trials.units(groups[part])
-                levels = trials.nearest_(units.clone(), each[part])
+                levels = trials.nearest_levels(units, each[part])
                 errors = each[part, None] @ units.sub_(levels).square_()
                 grid, (levels,) = trials.best(errors[:, 0], levels)
                 found.append((grid, levels))

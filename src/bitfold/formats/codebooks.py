@@ -60,11 +60,11 @@ class Codebook(Table):
         steps = by_trial(tuple(range(1 - self.trial_count, self.trial_count, 2)), usual)
         return self.with_scales(usual + steps * self.scale)
 
-    def nearest_(self, units: Tensor, costs: Tensor) -> Tensor:
+    def nearest_levels(self, units: Tensor, costs: Tensor) -> Tensor:
         entries = _entries(self.scheme.type or "", units.device)
         count, width = units.shape[-1], entries.shape[1]
         vectors, costs = units.reshape(-1, 8, count), costs.reshape(-1, 8, 1)
-        signs, weighted = torch.ones_like(vectors).copysign_(vectors), vectors.abs_().mul_(costs)
+        signs, weighted = torch.ones_like(vectors).copysign_(vectors), vectors.abs().mul_(costs)
         if self.even_signs:
             cheapest, odd = weighted.min(1, keepdim=True).indices, signs.prod(1, keepdim=True)
             for tensor in (signs, weighted):
@@ -117,7 +117,7 @@ def _signs_and_factor(signs: Tensor, factors: Tensor) -> Tensor:
 
 class Iq2Xxs(Codebook):
     levels = (-REACH, *_mirrored(8, 25, 43), REACH)  # Two codes are spare.
-    typical, divisor, even_signs = 23.0, 8, True
+    typical, divisor, even_signs = 25.0, 8, True
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
         scale, factors, numbers, signs = self.parts(codes)
@@ -143,7 +143,8 @@ class Iq2S(Iq2Xxs):
 
 class Iq3Xxs(Codebook):
     levels = _mirrored(4, 12, 20, 28, 36, 44, 52, 62)
-    typical, divisor, even_signs = 25.0, 4, True
+    typical, divisor, even_signs = 28.0, 4, True
+    trial_count = 6
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
         scale, factors, numbers, signs = self.parts(codes)
@@ -152,7 +153,7 @@ class Iq3Xxs(Codebook):
 
 class Iq3S(Codebook):
     levels = _mirrored(*range(1, 16, 2))
-    typical, divisor = 6.0, 1
+    typical, divisor = 6.6, 1
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
         scale, factors, numbers, signs = self.parts(codes)

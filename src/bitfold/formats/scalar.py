@@ -9,10 +9,13 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
+from torch.nn.functional import normalize
 
 from bitfold.formats.blocks import Blocks, by_trial, spaced
+from bitfold.formats.grid import Grid, grouped, round_to_codes
 from bitfold.formats.packing import bit_fields, nibbles
-from bitfold.formats.scheme import Scheme
+from bitfold.formats.scheme import Scheme, Search
 from bitfold.formats.tables import Table
 
 
@@ -37,7 +40,7 @@ class Offset(Blocks):
     """Levels from 0 upwards, and a minimum that is taken off."""
 
     # How far inside a group's extremes to try each end of the levels, in steps.
-    insets: ClassVar[tuple[float, ...]] = spaced(-0.45, 0.55, 6)
+    insets: ClassVar[tuple[float, ...]] = spaced(-0.4, 0.8, 6)
     trial_count = len(insets) ** 2
 
     @classmethod
@@ -89,6 +92,22 @@ class Q8_0(Symmetric):  # noqa: N801
 
 
 class Q4_1(Offset):  # noqa: N801
+    @classmethod
+    def quantize(
+        cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
+    ) -> tuple[Grid, Tensor]:
+        """Both floats are free, so the best trial's are fitted to its codes by least squares."""
+        grid, positions = super().quantize(weight, scheme, search, importance)
+        levels = grouped(round_to_codes(positions, scheme) - scheme.lo, scheme)
+        costs = torch.ones_like(weight[0]) if importance is None else importance
+        costs = normalize(costs.view(-1, levels.shape[-1]), p=1, dim=-1)
+        groups, middle = grouped(weight, scheme), vecdot(levels, costs)
+        levels -= middle[..., None]
+        slope = vecdot(levels * groups, costs) / vecdot(levels.square(), costs)
+        scale = grid.storable(slope.where(levels.amax(-1) > levels.amin(-1), grid.scale))
+        grid = cls(scheme, scale, minimum=(scale * middle - vecdot(groups, costs)).half().float())
+        return grid, grid.positions(weight)
+
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
         assert self.minimum is not None
         own = replace(self, minimum=-self.minimum).by_block()  # ggml adds this one.

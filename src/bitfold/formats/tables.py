@@ -19,6 +19,7 @@ class _Lookups:
     gaps: Tensor  # from each level to the next
     segment: Tensor  # by floor(x) + REACH: the last level at or below x that has a next one
     nearest: Tensor  # by floor(2x) + 2 * REACH: the level nearest to x
+    middle: Tensor  # 2 * REACH
 
 
 @cache
@@ -28,7 +29,7 @@ def _lookups(table: tuple[int, ...], device: torch.device) -> _Lookups:
         halves = torch.arange(-2 * REACH, 2 * REACH, device=device) / 2
         segment = torch.bucketize(halves[::2].contiguous(), levels[1:-1], right=True).int()
         nearest = levels[torch.bucketize(halves, levels[:-1] + levels.diff() / 2, right=True)]
-        return _Lookups(levels, levels.diff(), segment, nearest)
+        return _Lookups(levels, levels.diff(), segment, nearest, levels.new_tensor(2 * REACH))
 
 
 def look_up(table: Tensor, indices: Tensor) -> Tensor:
@@ -46,9 +47,10 @@ class Table(Blocks):
     def reach(cls, scheme: Scheme) -> tuple[float, float]:
         return cls.levels[0], cls.levels[-1]
 
-    def nearest_(self, units: Tensor, costs: Tensor) -> Tensor:
-        cells = units.mul_(2).add_(2 * REACH).clamp_(0, 4 * REACH - 1).int()
-        return look_up(_lookups(self.levels, units.device).nearest, cells)
+    def nearest_levels(self, units: Tensor, costs: Tensor) -> Tensor:
+        tables = _lookups(self.levels, units.device)
+        cells = torch.add(tables.middle, units, alpha=2).clamp_(0, 4 * REACH - 1).int()
+        return tables.nearest.index_select(0, cells.flatten()).view_as(units)
 
     def locate(self, weights: Tensor) -> Tensor:
         """Linear between two levels, so that their midpoint is where rounding turns."""

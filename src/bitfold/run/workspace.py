@@ -103,7 +103,8 @@ class Workspace:
         if not (rounding := job.rounding) or not rounding.budget:
             return None
         given = job.model_dump(include={"code", "model", "samples"}), list(map(self.hash, inputs))
-        key = hash_values(given, list(rounding.targets), rounding.seed, rounding.solver)
+        own = rounding.model_dump(include={"targets", "seed", "solver", "may_narrow"})
+        key = hash_values(given, own)
         return self.state_folder("statistics") / key[:24]
 
     @contextmanager

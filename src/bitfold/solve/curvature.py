@@ -17,6 +17,7 @@ from bitfold.console import progress
 from bitfold.errors import BitfoldError
 from bitfold.models.graph import Model, is_tied
 from bitfold.models.head import Head, draw_tokens, hidden_states, log_softmax_
+from bitfold.models.precision import bears_bfloat16, has_bfloat16
 from bitfold.solve.hessians import Batches, Gram, check_reached
 
 # G is the dearer factor, and a few tokens hold most of it: one in this many is multiplied out.
@@ -55,11 +56,14 @@ class _Sums:
     def __init__(self, inputs: Tensor, grads: dict[str, Tensor], with_outputs: bool) -> None:
         self._heights = {name: grad.shape[-1] for name, grad in grads.items()}
         height = sum(self._heights.values())
-        self._inputs, self._costs = Gram(inputs.shape[-1], inputs.device), inputs.new_zeros(height)
+        self._inputs = Gram(inputs.shape[-1], inputs.device)
+        self._costs = torch.zeros(height, device=inputs.device)
         self._outputs = Gram(height, inputs.device) if with_outputs else None
 
     def add(self, inputs: Tensor, grads: dict[str, Tensor]) -> None:
+        """The products are in the gradients' type, and the sums in float32."""
         stacked = torch.cat([grad.flatten(0, -2) for grad in grads.values()], 1)
+        inputs = inputs.to(stacked.dtype)
         input_norms, grad_norms = (t.norm(dim=1, keepdim=True) for t in (inputs, stacked))
         self._inputs.add(inputs * grad_norms)
         stacked *= input_norms
@@ -120,8 +124,9 @@ class _Vocabulary:
     def predicted(self, hidden: Tensor, probabilities: Tensor) -> None:
         """An error e in a logit costs ½·p·(1 - p)·e²."""
         spread = probabilities.addcmul(probabilities, probabilities, value=-1)
-        self._inputs.add(hidden * spread.sum(1, keepdim=True).sqrt())
-        self._costs.addmv_(spread.T, hidden.square().sum(1))
+        with torch.autocast(hidden.device.type, enabled=False):  # This H is ill-conditioned.
+            self._inputs.add(hidden * spread.sum(1, keepdim=True).sqrt())
+            self._costs.addmv_(spread.T, hidden.square().sum(1))
 
     def watch(self, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
         tokens = args[0].flatten()
@@ -157,7 +162,7 @@ def _drawn_gradient(
         logits = head(chunk.requires_grad_())
         probabilities = log_softmax_(logits.detach()).exp_()
         if sums:
-            sums.predicted(chunk.detach() * head.gain, probabilities)
+            sums.predicted(chunk.detach().float() * head.gain, probabilities)
         drawn = draw_tokens(probabilities, torch.rand(len(chunk), generator=generator))
         probabilities[torch.arange(len(chunk), device=chunk.device), drawn] -= 1
         gradients += torch.autograd.grad(logits, chunk, probabilities)
@@ -172,8 +177,12 @@ def measure_curvature(
     device: torch.device,
     seed: int,
     with_outputs: bool,
+    may_narrow: bool = False,
 ) -> list[Curvature]:
-    """One for each group of targets that share an input. The model is left as it was."""
+    """One for each group of targets that share an input. The model is left as it was.
+
+    With `may_narrow` the products are in bfloat16, where that is fast and the model bears it.
+    """
     in_blocks = {name: target for name, target in targets.items() if target.block}
     watchers = [_Watcher(names, with_outputs) for names in input_groups(in_blocks)]
     outer = {t.role: _Vocabulary(t, device) for t in targets.values() if not t.block}
@@ -182,6 +191,9 @@ def measure_curvature(
     with ExitStack() as hooks:
         hooks.callback(model.cpu)
         head = Head.of(model.to(device))
+        narrow = may_narrow and has_bfloat16(device)
+        narrow = narrow and bears_bfloat16(model, batches[0], "is calibrated")
+        precision = partial(torch.autocast, device.type, torch.bfloat16, narrow)
         for watcher in watchers:
             for name in watcher.names:
                 watch = partial(watcher.watch, name)
@@ -189,8 +201,9 @@ def measure_curvature(
         for module in _lookups(model) if "embedding" in outer else ():
             hooks.enter_context(module.register_forward_hook(outer["embedding"].watch))
         for inputs in progress(batches, "Sensitivity", "batch"):
-            hidden = hidden_states(model, inputs)
-            gradient = _drawn_gradient(hidden, head, generator, predicting)
+            with precision():
+                hidden = hidden_states(model, inputs)
+                gradient = _drawn_gradient(hidden, head, generator, predicting)
             if hidden.requires_grad:
                 hidden.backward(gradient)
     check_reached(in_blocks, {name for own in watchers if own.sums for name in own.names})

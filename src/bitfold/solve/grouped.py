@@ -15,6 +15,8 @@ from bitfold.formats.grid import Grid, format_of, stack
 from bitfold.formats.scheme import TYPES, Scheme
 from bitfold.solve.gptq import Feedback, factorize
 
+PANEL = 8  # weights of a group that meet the earlier ones in one product; a codebook's vector
+
 
 def blocks_of(scheme: Scheme) -> type[Blocks]:
     found = format_of(scheme)
@@ -28,9 +30,8 @@ class GroupFeedback:
 
     columns: Feedback
     between: Tensor  # how the errors of earlier groups move a group's weights, [size, columns]
-    within: Tensor  # and those of the group's earlier vectors, [size, size]
-    costs: Tensor  # of a squared error in each weight, given the rest of its vector
-    roots: Tensor  # A group's errors e cost ‖roots @ e‖².
+    within: Tensor  # how a group's weights miss their targets, from what each rounding left over
+    costs: Tensor  # of a square of what a rounding leaves over
 
 
 def group_order(costs: Tensor, *sizes: int) -> Tensor:
@@ -47,11 +48,11 @@ def factorize_groups(hessian: Tensor, damping: float, scheme: Scheme) -> GroupFe
     size, vector = TYPES[scheme.type or ""].group_size, blocks_of(scheme).vector
     columns = factorize(hessian, damping, group_order(hessian.diagonal(), size, vector))
     between, own = _by_block(columns.weights, size)
-    roots = columns.variances[columns.order].sqrt().view(-1, size, 1) * own
-    within, _ = _by_block(own, vector)
-    vectors = _by_block(roots, vector)[1]
-    costs = vectors.square().sum(-2).view(-1, size)
-    return GroupFeedback(columns, between, within.flatten(1, 2), costs, roots)
+    steps, vectors = _by_block(own, vector)
+    identity = torch.eye(size, device=hessian.device)
+    within = solve_triangular(steps.flatten(1, 2), identity, upper=False, unitriangular=True)
+    costs = columns.variances[columns.order].view(*vectors.shape[:2], 1, vector) @ vectors.square()
+    return GroupFeedback(columns, between, within.contiguous(), costs.view(-1, size))
 
 
 def _by_block(lower: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -79,13 +80,12 @@ def _solve(weight: Tensor, scheme: Scheme, feedback: GroupFeedback) -> tuple[Gri
             start, own = index * size, slice(index * size, (index + 1) * size)
             target = columns[own].addmm(feedback.between[index, :, :start], errors[:start])
             trials = frame.rows(group).trials(target)
-            within = feedback.within[index]
-            missed = _round_in_turn(trials, trials.units(target), within, feedback.costs[index])
-            cost = (feedback.roots[index] @ missed).square_().sum(0)
-            grid, (missed,) = trials.best(cost, missed)
-            values = target.sub_(missed.mul_(grid.scale))
+            within, costs = feedback.within[index], feedback.costs[index]
+            left = _round_in_turn(trials, trials.units(target), within, costs)
+            grid, (left,) = trials.best(costs @ left.square(), left)
+            values = target.addmm_(within, left.mul_(grid.scale), alpha=-1)
             torch.sub(columns[own], values, out=errors[own])
-            columns[own] = values.addmm_(within, missed) if kind.vector == 1 else values
+            columns[own] = values.add_(left) if kind.vector == 1 else values
             grids.append(grid.map(lambda field: field[None]))
     grid = stack(grids).map(lambda field: field[groups.argsort()].T.contiguous())
     return grid, grid.positions(columns[order.argsort()].T.contiguous())
@@ -93,9 +93,13 @@ def _solve(weight: Tensor, scheme: Scheme, feedback: GroupFeedback) -> tuple[Gri
 
 def _round_in_turn(trials: Blocks, units: Tensor, within: Tensor, costs: Tensor) -> Tensor:
     """Overwrites [weights, n] values with what their rounding leaves over."""
-    vector = trials.vector
-    views = units.split(vector), within.split(vector), costs.split(vector)
-    for index, (values, weights, own) in enumerate(zip(*views, strict=True)):
-        start = index * vector
-        values -= trials.nearest_(values.addmm(weights[:, :start], units[:start]), own)
+    for start in range(0, len(units), PANEL):
+        own = slice(start, start + PANEL)
+        panel = units[own].addmm_(within[own, :start], units[:start], alpha=-1)
+        if trials.vector > 1:
+            panel -= trials.nearest_levels(panel, costs[own])
+            continue
+        for index, (values, weights) in enumerate(zip(panel, within[own, own], strict=True)):
+            values.addmv_(panel[:index].T, weights[:index], alpha=-1)
+            values -= trials.nearest_levels(values, costs)
     return units

@@ -17,15 +17,18 @@ from bitfold.transforms.equalize import Equalization, Fold
 
 # Weighted tokens count as fewer, so H needs more damping than GPTQ's.
 DAMPING_FACTOR = 5
-OUTPUT_DAMPING = 0.3
+# That of the embeddings and the head is nearly the same on any text, and so needs less.
+VOCABULARY_DAMPING_FACTOR = 0.4
+OUTPUT_DAMPING = 0.6
 LARGEST_GAIN = 64.0
-BANDS = 6
+BANDS = 8
 
 
-def damp(curvature: Curvature, damping: float) -> None:
+def damp(curvature: Curvature, damping: float, in_block: bool = True) -> None:
     """By each column's own size: a few huge ones would make the mean swamp all others."""
     diagonal = curvature.inputs.diagonal()
-    diagonal += DAMPING_FACTOR * damping * (diagonal + diagonal.median()) / 2
+    factor = DAMPING_FACTOR if in_block else VOCABULARY_DAMPING_FACTOR
+    diagonal += factor * damping * (diagonal + diagonal.median()) / 2
 
 
 def best_gains(curvature: Curvature, fold: Fold, weight: Tensor) -> Tensor:

@@ -29,10 +29,14 @@ class Gram:
         self._upper = torch.zeros(width, width, device=device)
 
     def add(self, inputs: Tensor) -> None:
-        rows = inputs.reshape(-1, inputs.shape[-1]).float()
-        for start in range(0, rows.shape[1], PANEL):
-            panel = slice(start, start + PANEL)
-            self._upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        width = PANEL if rows.dtype == torch.float32 else 3 * PANEL
+        for start in range(0, rows.shape[1], width):
+            panel = slice(start, start + width)
+            if rows.dtype == torch.float32:
+                self._upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
+            else:
+                self._upper[panel, start:] += rows[:, panel].T @ rows[:, start:]
 
     def matrix(self) -> Tensor:
         return self._upper.triu() + self._upper.triu(1).T
@@ -75,7 +79,7 @@ def hessians_by_block(
         def record(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
             if name not in grams:
                 grams[name] = Gram(targets[name].columns, device)
-            grams[name].add(args[0])
+            grams[name].add(args[0].float())
 
         with ExitStack() as hooks:
             for first, *_ in groups:

@@ -45,12 +45,12 @@ def round_layers(
     run, budget = _Run(model, rounding, journal), rounding.budget
     guiding, curvatures = rounding.solver == "guided" and bool(run.missing(run.plan)), []
     if guiding or (budget and run.missing([ALLOTTED])):
-        gather = partial(
-            measure_curvature, model, rounding.targets, batches, run.device, rounding.seed, guiding
-        )
+        options = run.device, rounding.seed, guiding, rounding.may_narrow
+        gather = partial(measure_curvature, model, rounding.targets, batches, *options)
         curvatures = kept_curvatures(kept, gather, run.device) if kept else gather()
         for curvature in curvatures:
-            damp(curvature, rounding.damping)
+            in_block = any(rounding.targets[name].block for name in curvature.heights)
+            damp(curvature, rounding.damping, in_block)
     if rounding.solver == "guided":
         run.equalize(curvatures, dtype)
     if budget:

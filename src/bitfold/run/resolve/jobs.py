@@ -35,7 +35,7 @@ from bitfold.run.resolve.sources import missing
 SECTIONS_THAT_MAKE_WEIGHTS = {"seed", "model", "data", "quant", "calibrate", "train", "ptq"}
 # The parameters that decide each half of a calibration.
 ROUNDING_KEYS = (
-    *(f"calibrate.{key}" for key in ("samples", "init", "damping", "storage")),
+    *(f"calibrate.{key}" for key in ("samples", "init", "damping", "precision", "storage")),
     *(f"quant.{key}" for key in ("range", "range_p", "percentile")),
 )
 MASKING_KEYS = tuple(
@@ -117,6 +117,7 @@ class WeightJobs:
             search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn"),
             seed=self._params.seed,
             damping=self._params.calibrate.damping,
+            may_narrow=self._params.calibrate.precision == "auto",
             budget=self._budget if self._budget and self._budget.options.keys() & plan else None,
             **storing,
         )
