@@ -1,8 +1,6 @@
 """One model and its text, quantized by a peer or by us, each timed as whole processes."""
 
-import os
 import re
-import subprocess
 import time
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.project import ROOT, Project
+from benchmarks.project import Project, run_peer
 from benchmarks.stock_scorer import StockScorer
 from benchmarks.tables import Measurements
 from bitfold.data.store import TokenRows
@@ -54,17 +52,7 @@ class Contest:
         return StockScorer(self.model, self._test_windows())
 
     def run_peer(self, program: str, *arguments: object) -> str:
-        command = [self._peer_python, "-m", f"benchmarks.peers.{program}", *map(str, arguments)]
-        with (self.project.folder / "peers.log").open("a") as log:
-            return subprocess.run(
-                command,
-                cwd=self.project.folder,
-                env=os.environ | {"PYTHONPATH": str(ROOT)},
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                check=True,
-            ).stdout
+        return run_peer(self._peer_python, self.project.folder, program, *arguments)
 
     def peer(self, peer: str, setting: str, bits: int) -> Settings:
         name = f"{peer} {setting}, {bits} bits"

@@ -1,10 +1,9 @@
-"""One model in llama.cpp: llama-quantize's files, and the KL and speed of any file."""
+"""One model in llama.cpp: the peers' files, and the KL and speed of any file."""
 
 import json
 import re
 import subprocess
 import time
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,13 @@ import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.project import Project
+from benchmarks.project import Project, run_peer
 from benchmarks.tables import Measurements
 from bitfold.data.store import TokenRows
 from bitfold.files import write_json
 
 WINDOW = 512
-PROSE = "WikiText"
+PROSE, CODE = "WikiText", "Python"
 CALIBRATION_WINDOWS = 64
 
 
@@ -48,8 +47,9 @@ class Runtime:
         project = self.project.run(floats, "export")
         llama("quantize", project.artifact("export/gguf/model.gguf"), self._original, "F32")
         tokenizer = AutoTokenizer.from_pretrained(self.model)
-        for name, split, count in (("test", "test/test", 3), ("train", "train", CALIBRATION_WINDOWS)):
-            rows = [ids for ids, _ in TokenRows(project.artifact(f"tokenize/{split}.arrow")).first(count)]
+        for name, count in (("test", 3), ("train", CALIBRATION_WINDOWS)):
+            stored = project.artifact(f"tokenize/{'test/' * (name == 'test')}{name}.arrow")
+            rows = [ids for ids, _ in TokenRows(stored).first(count)]
             text = tokenizer.decode([token for ids in rows for token in ids])
             (self.work / f"{name}.txt").write_text(text.rstrip(), encoding="utf-8")
             write_json(self.work / f"{name}-windows.json", rows)
@@ -84,6 +84,15 @@ class Runtime:
         options = ["--token-embedding-type", embeddings, "--tensor-type-file", listing]
         return self.quantize(name, "Q4_K_S", *options)
 
+    def auto_round(self, scheme: str, python: Path) -> dict[str, float]:
+        def make() -> dict[str, float]:
+            started, file = time.perf_counter(), self.file(scheme)
+            rows = self.work / "train-windows.json"
+            run_peer(python, self.work, "gguf_file", scheme, self.model, rows, file)
+            return {"bytes": file.stat().st_size, "seconds": time.perf_counter() - started}
+
+        return dict(self.kept.get(scheme, make))
+
     def _perplexity(self, file: Path, text: str, *more: object) -> str:
         source = ["-f", self.texts[text], "--no-escape", "-c", WINDOW, "--chunks", windows(text)]
         logits = ["--kl-divergence-base", self.work / f"{text}.logits"]
@@ -102,23 +111,20 @@ class Runtime:
 
     def speed(self, name: str) -> float:
         """Of generation, in tokens a second."""
-        options = ["-m", self.file(name), "-p", 0, "-n", 48, "-r", 3, "-o", "json"]
-        found = self.kept.get(f"{name}: speed", lambda: json.loads(llama("bench", *options))[0]["avg_ts"])
+        options = ["-m", self.file(name), "-p", 0, "-n", 32, "-r", 2, "-o", "json"]
+        found = self.kept.get(
+            f"{name}: speed", lambda: json.loads(llama("bench", *options))[0]["avg_ts"]
+        )
         return float(found)
 
-    @cached_property
-    def _tokens(self) -> torch.Tensor:
-        """Those that llama.cpp scores."""
-        text = ["-f", self.texts[PROSE], "--no-escape", "--ids"]
-        ids = json.loads(llama("tokenize", "-m", self._original, *text))
-        return torch.tensor(ids[: WINDOW * windows(PROSE)]).view(-1, WINDOW)
-
     @torch.no_grad()
-    def kl_in_transformers(self, final: Any) -> float:
-        """Of a model that holds a file's weights, on each window's second half."""
+    def kl_in_transformers(self, final: Any, text: str) -> float:
+        """Of a model that holds a file's weights, on the tokens that llama.cpp scores."""
+        source = ["-f", self.texts[text], "--no-escape", "--ids"]
+        ids = json.loads(llama("tokenize", "-m", self._original, *source))
         original = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
         found = []
-        for window in self._tokens:
+        for window in torch.tensor(ids[: WINDOW * windows(text)]).view(-1, WINDOW):
             before, after = (
                 model(window[None], logits_to_keep=WINDOW // 2).logits[0, :-1].log_softmax(-1)
                 for model in (original, final)

@@ -1,5 +1,6 @@
 """A scratch project, whose stages run in this process as they do under `bitfold quantize`."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,20 @@ from bitfold.run.runner import run_stage, run_stale, stamp_file, upstream
 from bitfold.run.workspace import Workspace
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def run_peer(python: Path, folder: Path, program: str, *arguments: object) -> str:
+    """A module of `peers`, in the peers' own environment."""
+    with (folder / "peers.log").open("a") as log:
+        return subprocess.run(
+            [python, "-m", f"benchmarks.peers.{program}", *map(str, arguments)],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            check=True,
+        ).stdout
 
 
 class Project:
@@ -64,9 +79,12 @@ class Project:
         self.run(changes, stages[-1], alone=stages)
         return {name: self._seconds[name] for name in stages}
 
-    def final_weights(self) -> dict[str, Any]:
+    def final_model(self) -> Any:
         final = self.workspace.folder("ptq")
-        return dict(Weights(Changes.read(final).apply(open_model(read_manifest(final).model))))
+        return Changes.read(final).apply(open_model(read_manifest(final).model))
+
+    def final_weights(self) -> dict[str, Any]:
+        return dict(Weights(self.final_model()))
 
     def metrics(self, stage: str) -> Any:
         return self.workspace.read_metrics(stage)[stage]

@@ -1,47 +1,173 @@
-"""KL against bytes in llama.cpp, beside llama-quantize: python -m benchmarks.sizes --help"""
+"""KL against bytes in llama.cpp, beside llama-quantize and AutoRound: make sizes"""
 
 import argparse
+import math
 import shutil
+import time
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 
-from benchmarks.llama_cpp import PROSE, Runtime
-from benchmarks.project import Project
-from benchmarks.tables import C4, WIKITEXT, standard_protocol
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from benchmarks.llama_cpp import CODE, PROSE, Runtime
+from benchmarks.project import ROOT, Project
+from benchmarks.tables import C4, WIKITEXT, publish, standard_protocol
+from bitfold.config.reading import read_yaml
 from bitfold.machine import prepare_process
+from bitfold.report.charts import BLUE, GREY, STYLE
+
+OURS, STOCK, AUTO_ROUND = "bitfold", "llama-quantize", "AutoRound"
+TEXTS = PROSE, CODE, "German"
 
 
 @dataclass(frozen=True)
 class Entry:
     model: str
     sizes: tuple[float, ...]  # ours, in MB
-    peers: tuple[str, ...]  # llama-quantize's preset, and after a plus the embeddings' type
+    presets: tuple[str, ...]  # llama-quantize's, and after a plus the embeddings' type
+    auto_round: tuple[str, ...]
 
 
 ENTRIES = {
     "SmolLM2-135M": Entry(
         "HuggingFaceTB/SmolLM2-135M",
         (91.72, 85, 78),
-        (
-            *("Q4_K_M", "Q4_K_M + Q5_1", "Q4_K_S + Q5_1", "IQ4_NL"),
-            *("IQ4_NL + Q5_1", "IQ4_XS + Q5_0", "IQ4_XS + IQ4_NL"),
-        ),
+        ("Q4_K_M", "Q4_K_S + Q5_1", "IQ4_NL + Q5_1", "IQ4_XS + Q5_0", "IQ4_XS + IQ4_NL"),
+        ("Q4_K_S",),
     ),
     "granite-4.0-350m": Entry(
         "ibm-granite/granite-4.0-350m",
         (208.17, 180, 154.3),
-        (
-            *("Q4_K_M", "Q4_K_S + Q5_K", "Q4_K_S + Q4_K", "IQ4_XS + IQ4_XS"),
-            *("IQ3_M + Q4_K", "IQ3_S + IQ4_XS", "IQ3_XXS + IQ4_XS", "IQ3_XXS + IQ3_S"),
-        ),
+        ("Q4_K_S + Q5_K", "IQ4_XS + IQ4_XS", "IQ3_M + Q4_K", "IQ3_XXS + IQ4_XS"),
+        ("Q3_K_S",),
     ),
 }
 
 
-def make_peers(runtime: Runtime, entry: Entry) -> dict[str, dict[str, float]]:
-    files = {}
-    for name in entry.peers:
+@dataclass(frozen=True)
+class File:
+    maker: str
+    name: str
+    mb: float
+    seconds: float
+    kl: dict[str, float]  # by text
+    speed: float
+
+
+def make_ours(runtime: Runtime, name: str, mb: float) -> dict[str, float]:
+    def make() -> dict[str, float]:
+        started, settings = time.perf_counter(), {"quant.max_mb": mb, "export.formats": ["gguf"]}
+        project = runtime.project.run(read_yaml(ROOT / "recipes/best.yaml") | settings, "export")
+        seconds = time.perf_counter() - started
+        shutil.copy(project.artifact("export/gguf/model.gguf"), runtime.file(name))
+        own = runtime.kl_in_transformers(project.final_model(), CODE)
+        return {"bytes": runtime.file(name).stat().st_size, "seconds": seconds, "own_kl": own}
+
+    return dict(runtime.kept.get(name, make))
+
+
+def measure(runtime: Runtime, entry: Entry, peer_python: Path) -> list[File]:
+    makers = {}
+    for mb in entry.sizes:
+        name, like = f"{mb:g} MB", f"our types for {mb:g} MB"
+        makers[OURS, name] = partial(make_ours, runtime, name, mb)
+        makers[STOCK, like] = partial(runtime.quantize_like, like, name)
+    for name in entry.presets:
         preset, _, embeddings = name.partition(" + ")
         options = ["--token-embedding-type", embeddings] * bool(embeddings)
-        files[name] = runtime.quantize(name, preset, *options)
-    return files
+        makers[STOCK, name] = partial(runtime.quantize, name, preset, *options)
+    for scheme in entry.auto_round:
+        name = f"GGUF:{scheme}"
+        makers[AUTO_ROUND, name] = partial(runtime.auto_round, name, peer_python)
+    files = []
+    for (maker, name), make in makers.items():
+        made, kl = make(), {text: runtime.kl(name, text) for text in TEXTS}
+        mb, speed = made["bytes"] / 1e6, runtime.speed(name)
+        files.append(File(maker, name, mb, made["seconds"], kl, speed))
+    return sorted(files, key=lambda file: -file.mb)
+
+
+def best_peer(files: list[File], mb: float, text: str) -> float:
+    """The least KL on a line between any two peers' files, on a log scale."""
+    peers = [(f.mb, math.log(f.kl[text])) for f in files if f.maker != OURS]
+    # llama-quantize adds a few hundred bytes about its importance matrix.
+    found = [kl for size, kl in peers if size <= mb + 0.001]
+    for (left, low), (right, high) in product(peers, peers):
+        if left < mb < right:
+            found.append(low + (high - low) * (mb - left) / (right - left))
+    return math.exp(min(found))
+
+
+def draw(results: dict[str, list[File]]) -> Figure:
+    figure = Figure(figsize=(9, 2.7 * len(results)))
+    grid = figure.subplots(len(results), len(TEXTS), sharey="row", squeeze=False)
+    for row, (model, files) in zip(grid, results.items(), strict=True):
+        stock = [file for file in files if file.maker == STOCK]
+        for axes, text in zip(row, TEXTS, strict=True):
+            best = [best_peer(stock, file.mb, text) for file in stock]
+            axes.plot([file.mb for file in stock], best, color=GREY)
+            for maker, style, colour in (
+                (STOCK, "o", GREY),
+                (AUTO_ROUND, "^", "#d97706"),
+                (OURS, "o-", BLUE),
+            ):
+                points = [(file.mb, file.kl[text]) for file in files if file.maker == maker]
+                axes.plot(*zip(*points, strict=True), style, color=colour, label=maker, ms=4)
+            axes.set(title=f"{model}, on {text}", xlabel="File size, MB", yscale="log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+            axes.grid(axis="y", alpha=0.25)
+        row[0].set_ylabel("KL from the original")
+    grid[0, 0].legend()
+    return figure
+
+
+def tabulate(results: dict[str, list[File]], runtimes: dict[str, Runtime]) -> None:
+    summary = []
+    for model, files in results.items():
+        rows = []
+        for file in files:
+            label = "**bitfold**" if file.maker == OURS else f"{file.maker}, {file.name}"
+            scores = [f"{file.kl[text]:.4f}" for text in TEXTS]
+            costs = f"{file.seconds:.0f}", f"{file.speed:.1f}"
+            rows.append([label, f"{file.mb:.2f}", *scores, *costs])
+            if file.maker == OURS:
+                ratios = [f"{file.kl[t] / best_peer(files, file.mb, t):.2f}" for t in TEXTS]
+                agreement = runtimes[model].kept[file.name]["own_kl"] / file.kl[CODE]
+                summary.append([model, f"{file.mb:.2f}", *ratios, f"{agreement:.3f}"])
+        publish(model, ["File", "MB", *TEXTS, "Seconds to make", "Tokens a second"], rows)
+    publish("sizes", ["Model", "MB", *TEXTS, "KL in transformers / in llama.cpp"], summary)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", default=C4)
+    parser.add_argument("--test", default=WIKITEXT)
+    parser.add_argument("--code", type=Path, default=Path(argparse.__file__))
+    parser.add_argument("--german", type=Path, default=Path("/usr/share/games/fortunes/de/witze"))
+    parser.add_argument("--peer-python", type=Path, required=True)
+    parser.add_argument("--work", type=Path, default=Path("runs/sizes"))
+    options = parser.parse_args()
+    others = dict(zip(TEXTS[1:], (options.code.resolve(), options.german.resolve()), strict=True))
+    if missing := [path for path in others.values() if not path.is_file()]:
+        parser.error(f"there is no {missing[0]}. The German text is from Debian's fortunes-de.")
+    prepare_process()
+    # The pipeline's own scoring is not what is compared here.
+    protocol = standard_protocol(options.train, options.test) | {"perplexity": {"max_windows": 1}}
+    runtimes, results = {}, {}
+    for name, entry in ENTRIES.items():
+        project = Project(options.work / name, protocol | {"model.name": entry.model})
+        runtimes[name] = Runtime(project, others)
+        results[name] = measure(runtimes[name], entry, options.peer_python.absolute())
+    tabulate(results, runtimes)
+    with matplotlib.rc_context(STYLE):
+        draw(results).savefig(ROOT / "docs/sizes.png", dpi=130)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,6 +20,9 @@ class Measurements:
         self._path = folder.resolve() / "rows.json"
         self._rows = read_json(self._path) if self._path.exists() else {}
 
+    def __getitem__(self, name: str) -> Any:
+        return self._rows[name]
+
     def get(self, name: str, measure: Callable[[], Any]) -> Any:
         if name not in self._rows:
             self._rows[name] = measure()

@@ -8,9 +8,12 @@ import torch
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.errors import BitfoldError
+from bitfold.formats.grid import round_to_codes
+from bitfold.formats.scheme import TYPES, Scheme, Search
 from bitfold.models.graph import block_layers, sample_logits
 from bitfold.models.lazy import lazy_layers
 from bitfold.run.evaluating import open_final
+from bitfold.solve.rounder import Rounder
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),
@@ -62,3 +65,18 @@ def test_float16_scales_the_loss_with_the_optimizer_on_the_cpu(project):
     )
     assert offloaded["loss"] == pytest.approx(on_gpu["loss"], rel=1e-3)
     assert offloaded["loss"] < offloaded["initial_loss"]
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_type_is_solved_as_well_as_on_the_cpu(name):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(64, 512), torch.randn(2000, 64) @ torch.randn(64, 512)
+    hessian, scheme = inputs.T @ inputs / 2000 + 8 * torch.eye(512), Scheme.named(name)
+
+    def loss(device):
+        rounder = Rounder(hessian.to(device), 0.01, Search(), guided=True)
+        ((grid, positions),) = rounder.solve([weight.to(device)], scheme)
+        error = grid.decode(round_to_codes(positions, scheme)).cpu() - weight
+        return float((error @ hessian * error).sum())
+
+    assert loss("cuda") == pytest.approx(loss("cpu"), rel=0.05)
