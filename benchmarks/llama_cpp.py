@@ -84,14 +84,14 @@ class Runtime:
         options = ["--token-embedding-type", embeddings, "--tensor-type-file", listing]
         return self.quantize(name, "Q4_K_S", *options)
 
-    def auto_round(self, scheme: str, python: Path) -> dict[str, float]:
+    def auto_round(self, name: str, bits: float, python: Path) -> dict[str, float]:
         def make() -> dict[str, float]:
-            started, file = time.perf_counter(), self.file(scheme)
+            started, file = time.perf_counter(), self.file(name)
             rows = self.work / "train-windows.json"
-            run_peer(python, self.work, "gguf_file", scheme, self.model, rows, file)
+            run_peer(python, self.work, "gguf_file", bits, self.model, rows, file)
             return {"bytes": file.stat().st_size, "seconds": time.perf_counter() - started}
 
-        return dict(self.kept.get(scheme, make))
+        return dict(self.kept.get(name, make))
 
     def _perplexity(self, file: Path, text: str, *more: object) -> str:
         source = ["-f", self.texts[text], "--no-escape", "-c", WINDOW, "--chunks", windows(text)]

@@ -29,7 +29,7 @@ class Entry:
     model: str
     sizes: tuple[float, ...]  # ours, in MB
     presets: tuple[str, ...]  # llama-quantize's, and after a plus the embeddings' type
-    auto_round: tuple[str, ...]
+    auto_round_bits: float
 
 
 ENTRIES = {
@@ -37,13 +37,13 @@ ENTRIES = {
         "HuggingFaceTB/SmolLM2-135M",
         (91.72, 85, 78),
         ("Q4_K_M", "Q4_K_S + Q5_1", "IQ4_NL + Q5_1", "IQ4_XS + Q5_0", "IQ4_XS + IQ4_NL"),
-        ("Q4_K_S",),
+        5,
     ),
     "granite-4.0-350m": Entry(
         "ibm-granite/granite-4.0-350m",
         (208.17, 180, 154.3),
         ("Q4_K_S + Q5_K", "IQ4_XS + IQ4_XS", "IQ3_M + Q4_K", "IQ3_XXS + IQ4_XS"),
-        ("Q3_K_S",),
+        4,
     ),
 }
 
@@ -80,9 +80,8 @@ def measure(runtime: Runtime, entry: Entry, peer_python: Path) -> list[File]:
         preset, _, embeddings = name.partition(" + ")
         options = ["--token-embedding-type", embeddings] * bool(embeddings)
         makers[STOCK, name] = partial(runtime.quantize, name, preset, *options)
-    for scheme in entry.auto_round:
-        name = f"GGUF:{scheme}"
-        makers[AUTO_ROUND, name] = partial(runtime.auto_round, name, peer_python)
+    name = f"its types for {entry.auto_round_bits:g} bits"
+    makers[AUTO_ROUND, name] = partial(runtime.auto_round, name, entry.auto_round_bits, peer_python)
     files = []
     for (maker, name), make in makers.items():
         made, kl = make(), {text: runtime.kl(name, text) for text in TEXTS}
