@@ -21,7 +21,7 @@ def main() -> None:
     options = parser.parse_args()
     windows = json.loads(options.windows.read_text())
     with tempfile.TemporaryDirectory() as folder:
-        # It chooses types only from a file of texts. It cuts each to length, and drops shorter ones.
+        # It chooses types only from a file of texts, which it cuts to length or drops if short.
         texts = AutoTokenizer.from_pretrained(options.model).batch_decode([w * 2 for w in windows])
         Path(folder, "texts.json").write_text(json.dumps(texts))
         AutoRound(
