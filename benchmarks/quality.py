@@ -14,7 +14,6 @@ Settings = dict[str, Any]
 
 GRIDS: dict[str, Settings] = {
     "4 bits": {},
-    "IQ4_NL": {"quant.type": "IQ4_NL"},
     "1.58 bits": {"quant.bits": 1.58},
     **{f"W4A{bits}KV{bits}": {"quant": {"act_bits": bits, "kv_bits": bits}} for bits in (8, 4)},
 }
@@ -30,8 +29,6 @@ ROWS = [
     *(("4 bits", method) for method in ("round to nearest", "best", "GPTQ", "lr_qat")),
     ("W4A8KV8", "GPTQ"),
     ("W4A4KV4", "GPTQ"),
-    ("IQ4_NL", "GPTQ"),
-    ("IQ4_NL", "best"),
     ("1.58 bits", "GPTQ"),
 ]
 
