@@ -21,31 +21,33 @@ SIZES = {
 }
 
 
-def _model(size: str) -> torch.nn.Module:
+def _model(size: str, depth: int | None = None) -> torch.nn.Module:
     config = LlamaConfig(**dict(zip(KEYS, SIZES[size], strict=True)))
+    config.num_hidden_layers = depth or config.num_hidden_layers
     model: torch.nn.Module = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model
 
 
-def random_model(size: str, work: Path) -> Path:
-    folder = work / size
+def random_model(size: str, work: Path, depth: int | None = None) -> Path:
+    """With a `depth`, it has only that many blocks."""
+    folder = work / f"{size}-{depth or 'whole'}"
     if not folder.exists():
         with best_device():
-            _model(size).save_pretrained(folder)
+            _model(size, depth).save_pretrained(folder)
         make_tokenizer().save_pretrained(folder)
     return folder
 
 
-def layout_of(size: str) -> Layout:
+def layout_of(size: str, depth: int | None = None) -> Layout:
     """That of a narrow model of the same depth, with each of its widths replaced."""
-    hidden, inner, depth, heads, kv_heads = SIZES[size]
+    hidden, inner, blocks, heads, kv_heads = SIZES[size]
     widths = {
         64: hidden,
         128: inner,
         32: hidden // heads * kv_heads,
         VOCABULARY: LlamaConfig().vocab_size,
     }
-    narrow = make_model(num_hidden_layers=depth, tie_word_embeddings=False)
+    narrow = make_model(num_hidden_layers=depth or blocks, tie_word_embeddings=False)
     layout = describe(narrow, make_tokenizer(), "bfloat16")
 
     def widened(target: Target) -> Target:
@@ -54,7 +56,7 @@ def layout_of(size: str) -> Layout:
         )
 
     with torch.device("meta"):
-        weights = _model(size).num_parameters()
+        weights = _model(size, depth).num_parameters()
     return layout.model_copy(
         update={
             "weights": weights,

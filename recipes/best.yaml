@@ -6,3 +6,4 @@ train:
   steps: 24
   validate_every: 24
   validation_rows: 4
+  gradient_checkpointing: auto

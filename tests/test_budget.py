@@ -141,19 +141,19 @@ def test_another_size_reuses_the_statistics_to_the_same_bytes(new_project, chang
         project.run(GGUF | changes | {"quant.max_mb": mb} | more, "export")
         return project.artifact("export/gguf/model.gguf").read_bytes()
 
-    def counting(*args, original=solve.measure_curvature):
+    def counting(*args, original=solve.BackwardPass):
         gathered.append(args)
         return original(*args)
 
     fresh, project, gathered = file(new_project(name="fresh"), 0.08), new_project(), []
-    monkeypatch.setattr(solve, "measure_curvature", counting)
+    monkeypatch.setattr(solve, "BackwardPass", counting)
     file(project, 0.09)
     assert (file(project, 0.08), len(gathered)) == (fresh, 1)
-    (damaged,) = project.workspace.state.glob("statistics/*/1.safetensors")
+    damaged = min(project.workspace.state.glob("statistics/*/*.safetensors"))
     damaged.write_bytes(damaged.read_bytes()[:-9])
     file(project, 0.085)
     file(project, 0.085, seed=1)
-    assert (len(gathered), len([*project.workspace.state.glob("statistics/*")])) == (3, 1)
+    assert (len(gathered), len([*project.workspace.state.glob("statistics/*/")])) == (3, 1)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def two(folder, kind, **more):
         ("ddp", {"method": "sparse"}),
         ("fsdp", {"method": "lr_qat", "loss": "distill", "gradient_checkpointing": True}),
         ("fsdp", {"method": "qat"}),
+        ("fsdp", {"method": "full"}),
         ("fsdp", {"method": "lora", "rule": "nso", "select_by": "accuracy", "hessian_draws": 1}),
         ("fsdp", {"method": "sparse", "rule": "sam"}),
     ],
@@ -73,6 +74,18 @@ def test_two_processes_give_the_result_of_one(new_project, kind, train):
     assert both.metrics("fuse")["max_logit_error"] < 2e-5
 
 
+def test_sharded_experts_train_although_a_process_sends_some_no_token(new_project):
+    changes = UNEVEN | {
+        "train.method": "scales",
+        "data.seq_len": 2,
+        "data.train": "builtin:python-docs",
+    }
+    changes |= {"data.validation": None, "data.rows": None, "data.max_tokens": 400}
+    one, both = new_project("mixtral", "one"), new_project("mixtral", "two")
+    trained(one, changes), trained(both, changes | two(both.folder, "fsdp"))
+    assert curve(both, "train") == pytest.approx(curve(one, "train"), rel=1e-3)
+
+
 def test_a_dead_rank_fails_the_stage_and_a_sharded_run_resumes_to_the_same_bytes(new_project):
     undisturbed, killed = new_project(name="a"), new_project(name="b")
     settings = {"steps": 6, "checkpoint_every": 2, "rule": "nso", "keep_epochs": True}
@@ -89,6 +102,9 @@ def test_a_dead_rank_fails_the_stage_and_a_sharded_run_resumes_to_the_same_bytes
     status, said = finish(start_train(killed, at_step(6, kill_stage)))
     assert (status, "resuming after step 2" in said) == (-signal.SIGKILL, True)
 
+    # As if the second process had died before it saved.
+    (newest,) = killed.workspace.state.glob("resume/*/process-1/state.pt")
+    newest.unlink()
     for project in (killed, undisturbed):
         project.run(changes, "train")
     assert killed.metrics("train")["best_step"] > 4

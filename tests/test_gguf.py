@@ -7,19 +7,22 @@ import subprocess
 from dataclasses import replace
 
 import gguf
+import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, LlamaTokenizer
 
 from bitfold.errors import BitfoldError
 from bitfold.export.gguf.architectures import ARCHITECTURES
+from bitfold.export.gguf.tokenizer import SPLITTERS
 from bitfold.export.gguf.verify import decode
 from bitfold.formats.scheme import Scheme
 from bitfold.formats.uniform import Uniform
 from bitfold.formats.weight import QuantizedWeight
-from tests.tiny import CHAT_TEMPLATE, corpus, save_model
+from bitfold.models.load import load_folder
+from tests.tiny import CHAT_TEMPLATE, corpus, make_tokenizer, save_model
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH"
@@ -196,6 +199,110 @@ def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
     greedy = "-p", "The value of", "-n", 1, "--temp", 0, "-no-cnv", "-t", 1
     said = max((llama("llama-completion", *common, *greedy)[0] for _ in range(3)), key=len)
     assert said.strip() == expected.strip()
+
+
+def llama_log_probabilities(file, text):
+    """Of the second half of two windows, from the file that llama-perplexity keeps for KL."""
+    kept = text.with_suffix(".logits")
+    options = "-c", CONTEXT, "--chunks", 2, "-t", 1, "--kl-divergence-base", kept
+    llama("llama-perplexity", "-m", file, "--no-escape", "-f", text, *options)
+    header = np.fromfile(kept, np.int32, 3 + 2 * CONTEXT, offset=len("_logits_"))
+    vocabulary = header[1]
+    row = np.dtype([("step", "f4"), ("least", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)])
+    rows = np.fromfile(kept, row, offset=len("_logits_") + header.nbytes)
+    found = rows["least"][:, None] + rows["step"][:, None] * rows["steps"][:, :vocabulary]
+    return torch.tensor(header[3:]).view(2, -1).long(), torch.tensor(found)
+
+
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+LONG = {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+LONG |= {"short_factor": [1, 1.2, 1.4, 1.6, 1.8, 2], "long_factor": [1, 2, 3, 5, 8, 13]}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+ARCHITECTURE_CASES = {
+    **{family: (family, {}) for family in ("qwen3", "qwen3_moe", "mixtral", "phi3", "gemma3")},
+    "gemma3 with scaled rope": (
+        "gemma3_text",
+        {"rope_parameters": GEMMA_ROPE, "final_logit_softcapping": 5.0},
+    ),
+    "qwen3 with yarn": ("qwen3", {"rope_parameters": YARN}),
+    "llama with yarn": ("llama", {"rope_parameters": YARN}),
+    "qwen2 with linear rope": (
+        "qwen2",
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    ),
+    "phi3 past its first context": (
+        "phi3",
+        {"rope_parameters": LONG, "original_max_position_embeddings": 32},
+    ),
+    "phi3 within it": ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 256}),
+}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("family", "config"), ARCHITECTURE_CASES.values(), ids=ARCHITECTURE_CASES)
+def test_each_architecture_has_transformers_tokens_and_logits(project, tmp_path, family, config):
+    folder, text = save_model(tmp_path / "model", family, **config), tmp_path / "text"
+    text.write_text(corpus()[0])
+    changes = {"model.name": str(folder), "quant.type": "Q8_0", "train.method": "none"}
+    project.run(BOTH | changes | {"ptq.method": "rtn"}, "export")
+    file, wide = project.artifact("export/gguf/model.gguf"), tmp_path / "f32.gguf"
+    # Beside quantized weights, llama.cpp rounds the activations too.
+    llama("llama-quantize", "--allow-requantize", file, wide, "F32", 1)
+    windows, theirs = llama_log_probabilities(wide, text)
+    assert (
+        windows.flatten().tolist()
+        == AutoTokenizer.from_pretrained(folder)(corpus()[0])["input_ids"][: 2 * CONTEXT]
+    )
+    logits = load_folder(project.artifact("export/dense"), False)(windows).logits
+    ours = logits[:, CONTEXT // 2 : -1].log_softmax(-1).flatten(0, 1)
+    assert (ours - theirs).abs().amax(1).quantile(0.9) < 0.01
+    assert (ours - llama_log_probabilities(file, text)[1]).abs().median() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "message"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": False}, "normalize the chosen"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "experts in every block"),
+        ("gemma3_text", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar"),
+        ("gemma3_text", {"layer_types": ["full_attention"] * 6}, "every sixth block"),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8.0}}, "YaRN's beta_fast"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "type dynamic"),
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused(
+    project, tmp_path, family, config, message
+):
+    folder = save_model(tmp_path / "model", family, **config)
+    with pytest.raises(BitfoldError, match=f"{message}.*Use compressed-tensors, dense or bitfold"):
+        project.run(BOTH | {"model.name": str(folder)}, "resolve")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3"])
+def test_gemmas_and_phi_4s_tokenizers_split_alike_in_llama_cpp(project, tmp_path, family):
+    if family == "phi3":
+        own = make_tokenizer()
+        (words,) = next(key for key, name in SPLITTERS.items() if name == "gpt-4o")
+        steps = (
+            pre_tokenizers.Split(Regex(words), "isolated"),
+            pre_tokenizers.ByteLevel(False, use_regex=False),
+        )
+        own.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
+    else:
+        learned = json.loads(sentencepiece_tokenizer().backend_tokenizer.to_str())["model"]
+        own = GemmaTokenizer(
+            learned["vocab"], list(map(tuple, learned["merges"])), bos_token="<s>", eos_token="</s>"
+        )
+    folder = save_model(tmp_path / "model", family, own, vocab_size=544)
+    changes = {"model.name": str(folder), "train.method": "none", "ptq.method": "rtn"}
+    file = project.run(BOTH | changes, "export").artifact("export/gguf/model.gguf")
+    text = "Größe 12345, it's  here, camelCase a/b\n\n" + corpus()[0].strip()
+    found = llama("llama-tokenize", "-m", file, "--no-escape", "-p", text, "--ids")[0]
+    assert json.loads(found) == AutoTokenizer.from_pretrained(folder)(text)["input_ids"]
 
 
 @needs_llama_cpp

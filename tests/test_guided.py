@@ -1,10 +1,10 @@
 """The guided solver, against dense algebra and autograd."""
 
-import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from bitfold import prepare
 from bitfold.checkpoint.manifest import read_manifest
@@ -15,11 +15,12 @@ from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_logits
+from bitfold.models.stream import BlockStream
 from bitfold.solve import guided, rounder, solve
-from bitfold.solve.curvature import measure_curvature
+from bitfold.solve.backward import BackwardPass
 from bitfold.solve.gptq import compensate, factorize
 from bitfold.transforms.equalize import Equalization, find_folds
-from tests.tiny import FAMILIES, VOCABULARY, corpus, make_model, make_tokenizer
+from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
 CPU = torch.device("cpu")
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
@@ -37,7 +38,10 @@ def curvatures_of(model, batches=1, part=None, narrow=False):
     model.requires_grad_(False)
     layout = describe(model, make_tokenizer())
     targets = {getattr(layout, part).name: getattr(layout, part)} if part else layout.layers
-    return measure_curvature(model, targets, inputs, CPU, 0, True, narrow), inputs
+    stream = BlockStream(model, layout.spans, inputs, CPU)
+    with TemporaryDirectory() as folder:
+        blocks = list(BackwardPass(model, targets, stream, Path(folder, "pass"), 0, True, narrow))
+    return [curvature for block in reversed(blocks) for curvature in block], inputs
 
 
 def test_variances_are_those_of_each_column_given_the_later_ones():
@@ -78,6 +82,33 @@ def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme, monkeyp
     )
     ours, gptq = ((outputs @ e @ inputs @ e.T).trace() for e in (error, other))
     assert ours < 0.9 * gptq
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "qwen3_5", "gemma4_text"])
+def test_block_by_block_the_moments_are_those_of_one_backward_pass(family, monkeypatch):
+    monkeypatch.setattr(
+        "bitfold.solve.curvature.draw_tokens", lambda p, _: torch.full((len(p),), 5)
+    )
+    model, calls = make_model(family), {}
+    curvatures, (batch,) = curvatures_of(model)
+    for name, layer in block_layers(model).items():
+        layer.register_forward_hook(
+            lambda _, args, output, name=name: calls.update(
+                {name: (args[0], output.requires_grad_())}
+            )
+        )
+    loss = -model(**batch, use_cache=False).logits.log_softmax(-1)[..., 5].sum()
+    grads = dict(
+        zip(calls, torch.autograd.grad(loss, [own for _, own in calls.values()]), strict=True)
+    )
+    assert {name for own in curvatures for name in own.heights} == calls.keys()
+    for curvature in curvatures:
+        inputs = calls[next(iter(curvature.heights))][0].detach().flatten(0, -2)
+        squares = torch.cat([grads[name].flatten(0, -2) for name in curvature.heights], 1).square()
+        costs = inputs.square().sum(1) @ squares
+        expected = inputs.T * squares.sum(1) @ inputs / costs.sum()
+        assert (curvature.costs - costs).norm() < 1e-3 * costs.norm()
+        assert (curvature.inputs - expected).norm() < 1e-3 * expected.norm()
 
 
 def test_curvature_predicts_the_kl_of_small_errors():
@@ -125,7 +156,7 @@ def test_curvature_predicts_the_kl_of_errors_in_the_embeddings_and_the_head(fami
 
 
 def test_statistics_in_bfloat16_are_those_in_float32(monkeypatch):
-    monkeypatch.setattr("bitfold.solve.curvature.has_bfloat16", lambda _: True)
+    monkeypatch.setattr("bitfold.solve.backward.has_bfloat16", lambda _: True)
     # Both must draw the same tokens.
     monkeypatch.setattr("bitfold.solve.curvature.draw_tokens", lambda _, u: (VOCABULARY * u).long())
     wide, narrow = (curvatures_of(make_model(), 2, narrow=own)[0] for own in (False, True))
@@ -155,7 +186,7 @@ def test_training_meets_the_embeddings_as_they_will_ship(project):
         return project.metrics("train")["initial_loss"]
 
     assert start([]) < 0.01 * start([{"match": "embeddings", "bits": 3}])
-    assert (project.metrics("calibrate")["layers"], project.metrics("ptq")["layers"]) == (15, 0)
+    assert (project.metrics("calibrate")["layers"], project.metrics("ptq")["layers"]) == (15, 1)
     assert 0.5 < project.metrics("train")["loss"] / project.metrics("perplexity")["kl"] < 2
 
 
@@ -213,22 +244,57 @@ def test_guided_goes_with_other_settings(new_project, family, changes):
     assert project.metrics("perplexity")["top1_agreement"] > 0.4
 
 
-def test_guided_goes_on_after_an_interruption(new_project, monkeypatch):
-    settings = GUIDED | {"quant.target_bits": 3.5}
-    whole = new_project(name="whole").run(settings, "ptq")
-    calls, project = [], new_project()
+@pytest.mark.parametrize(
+    ("changes", "step", "call", "again"),
+    [
+        ({"quant.target_bits": 3.5}, "guided", 5, []),
+        ({"quant.target_bits": 3.5}, "measure_costs", 9, []),
+        ({"quant.layers": [{"match": "head", "bits": 8}], "export.formats": []}, "guided", 6, [0]),
+    ],
+    ids=["solving", "pricing", "no budget"],
+)
+def test_guided_goes_on_at_its_block(new_project, monkeypatch, changes, step, call, again):
+    whole = new_project(name="whole").run(GUIDED | changes, "ptq")
+    project, calls, visited = new_project(), [], []
+
+    original = getattr(solve, step)
 
     def dying(*args):
-        calls.append(list(args[0]))
-        if len(calls) == 5:
+        calls.append(args)
+        if len(calls) == call:
             raise KeyboardInterrupt
-        return guided.guided(*args)
+        return original(*args)
 
-    monkeypatch.setattr(solve, "guided", dying)
+    def visiting(self, position, original=BackwardPass._through_block):
+        visited.append(position)
+        return original(self, position)
+
+    monkeypatch.setattr(solve, step, dying)
     with pytest.raises(KeyboardInterrupt):
-        project.run(settings, "ptq")
-    project.run(settings, "ptq")
-    assert calls.count(calls[0]) == 1
+        project.run(GUIDED | changes, "ptq")
+    monkeypatch.setattr(BackwardPass, "_through_block", visiting)
+    monkeypatch.setattr(BackwardPass, "_forward", None)
+    project.run(GUIDED | changes, "ptq")
+    assert visited == again
+    assert len(calls) - call <= {"guided": 5, "measure_costs": 7}[step]
+    assert read_manifest(project.artifact("ptq")) == read_manifest(whole.artifact("ptq"))
+
+
+@pytest.mark.parametrize("pattern", ["*.safetensors", "pass/state.pt"])
+def test_guided_works_out_again_what_is_damaged(new_project, monkeypatch, pattern, capsys):
+    def dying(self, position, original=BackwardPass._through_block):
+        if position == 0:
+            raise KeyboardInterrupt
+        return original(self, position)
+
+    whole, project = new_project(name="whole").run(GUIDED, "ptq"), new_project()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(BackwardPass, "_through_block", dying)
+        project.run(GUIDED, "ptq")
+    (file,) = project.workspace.state.glob(f"resume/*/{pattern}")
+    file.write_bytes(file.read_bytes()[:100])
+    project.run(GUIDED, "ptq")
+    assert "damaged" in capsys.readouterr().err
     assert read_manifest(project.artifact("ptq")) == read_manifest(whole.artifact("ptq"))
 
 
@@ -253,17 +319,3 @@ def test_a_block_that_text_never_calls_is_left_alone_and_named(solver, rules, ca
     assert "text never reaches tower.0" in capsys.readouterr().err
     assert run.model.tower[0][0].weight.equal(before)
     assert sum(name.endswith(".matrix") for name, _ in run.model.named_modules()) == 14
-
-
-def test_a_vision_tower_stays_as_it_was_through_the_pipeline(project, tmp_path, capsys):
-    text = FAMILIES["gemma"][1] | {"sliding_window": 8}
-    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    tower |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-    config = Gemma3Config(text_config=text, vision_config=tower, mm_tokens_per_image=4)
-    source = Gemma3ForConditionalGeneration(config)
-    source.save_pretrained(tmp_path / "model")
-    make_tokenizer().save_pretrained(tmp_path / "model")
-    project.run({"model.name": str(tmp_path / "model"), "calibrate.init": "guided"}, "export")
-    assert re.search(r"text never reaches \S*vision_tower", capsys.readouterr().err)
-    assert project.metrics("calibrate")["layers"] == 14
-    assert project.metrics("export")["compressed_tensors"]["max_weight_error"] == 0

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from bitfold.formats.iq4_nl import LEVELS
+from gguf.quants import IQ4_NL
 
+from bitfold.formats import grid as grids
 from bitfold.formats import uniform
-from bitfold.formats.grid import fit
 from bitfold.formats.positions import PositionStorage
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.formats.uniform import Uniform, storable_scale
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.activations import DynamicQuantizer, StaticQuantizer
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import Scales
@@ -22,6 +23,7 @@ SCHEMES = [Scheme(4, 8), Scheme(3, None, False), Scheme(1.58, 8), Scheme(1, "ten
 # IQ4_NL in groups that divide these small matrices.
 TABLE = Scheme(4, 8, type="IQ4_NL")
 SCHEMES.append(TABLE)
+LEVELS = IQ4_NL.kvalues
 LP = Search("lp", 2)
 MASK = torch.tensor([[True, False, True], [False, True, False]])
 
@@ -29,6 +31,13 @@ MASK = torch.tensor([[True, False, True], [False, True, False]])
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def fit(weight, scheme, search):
+    if scheme != TABLE:
+        return grids.fit(weight, scheme, search)
+    largest = grids.grouped(weight, scheme).abs().amax(-1)
+    return grids.format_of(scheme)(scheme, storable_scale(largest / 120))
 
 
 def ste(value):
@@ -121,7 +130,9 @@ def test_lr_qat_keeps_nothing_of_the_weights_size_for_backward():
 def test_scales_only_gradients(scheme):
     weight = torch.randn(16, 24)
     grid = fit(weight, scheme, LP)
-    module = FrozenCodesWeight(Scales(grid, "log"), grid.positions(weight))
+    module = FrozenCodesWeight(
+        Scales(grid, "log"), QuantizedWeight.from_positions(grid.positions(weight), grid)
+    )
     assert_matches_autograd(module, lambda: rounded(module, grid.positions(weight)))
 
 

@@ -9,14 +9,16 @@ from transformers import AutoModelForCausalLM
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError
 from bitfold.models import lazy
+from bitfold.models.experts import split_experts
 from bitfold.models.graph import Weights, block_layers, is_tied, name_of, sample_logits
 from bitfold.models.load import load_model, open_model
-from tests.tiny import FAMILIES, make_model
+from tests.running import trained
+from tests.tiny import FAMILIES, make_model, make_tokenizer
 
 
 def assert_opens_as_stock(folder):
     ref = ModelRef(name=str(folder), revision=None, fingerprint="")
-    opened, stock = open_model(ref), load_model(ref)
+    opened, stock = open_model(ref), split_experts(load_model(ref))
     torch.testing.assert_close(dict(Weights(opened)), dict(stock.state_dict()), atol=0, rtol=0)
     assert sample_logits(opened).equal(sample_logits(stock))
     assert is_tied(opened) == is_tied(stock)
@@ -28,7 +30,7 @@ def assert_opens_as_stock(folder):
     assert opened.state_dict().keys() == stock.state_dict().keys()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "falcon", "gemma3"])
 def test_an_opened_model_is_the_stock_one_without_its_blocks_in_memory(model_folder, family):
     assert_opens_as_stock(model_folder(family))
 
@@ -56,6 +58,25 @@ def test_no_stage_needs_the_whole_model_in_float32(new_project, monkeypatch):
     assert not widened
     for stage in ("baseline", "train", "perplexity", "lm_eval", "export"):
         assert tight.metrics(stage) == roomy.metrics(stage)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize("method", ["lora", "sparse"])
+def test_frozen_weights_stay_in_16_bits_and_train_as_their_float32_copies(
+    new_project, tmp_path, family, method
+):
+    def run(dtype):
+        make_model(family).bfloat16().to(getattr(torch, dtype)).save_pretrained(tmp_path / dtype)
+        make_tokenizer().save_pretrained(tmp_path / dtype)
+        project = new_project(name=f"{dtype} run")
+        changes = {"model.name": str(tmp_path / dtype), "train": {"method": method, "loss": "ce"}}
+        return trained(project, changes), project.timing("train")["model_bytes"]
+
+    (narrow, held), (wide, held_wide) = run("bfloat16"), run("float32")
+    torch.testing.assert_close(narrow, wide, atol=1e-4, rtol=0)
+    assert held_wide - held == 2 * sum(
+        own.weight.numel() for own in block_layers(make_model(family)).values()
+    )
 
 
 def test_the_export_is_checked_against_what_a_plain_load_gives(project):

@@ -122,7 +122,9 @@ def test_a_plan_gives_layers_their_own_schemes(new_project):
         {"match": "embeddings", "bits": 8},
         {"match": "head", "bits": 6},
     ]
-    project = new_project("qwen2").run({"quant.layers": rules}, "export")
+    project = new_project("qwen2").run(
+        {"quant.layers": rules, "export.formats": ["bitfold", "compressed-tensors"]}, "export"
+    )
     schemes = {n: w.grid.scheme for n, w in Changes.read(project.artifact("ptq")).layers.items()}
     assert "model.layers.0.self_attn.q_proj" not in schemes
     assert (schemes["model.layers.1.self_attn.q_proj"].bits, len(schemes)) == (3, 12)
@@ -132,7 +134,7 @@ def test_a_plan_gives_layers_their_own_schemes(new_project):
 
 
 def test_quantized_tied_embeddings_stay_tied(project):
-    formats = ["compressed-tensors", "bitfold"]
+    formats = ["bitfold", "compressed-tensors"]
     project.run(
         {"quant.layers": [{"match": "head", "bits": 8}], "export.formats": formats}, "export"
     )
@@ -248,17 +250,6 @@ def test_learned_activation_ranges_train(project):
     assert len(gains) == 14
     assert all(gains)
     assert_exact(project)
-
-
-def test_fused_experts_are_refused_by_name_unless_left_in_float(new_project):
-    project = new_project("mixtral")
-    with pytest.raises(BitfoldError, match=r"experts\.gate_up_proj"):
-        project.run(until="resolve")
-    project.run(
-        {"quant.layers": [{"match": "mlp", "bits": 16}], "export.formats": ["dense"]}, "export"
-    )
-    assert project.metrics("calibrate")["layers"] == 8
-    assert_exact(project, "dense")
 
 
 @pytest.mark.parametrize("fault", ["norm", "range"])

@@ -66,16 +66,16 @@ ROOT = Path(__file__).parents[1]
             {"export.formats": ["gguf"], "quant": {"bits": 8, "symmetric": False}},
             "quant.symmetric: true",
         ),
-        ({"quant.type": "IQ4_XL"}, r"quant\.type is 'IQ4_XL', but should be 'IQ4_NL'"),
+        ({"quant.type": "IQ4_XL"}, r"quant\.type is 'IQ4_XL', but should be .*'IQ4_NL'"),
         ({"quant.type": "IQ4_NL"}, "compressed-tensors: it has no type IQ4_NL. Use gguf"),
         ({"quant": {"type": "IQ4_NL", "target_bits": 3.5}}, "cannot go with quant.type"),
         (
             {"quant.layers": [{"match": "mlp", "type": "IQ4_NL", "bits": 3}]},
-            "sets bits, which the type IQ4_NL decides",
+            "sets bits, which a named type decides",
         ),
         (
             {"quant": {"type": "IQ4_NL", "layers": [{"match": "mlp", "group_size": 64}]}},
-            "sets group_size, which the type",
+            "sets group_size, which a named type",
         ),
         ({"lm_eval.tasks": ["helaswag"]}, r"Did you mean hellaswag\?"),
     ],
@@ -179,7 +179,7 @@ def test_a_stages_fingerprint_covers_the_code_that_it_runs_and_little_else():
     def reached(stage, *unused):
         return code.reachable(stage_module(stage), unused)
 
-    by_name = {"bitfold.formats.iq4_nl", "bitfold.formats.uniform", "bitfold.methods.lr_qat"}
+    by_name = {"bitfold.formats.scalar", "bitfold.formats.uniform", "bitfold.methods.lr_qat"}
     assert by_name <= reached("train") & reached("fuse")
     assert "bitfold.train.loop" not in reached("calibrate")
     assert "bitfold.models.lazy" in reached("tokenize") - reached("tokenize", *SAMPLING)

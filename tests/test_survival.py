@@ -12,7 +12,7 @@ from bitfold.errors import BitfoldError
 from bitfold.files import hash_file, read_json, write_json
 from bitfold.models import hub
 from bitfold.run.runner import run_stage
-from bitfold.solve import solve
+from bitfold.solve import rounder
 from bitfold.train import loop
 from bitfold.train.objective import Objective
 from tests.running import COIN, at_step, finish, start_train
@@ -160,7 +160,7 @@ def test_other_data_or_code_never_resumes(project, monkeypatch, tmp_path, capsys
 def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage, method):
     changes = {"train.method": method}
     undisturbed, killed = new_project(name="a").run(changes, stage), new_project(name="b")
-    calls, factorize = [], solve.factorize
+    calls, factorize = [], rounder.factorize
 
     def dying(*args):
         calls.append(None)
@@ -168,7 +168,7 @@ def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage,
             raise Killed
         return factorize(*args)
 
-    monkeypatch.setattr(solve, "factorize", dying)
+    monkeypatch.setattr(rounder, "factorize", dying)
     with pytest.raises(Killed):
         killed.run(changes, stage)
     killed.run(changes, stage)

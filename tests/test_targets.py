@@ -6,17 +6,21 @@ import pytest
 
 from bitfold.config.layout import input_groups
 from bitfold.models.describe import describe
+from bitfold.models.experts import split_experts
 from tests.tiny import FAMILIES, make_model, make_tokenizer
 
 SPLIT = [["query", "key", "value"], ["output"], ["gate", "up"], ["down"]]
 FUSED = [["qkv"], ["output"], ["up"], ["down"]]
 GROUPS = dict.fromkeys(FAMILIES, SPLIT) | dict.fromkeys(("gpt2", "gpt_neox", "bloom"), FUSED)
 GROUPS["granitemoehybrid"] = [*SPLIT[:2], ["gate_up"], ["down"]]
-GROUPS |= {"mixtral": SPLIT[:2], "t5": [*SPLIT[:2], ["query"], ["key", "value"], *FUSED[1:]]}
+GROUPS |= {
+    "mixtral": SPLIT[:2] + SPLIT[2:] * 4,
+    "t5": [*SPLIT[:2], ["query"], ["key", "value"], *FUSED[1:]],
+}
 
 
 def layout_of(family):
-    return describe(make_model(family), make_tokenizer())
+    return describe(split_experts(make_model(family)), make_tokenizer())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -30,11 +34,12 @@ def test_the_last_blocks_roles_by_shared_input(family):
 
 
 def test_fused_experts_are_a_target_each():
-    uncovered = layout_of("mixtral").uncovered
-    assert Counter((t.role, t.expert, t.rows, t.columns) for t in uncovered) == {
-        ("router", None, 2, 64): 2,
-        **{("gate_up", expert, 256, 64): 2 for expert in (0, 1)},
-        **{("down", expert, 64, 128): 2 for expert in (0, 1)},
+    layout = layout_of("mixtral")
+    assert [(t.role, t.rows, t.columns) for t in layout.uncovered] == [("router", 4, 64)] * 2
+    assert Counter((t.role, t.expert, t.rows, t.columns) for t in layout.experts.values()) == {
+        (role, expert, *shape): 2
+        for role, shape in (("gate", (128, 64)), ("up", (128, 64)), ("down", (64, 128)))
+        for expert in range(4)
     }
 
 

@@ -1,5 +1,6 @@
 """Tiny random models of each family, with a tokenizer trained on the spot."""
 
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -47,7 +48,7 @@ FAMILIES = {
         | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
         | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96},
     ),
-    "mixtral": (tf.MixtralConfig, _LLAMA | {"num_local_experts": 2}),
+    "mixtral": (tf.MixtralConfig, _LLAMA | {"num_local_experts": 4}),
     "gpt_neox": (tf.GPTNeoXConfig, {k: v for k, v in _LLAMA.items() if "key_value" not in k}),
     "gpt2": (
         tf.GPT2Config,
@@ -62,6 +63,60 @@ FAMILIES = {
         {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4}
         | _TOKENS
         | {"decoder_start_token_id": 1, "pad_token_id": 1},
+    ),
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 64}
+_MIXTURE = _LLAMA | {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GEMMA3 = _LLAMA | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+_GEMMA3 |= {"num_hidden_layers": 6, "intermediate_size": 64}
+_QWEN35 = _LLAMA | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# Only the tests of families and of experts take all of these.
+MORE_FAMILIES = {
+    "qwen3": (tf.Qwen3Config, _LLAMA | {"head_dim": 32}),
+    "qwen3_moe": (tf.Qwen3MoeConfig, _MIXTURE | {"num_experts": 4, "norm_topk_prob": True}),
+    "qwen2_moe": (
+        tf.Qwen2MoeConfig,
+        _MIXTURE | {"num_experts": 4, "shared_expert_intermediate_size": 64},
+    ),
+    "gpt_oss": (
+        tf.GptOssConfig,
+        _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
+    ),
+    "qwen3_5": (
+        tf.Qwen3_5Config,
+        {
+            "text_config": _QWEN35,
+            "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
+        },
+    ),
+    "gemma3_text": (tf.Gemma3TextConfig, _GEMMA3),
+    "gemma3": (
+        tf.Gemma3Config,
+        {
+            "text_config": _GEMMA3,
+            "vision_config": _TOWER
+            | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "gemma4_text": (
+        tf.Gemma4TextConfig,
+        _LLAMA
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "global_head_dim": 16}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 32},
+    ),
+    "phi3": (tf.Phi3Config, _LLAMA),
+    "lfm2": (
+        tf.Lfm2Config,
+        _LLAMA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    ),
+    "falcon": (
+        tf.FalconConfig,
+        {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+        | {"initializer_range": 0.1, **_TOKENS},
     ),
 }
 
@@ -98,10 +153,11 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE):
 
 
 def make_model(family="llama", **overrides):
-    kind, settings = FAMILIES[family]
-    config = kind(**settings | overrides)
+    kind, settings = (FAMILIES | MORE_FAMILIES)[family]
+    config = kind(**deepcopy(settings | overrides))
     torch.manual_seed(0)
     auto = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
+    auto = tf.AutoModelForImageTextToText if "vision_config" in settings else auto
     model = auto.from_config(config).eval()
     with torch.no_grad():
         # Zero biases and unit norms would hide a mix-up.

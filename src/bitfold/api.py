@@ -30,7 +30,10 @@ from bitfold.methods.prepared import Prepared
 from bitfold.methods.prepared import prepare as prepare_method
 from bitfold.methods.setup import Setup
 from bitfold.models.describe import describe
-from bitfold.models.graph import distinct_tensors, is_tied
+from bitfold.models.experts import join_experts, split_experts
+from bitfold.models.graph import distinct_tensors, is_tied, sample_inputs
+from bitfold.models.head import hidden_states
+from bitfold.models.hub import cached_snapshot
 from bitfold.models.lazy import materialize
 from bitfold.run import quantize as one_process
 from bitfold.run.resolve.checks import check_combinations, effective
@@ -52,6 +55,7 @@ class FinalModel:
 
     def __init__(self, final: Standalone, params: Params) -> None:
         self._final, self._params = final, params
+        join_experts(final.model)
 
     @property
     def model(self) -> PreTrainedModel:
@@ -78,7 +82,7 @@ class FinalModel:
             raise BitfoldError(f"{folder} is not empty")
         device = self.model.device
         try:
-            final.model.cpu()
+            split_experts(final.model.cpu())
             layout = self._layout(format)
             plan = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
             check_formats([format], self._params, layout, plan, final.changes.activations)
@@ -89,7 +93,7 @@ class FinalModel:
                 card = model_card(format, final.ref, layout.seq2seq, stated, remarks)
                 write_text(draft / "README.md", card)
         finally:
-            final.model.to(device)
+            join_experts(final.model).to(device)
 
     def _layout(self, format: ExportFormat) -> Layout:
         layout = describe(self.model, self.tokenizer)
@@ -133,7 +137,10 @@ class Trainable:
         changes = changes.then(
             quantize_rest(model, self._rest.after(done), self._rows, Journal())[0]
         )
-        final = Standalone(ref, model, replace(changes, floats={}), self._tokenizer)
+        source = Path(ref.name) if Path(ref.name).is_dir() else None
+        if not source and ref.revision:
+            source = cached_snapshot(ref.name, ref.revision)
+        final = Standalone(ref, model, replace(changes, floats={}), self._tokenizer, source)
         return FinalModel(final, self._params)
 
 
@@ -160,7 +167,7 @@ def prepare(
     if settings.quant.max_mb:
         raise BitfoldError("params: quant.max_mb is the size of an export; use bitfold.quantize")
     check_combinations(settings)
-    layout = describe(model.eval(), tokenizer)
+    layout = describe(split_experts(model.eval()), tokenizer)
     ref = ModelRef(
         name=model.config.name_or_path or layout.model_type,
         revision=getattr(model.config, "_commit_hash", None),
@@ -173,7 +180,7 @@ def prepare(
     if settings.model.add_bos and not layout.has_bos:
         notice("model.add_bos has no effect: the tokenizer has no BOS token")
     if settings.data.seq_len > (positions := layout.max_positions or settings.data.seq_len):
-        notice(f"data.seq_len is more than the model's {positions} positions")
+        _try_length(model, settings.data.seq_len, positions)
     # No export is chosen yet, so none limits the plan.
     unlimited = settings.model_copy(update={"export": ExportParams(formats=["bitfold"])})
     jobs = WeightJobs(unlimited, ref, layout)
@@ -210,6 +217,19 @@ def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> Fin
     final = Standalone.load(Path(folder), trust_remote_code)
     materialize(final.model)
     return FinalModel(final, Params())
+
+
+@torch.no_grad()
+def _try_length(model: Any, length: int, positions: int) -> None:
+    """Rotary embeddings go on past their last position, and learned ones cannot."""
+    tokens = dict.fromkeys(sample_inputs(model), torch.zeros(1, length, dtype=torch.long))
+    try:
+        hidden_states(model.cpu(), tokens)
+    except (IndexError, RuntimeError):
+        raise BitfoldError(
+            f"data.seq_len is {length}, but the model has {positions} positions"
+        ) from None
+    notice(f"data.seq_len is more than the model's {positions} positions")
 
 
 def _to_float32(model: Any) -> Any:

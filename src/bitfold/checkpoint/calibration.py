@@ -51,7 +51,8 @@ class LayerStart:
 
     def rounded(self) -> QuantizedWeight:
         """Positions that are stored as integers are the packed codes."""
-        assert self.storage.kind == "integer"
+        if self.storage.kind != "integer":
+            return QuantizedWeight.from_positions(self.positions(), self.grid)
         return QuantizedWeight(self.grid, self.storage.shape, self.stored)
 
 
@@ -61,6 +62,7 @@ class Calibration:
     transforms: list[Transform] = field(default_factory=list)
     solver: Solver | None = None
     costs: dict[str, float] = field(default_factory=dict)  # the KL that a budget expects of each
+    routes: dict[str, list[int]] = field(default_factory=dict)  # each expert's tokens
     masks: dict[str, Tensor] = field(default_factory=dict)  # bool, one entry a block
     block_size: int | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
@@ -92,6 +94,7 @@ class Calibration:
             block_size=self.block_size,
             transforms=transforms,
             solver=self.solver,
+            routes=self.routes,
             settings=settings,
         )
         write_checkpoint(folder, manifest, tensors)
@@ -105,6 +108,7 @@ class Calibration:
             storage = PositionStorage(entry.storage or "float32", entry.scheme, entry.shape)
             found.starts[name] = LayerStart.from_tensors(tensors[name], storage)
         found.costs = {n: e.cost for n, e in manifest.layers.items() if e.cost is not None}
+        found.routes = manifest.routes
         found.masks = {name: own["mask"] for name, own in tensors.items() if "mask" in own}
         found.transforms = [
             TRANSFORMS[record.kind].from_tensors(tensors.get(record.tensors, {}))

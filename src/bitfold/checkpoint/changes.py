@@ -17,6 +17,7 @@ from bitfold.config.jobs import Activations, ModelRef
 from bitfold.errors import BitfoldError
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import attach_quantizers
+from bitfold.models.experts import split_tensors
 from bitfold.models.graph import Model, is_tied, matrix_of, shape_of, untie
 from bitfold.models.lazy import Lazy, lazy_layers
 from bitfold.models.load import narrow_if_exact, source_dtype
@@ -31,6 +32,7 @@ class Changes:
     untied: bool = False
     activations: Activations | None = None
     costs: dict[str, float] = field(default_factory=dict)
+    routes: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Changes":
@@ -48,6 +50,7 @@ class Changes:
                 manifest.untied,
                 manifest.activations,
                 {name: entry.cost for name, entry in entries if entry.cost is not None},
+                manifest.routes,
             )
             changes = changes.then(own)
         return changes
@@ -71,6 +74,7 @@ class Changes:
             floats={key: (tensor.numel(), tensor.nbytes) for key, tensor in floats.items()},
             untied=self.untied,
             activations=self.activations,
+            routes=self.routes,
         )
         write_checkpoint(folder, manifest, tensors)
 
@@ -83,6 +87,7 @@ class Changes:
             self.untied or later.untied,
             later.activations or self.activations,
             self.costs | later.costs,
+            self.routes | later.routes,
         )
 
     @torch.no_grad()
@@ -101,9 +106,10 @@ class Changes:
         if self.activations:
             attach_quantizers(model, self.activations)
         lazy = {f"{name}.weight": layer for name, layer in lazy_layers(model).items()}
-        load_named(model, {key: t for key, t in self.floats.items() if key not in lazy})
-        for key in lazy.keys() & self.floats.keys():
-            lazy[key].source = self.floats[key]
+        floats = split_tensors(model, self.floats)  # Format 1 held experts fused.
+        load_named(model, {key: t for key, t in floats.items() if key not in lazy})
+        for key in lazy.keys() & floats.keys():
+            lazy[key].source = floats[key]
         for name, weight in self.layers.items():
             layer = model.get_submodule(name)
             if weight.shape != shape_of(layer):

@@ -53,6 +53,7 @@ class Manifest(Strict):
     block_size: int | None = None
     transforms: list[TransformEntry] = []  # in the order in which they apply
     solver: Solver | None = None
+    routes: dict[str, list[int]] = {}  # the calibration tokens of each expert, by their module
     settings: dict[str, Any] = {}  # the parameters that a calibration was made with, by key
     train: TrainParams | None = None
     targets: list[str] = []

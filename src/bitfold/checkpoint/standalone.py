@@ -1,5 +1,6 @@
 """A finished model that needs nothing from its source."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, some
+from bitfold.models.experts import split_experts, split_tensors
 from bitfold.models.graph import Model, block_layers, distinct_tensors, is_tied
-from bitfold.models.lazy import LAZY_TYPES, make_lazy
+from bitfold.models.lazy import can_be_lazy, make_lazy
 from bitfold.models.load import auto_class
+
+PROCESSOR_FILES = "*processor_config.json", "chat_template.json"
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Standalone:
     model: Model  # on the CPU, with the changes applied
     changes: Changes
     tokenizer: Any
+    source: Path | None = None  # a folder with the files of a vision model's processor
 
     def float_tensors(self) -> dict[str, torch.Tensor]:
         """Everything but the quantized weights."""
@@ -40,7 +45,13 @@ class Standalone:
         """All but the weights."""
         self.model.config.save_pretrained(folder)
         self.model.generation_config.to_json_file(folder / "generation_config.json")
+        self.save_processing(folder)
+
+    def save_processing(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
+        for pattern in PROCESSOR_FILES:
+            for file in self.source.glob(pattern) if self.source else ():
+                shutil.copyfile(file, folder / file.name)
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> "Standalone":
@@ -57,7 +68,7 @@ class Standalone:
         model = assemble(config, changes, trust_remote_code)
         model.generation_config = GenerationConfig.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return cls(ref, model, changes, tokenizer)
+        return cls(ref, model, changes, tokenizer, folder)
 
 
 def assemble(config: Any, changes: Changes, trust_remote_code: bool) -> Model:
@@ -66,12 +77,12 @@ def assemble(config: Any, changes: Changes, trust_remote_code: bool) -> Model:
         model = auto_class(config).from_config(
             config, dtype=torch.float32, trust_remote_code=trust_remote_code
         )
-    model.tie_weights()
+    split_experts(model).tie_weights()
     for name, layer in block_layers(model).items():
-        if name in changes.layers and type(layer) in LAZY_TYPES:
+        if name in changes.layers and can_be_lazy(layer):
             make_lazy(layer, changes.layers[name])
     changes.apply(model.requires_grad_(False).eval())
-    given = {*changes.floats, *(f"{name}.weight" for name in changes.layers)}
+    given = {*split_tensors(model, changes.floats), *(f"{name}.weight" for name in changes.layers)}
     if absent := sorted(distinct_tensors(model).keys() - given):
         raise BitfoldError(f"the checkpoint has no weights for {some(absent)}")
     return model

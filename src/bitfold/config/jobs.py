@@ -90,7 +90,7 @@ class Rounding(Strict):
 
     plan: dict[str, Scheme]
     targets: dict[str, Target]  # those of the plan
-    idle_blocks: list[str]
+    spans: list[list[str]]
     solver: Solver
     search: Search
     damping: float
@@ -241,4 +241,5 @@ class ExportJob(ModelJob):
 
 class ReportJob(ModelJob):
     targets: dict[str, Target]
+    floats: dict[str, int]  # the bytes of each kind of tensor that is not quantized
     params: dict[str, Any]

@@ -17,7 +17,8 @@ class Target(Strict):
 
     name: str  # of its module
     parameter: str
-    expert: int | None = None  # its index, in a parameter that holds a matrix for each expert
+    expert: int | None = None  # its index among the experts of its block
+    stacked_in: str | None = None  # transformers' parameter for this matrix of all of those
     rows: int  # outputs
     columns: int  # inputs
     transposed: bool = False  # stored [in, out], as GPT-2's Conv1D is
@@ -38,14 +39,19 @@ class Layout(Strict):
     weights: int  # a tied matrix counted once
     dtype: StoredDtype
     layers: dict[str, Target]  # the linear layers of the blocks
-    uncovered: list[Target]  # other matrices in the blocks, such as fused experts
+    uncovered: list[Target]  # other matrices in the blocks, such as routers and convolutions
+    others: dict[str, int]  # the weights of every parameter that is no target's
     idle_blocks: list[str]  # that text never reaches, such as a vision tower's
+    spans: list[list[str]]  # the other blocks in their order, apart unless they share a state
     attention: list[str]  # modules that attend through transformers' AttentionInterface
     embeddings: Target
     head: Target
     tied: bool
     has_bos: bool
     adds_bos: bool
+    chosen_experts: float = 1.0  # the share of a block's experts that a token goes to
+    own_linear: bool = False  # whether the family has a class of its own for linear layers
+    packs_experts: bool = False  # whether transformers reads them from compressed-tensors
     gguf_obstacle: str | None = None  # why GGUF cannot hold this model, whatever its grids
 
     @property
@@ -54,9 +60,13 @@ class Layout(Strict):
         return self.layers | {target.name: target for target in (self.embeddings, self.head)}
 
     @property
+    def experts(self) -> dict[str, Target]:
+        return {name: target for name, target in self.layers.items() if target.expert is not None}
+
+    @property
     def unpacks_on_load(self) -> bool:
-        """transformers cannot build T5 or GPT-2 around packed layers, but can unpack them."""
-        return self.seq2seq or any(target.transposed for target in self.layers.values())
+        """transformers cannot keep T5's, GPT-2's or Falcon's layers packed, but unpacks them."""
+        return self.seq2seq or self.own_linear
 
 
 class Outline(Strict):

@@ -24,7 +24,7 @@ class Method:
     rounds: bool = False  # trains through the quantizer
     also: tuple[Part, ...] = ()
     rank: int = 16
-    frozen_bytes: float = 4  # of memory, for each weight of the blocks
+    holds: Literal["source", "nf4", "positions", "codes"] | None = "source"  # its frozen weights
 
     @property
     def masks(self) -> bool:
@@ -38,12 +38,12 @@ _TARGETS = ("targets",)
 
 METHODS = {
     "none": Method(None, PARTS_LR),
-    "full": Method("weights", 1e-4, reads=_TARGETS, also=ALL_PARTS, frozen_bytes=0),
+    "full": Method("weights", 1e-4, reads=_TARGETS, also=ALL_PARTS, holds=None),
     "lora": Method("adapter", 1e-3, reads=_LORA),
-    "qlora": Method("adapter", 1e-3, reads=_LORA, frozen_bytes=0.55),
+    "qlora": Method("adapter", 1e-3, reads=_LORA, holds="nf4"),
     "sparse": Method("blocks", 1e-3, reads=_TARGETS),
-    "qat": Method("weights", 1e-3, "magnitude", _SCALES, True, also=ALL_PARTS, frozen_bytes=0),
-    "lr_qat": Method("adapter", 1.5e-3, "step", _LOW_RANK, True, rank=32, frozen_bytes=1),
-    "sparse_qat": Method("blocks", 2e-2, "step", _TARGETS, True, frozen_bytes=1),
-    "scales": Method(None, LOG_SCALE_LR, "step", _SCALES, True, frozen_bytes=1),
+    "qat": Method("weights", 1e-3, "magnitude", _SCALES, True, also=ALL_PARTS, holds=None),
+    "lr_qat": Method("adapter", 1.5e-3, "step", _LOW_RANK, True, rank=32, holds="positions"),
+    "sparse_qat": Method("blocks", 2e-2, "step", _TARGETS, True, holds="positions"),
+    "scales": Method(None, LOG_SCALE_LR, "step", _SCALES, True, holds="codes"),
 }

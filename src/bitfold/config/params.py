@@ -179,7 +179,7 @@ class TrainParams(Strict):
     nso: NsoParams = NsoParams()
 
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | Literal["auto"] = False
     offload_optimizer: bool = False
     teacher: Literal["auto", "cached", "live"] = "auto"
 

@@ -12,6 +12,7 @@ from bitfold.export.base import ExportInput, Widening, weight_error
 from bitfold.files import read_json, write_json
 from bitfold.methods.lora import ADAPTER, lora_config
 from bitfold.methods.qlora import nf4_rounded
+from bitfold.models.experts import split_tensors
 from bitfold.models.graph import Weights, matrix_of
 from bitfold.models.load import load_model, open_model
 
@@ -50,4 +51,4 @@ def verify_adapter(given: ExportInput, folder: Path) -> float:
         warnings.simplefilter("ignore")
         merged = PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
     fused = Changes.read(given.fused).apply(open_model(given.final.ref))
-    return weight_error(merged.state_dict(), Weights(fused))
+    return weight_error(split_tensors(merged, merged.state_dict()), Weights(fused))

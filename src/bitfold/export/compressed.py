@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import static_quantizers
 from bitfold.models.graph import Model
 from bitfold.models.load import narrow_if_exact, source_dtype
+from bitfold.models.stored import expert_names
 
 PACKED = "pack-quantized"
+EXPERTS = r"re:.*\.experts\.\d+\.\w+$"
 
 Arguments = Any  # compressed-tensors' QuantizationArgs, which is slow to import
 
@@ -32,16 +35,21 @@ def write_compressed(given: ExportInput, folder: Path) -> Widening:
     tensors = {key: narrow_if_exact(tensor, dtype) for key, tensor in floats.items()}
     narrowest = math.gcd(*(weight.shape[1] for weight in packable.values()))
     arguments: dict[str, Arguments] = {}
+    experts, projections = layout.experts, expert_names(model)
     for name, weight in changes.layers.items():
         scheme, reason = weight.grid.scheme, obstacles.get(name)
         if name not in packable:
             size = tensors[f"{name}.weight"].nbytes
         else:
             arguments[name], packed = _pack(weight, narrowest if targets[name].transposed else None)
-            if layout.unpacks_on_load:  # It then multiplies in the scale's own type.
+            if layout.unpacks_on_load or name in experts:  # It multiplies in the scale's own type.
                 packed["scale"] = packed["scale"].float()
-            tensors |= {f"{name}.weight_{key}": tensor for key, tensor in packed.items()}
+            module, _, last = name.rpartition(".")
+            stored = f"{module}.{projections[last]}" if name in experts else name
+            tensors |= {f"{stored}.weight_{key}": tensor for key, tensor in packed.items()}
             size = sum(tensor.nbytes for key, tensor in packed.items() if key != "shape")
+            if name in experts:
+                reason = "transformers needs the scales of experts in float32"
             if (bits := arguments[name].num_bits) != scheme.bits:
                 reason = f"{scheme.levels} levels are stored in {bits} bits"
         if reason:
@@ -50,7 +58,7 @@ def write_compressed(given: ExportInput, folder: Path) -> Widening:
         scale, zero = quantizer.scale_and_zero()
         layer = name.removesuffix(".input_quantizer")
         tensors |= {f"{layer}.input_scale": scale, f"{layer}.input_zero_point": zero.to(torch.int8)}
-    config = _config(model, arguments, changes.activations)
+    config = _config(model, arguments, changes.activations, experts)
     if config and layout.unpacks_on_load:
         config["dequantize"] = True
     write_folder(given.final, folder, tensors, config)
@@ -109,7 +117,12 @@ def _pack(
     }
 
 
-def _config(model: Model, weights: dict[str, Arguments], activations: Activations | None) -> Any:
+def _config(
+    model: Model,
+    weights: dict[str, Arguments],
+    activations: Activations | None,
+    experts: Collection[str],
+) -> Any:
     from compressed_tensors.quantization import (
         QuantizationArgs,
         QuantizationConfig,
@@ -139,6 +152,9 @@ def _config(model: Model, weights: dict[str, Arguments], activations: Activation
     if len(schemes) == 1 and covered.keys() <= set(linear):
         # Servers that merge layers understand a class better than a list of names.
         schemes[0].targets = ["Linear"]
+    elif shared := next((s for s in schemes if set(s.targets) & set(experts)), None):
+        # transformers finds the experts' scheme by a pattern that names them.
+        shared.targets = [*(name for name in shared.targets if name not in experts), EXPERTS]
     if activations and activations.query_bits:  # These arguments then serve keys and values too.
         schemes.append(QuantizationScheme(targets=activations.attention, input_activations=cache))
     if not schemes and not cache:

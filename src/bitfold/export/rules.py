@@ -21,23 +21,31 @@ def check_formats(
     activations: Activations | None,
 ) -> None:
     """The pipeline asks before any work, and the Python API before it writes."""
+    check_stacks(formats, layout, plan)
     for name in formats:
         if name == "peft":
             obstacle = _peft(params)
         elif name == "compressed-tensors":
-            obstacle = _types(name, plan) or _compressed_tensors(params, layout, activations)
+            obstacle = _types(name, plan) or _compressed_tensors(params, layout, plan, activations)
             _note_split_fusions(layout, plan)
         elif name != "bitfold" and activations:
             obstacle = (
                 "it has no way to say that activations are quantized, so it would not be the "
                 "model that was measured. Use compressed-tensors or bitfold."
             )
+        elif name == "gguf" and layout.gguf_obstacle:
+            obstacle = f"{layout.gguf_obstacle}. Use {_alternatives(layout)}."
         elif name == "gguf":
-            obstacle = layout.gguf_obstacle or _types(name, plan) or _gguf(layout, plan)
+            obstacle = _types(name, plan) or _gguf(layout, plan)
         else:
             obstacle = None
         if obstacle:
             raise BitfoldError(f"export.formats: cannot write {name}: {obstacle}")
+
+
+def _alternatives(layout: Layout) -> str:
+    packs = layout.packs_experts or not layout.experts
+    return f"{'compressed-tensors, ' * packs}dense or bitfold"
 
 
 def _types(name: str, plan: dict[str, Scheme]) -> str | None:
@@ -66,11 +74,17 @@ def _peft(params: Params) -> str | None:
 
 
 def _compressed_tensors(
-    params: Params, layout: Layout, activations: Activations | None
+    params: Params, layout: Layout, plan: dict[str, Scheme], activations: Activations | None
 ) -> str | None:
     instead = "export.formats: [bitfold] holds any setting."
-    if experts := [t.parameter for t in layout.uncovered if t.expert is not None]:
-        return f"transformers would expect {experts[0]} to be packed too. {instead}"
+    if layout.experts and (plan or activations):
+        scheme = plan.get(next(iter(layout.experts)))
+        if not layout.packs_experts:
+            return f"transformers reads no packed experts for {layout.model_type}. {instead}"
+        if not scheme:
+            return f"transformers would expect the experts to be packed too. {instead}"
+        if not scheme.symmetric:
+            return f"transformers drops the zero points of experts. Set quant.symmetric. {instead}"
     if params.quant.has_budget and layout.unpacks_on_load:
         budget = "quant.max_mb" if params.quant.max_mb else "quant.target_bits"
         return (
@@ -93,6 +107,8 @@ def _compressed_tensors(
 
 def _gguf(layout: Layout, plan: dict[str, Scheme]) -> str | None:
     targets = layout.targets
+    if routers := [name for name in plan if targets[name].role == "router"]:
+        return f"llama.cpp reads {some(routers)} in float32"
     if narrow := [name for name in plan if targets[name].columns % GGUF_BLOCK]:
         return (
             f"its blocks of {GGUF_BLOCK} do not divide the rows of {some(narrow)}. "
@@ -125,3 +141,24 @@ def check_gguf_is_smaller(params: Params, layout: Layout, plan: dict[str, Scheme
         f"smaller. The nearest types that fit these rows are {', '.join(fitting)}: set quant.type "
         "to one, or set quant.max_mb. For a widened copy, list gguf after another format."
     )
+
+
+def stacked_with(formats: Sequence[ExportFormat], layout: Layout) -> dict[str, tuple[str, ...]]:
+    """For each expert's layer, all that these formats store with the same scheme."""
+    groups: dict[object, list[str]] = {}
+    for name, target in layout.experts.items():
+        if "compressed-tensors" in formats:
+            groups.setdefault(None, []).append(name)
+        elif "gguf" in formats:
+            groups.setdefault((target.stacked_in, target.role), []).append(name)
+    return {name: own for own in map(tuple, groups.values()) for name in own}
+
+
+def check_stacks(formats: Sequence[ExportFormat], layout: Layout, plan: dict[str, Scheme]) -> None:
+    for name in formats:
+        for names in dict.fromkeys(stacked_with([name], layout).values()):
+            if len({plan.get(own) for own in names}) > 1:
+                raise BitfoldError(
+                    f"export.formats: cannot write {name}: it has one scheme for {some(names, 2)}, "
+                    "and quant.layers gives them several"
+                )

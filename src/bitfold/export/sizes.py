@@ -28,7 +28,8 @@ class FileSizes:
             return parts * self._tensor("", [], rows // parts * (columns // block) * size)
         width = scheme.symmetric_width if scheme.symmetric else scheme.width
         groups, words = scheme.scale_shape(rows, columns), math.ceil(columns * width / 32)
-        tensors = {"packed": ((rows, words), 4), "scale": (groups, SCALE_BYTES), "shape": ((2,), 8)}
+        scale = SCALE_BYTES if target.expert is None else 4
+        tensors = {"packed": ((rows, words), 4), "scale": (groups, scale), "shape": ((2,), 8)}
         if not scheme.symmetric:
             tensors["zero_point"] = (math.ceil(groups[0] * width / 32), groups[1]), 4
         return sum(

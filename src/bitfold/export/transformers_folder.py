@@ -13,6 +13,7 @@ from bitfold.checkpoint.standalone import Standalone
 from bitfold.errors import BitfoldError, first_line
 from bitfold.export.base import ExportInput, Widening, weight_error
 from bitfold.files import read_json, write_json
+from bitfold.models.experts import join_tensors, split_tensors
 from bitfold.models.graph import Model, Weights, distinct_tensors, logit_error, sample_logits
 from bitfold.models.load import load_folder
 
@@ -29,8 +30,8 @@ def write_folder(
     final: Standalone, folder: Path, tensors: Mapping[str, Tensor], quantization: Any = None
 ) -> None:
     state = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-    final.model.save_pretrained(folder, state_dict=state)
-    final.tokenizer.save_pretrained(folder)
+    final.model.save_pretrained(folder, state_dict=join_tensors(final.model, state))
+    final.save_processing(folder)
     if quantization:
         config = read_json(folder / "config.json")
         write_json(folder / "config.json", config | {"quantization_config": quantization})
@@ -56,7 +57,7 @@ def verify_folder(given: ExportInput, folder: Path) -> float:
                 f"stock transformers cannot load the export ({first_line(error)}). The trained "
                 "model is safe: choose another of export.formats, and only export runs again."
             ) from error
-    difference = weight_error(loaded.state_dict(), expected.without(errors))
+    difference = weight_error(split_tensors(loaded, loaded.state_dict()), expected.without(errors))
     # On one device even rounded activations must agree.
     logit_error(logits, sample_logits(final.model), "the export")
     return max([difference, *errors.values()])

@@ -67,9 +67,30 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return result.view(*left.shape[:-1], -1)
 
 
+class _WideningProduct(torch.autograd.Function):
+    """inputs @ weightᵀ for a frozen 16-bit weight, whose float32 copy is not kept for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return product(inputs, weight.to(inputs.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return product(grads[0], ctx.saved_tensors[0].to(grads[0].dtype)), None
+
+
 def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As `torch.nn.functional.linear`."""
-    if not _suits_onednn(inputs, weight.T):
+    """As `torch.nn.functional.linear`. A weight in 16 bits acts as its float32 copy would."""
+    if not (inputs.requires_grad or weight.requires_grad) and inputs.dtype == torch.float32:
+        weight = weight.float()
+    if weight.dtype != torch.float32 and not weight.requires_grad:
+        if torch.is_autocast_enabled(device := inputs.device.type):
+            inputs = inputs.to(torch.get_autocast_dtype(device))
+        rows = _WideningProduct.apply(inputs.reshape(-1, inputs.shape[-1]), weight)
+        outputs: Tensor = rows.view(*inputs.shape[:-1], -1)
+    elif _suits_onednn(inputs, weight.T):
+        outputs = product(inputs, weight.T)
+    else:
         return torch.nn.functional.linear(inputs, weight, bias)
-    outputs = product(inputs, weight.T)
-    return outputs if bias is None else outputs + bias
+    return outputs if bias is None else outputs + bias.to(outputs.dtype)

@@ -18,8 +18,19 @@ def gather(tensor: Any) -> Tensor:
     return gathered
 
 
-def local_bytes(tensor: Any) -> int:
-    return int((tensor.to_local() if is_sharded(tensor) else tensor).nbytes)
+def local(tensor: Any) -> Tensor:
+    """This process's part, sharing its memory."""
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def as_part(part: Tensor, like: Any) -> Tensor:
+    """The reverse of `local`."""
+    if not is_sharded(like):
+        return part
+    whole: Tensor = like.detach().clone()
+    local(whole).copy_(part)
+    return whole
 
 
 def own_part(values: Tensor, like: Any) -> Tensor:

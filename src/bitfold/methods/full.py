@@ -2,10 +2,12 @@
 
 from bitfold.methods.setup import Setup
 from bitfold.models.graph import Model
-from bitfold.models.lazy import materialize
+from bitfold.models.lazy import Lazy, make_stock
 
 
 def apply(model: Model, setup: Setup) -> None:
-    materialize(model)
-    for name in setup.targets:
-        model.get_submodule(name).requires_grad_()
+    """The weights are left in their stored type, for `widen` to make them float32."""
+    for layer in map(model.get_submodule, setup.targets):
+        if isinstance(layer, Lazy):
+            make_stock(layer, layer.stored)
+        layer.requires_grad_()

@@ -9,7 +9,6 @@ from torch import Tensor
 from bitfold.config.params import TrainParams
 from bitfold.methods.setup import Setup
 from bitfold.models.graph import Model, is_transposed, matrix_of
-from bitfold.models.lazy import materialize
 
 ADAPTER = "default"
 
@@ -29,7 +28,6 @@ def lora_config(train: TrainParams, targets: list[str]) -> Any:
 def apply(model: Model, setup: Setup) -> None:
     from peft import inject_adapter_in_model
 
-    materialize(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for Conv1D itself
         inject_adapter_in_model(lora_config(setup.train, setup.targets), model, ADAPTER)

@@ -11,7 +11,7 @@ from bitfold.checkpoint.tensors import load_named
 from bitfold.errors import BitfoldError, some
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.linear import Linear
-from bitfold.layers.sharding import gather
+from bitfold.layers.sharding import local
 from bitfold.methods import lora
 from bitfold.methods.setup import Setup
 from bitfold.models.activations import attach_quantizers, range_tensors, static_quantizers
@@ -24,7 +24,7 @@ from bitfold.models.graph import (
     part_parameters,
     untie,
 )
-from bitfold.models.lazy import materialize
+from bitfold.models.lazy import hold, materialize
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,24 @@ class Prepared:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def state(self) -> dict[str, Tensor]:
-        return {
-            name: gather(p.detach()).to("cpu", copy=True) for name, p in self.parameters().items()
-        }
+        """A copy of this process's part of what trains."""
+        return {n: local(p.detach()).to("cpu", copy=True) for n, p in self.parameters().items()}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, parameter in self.parameters().items():
+            local(parameter.detach()).copy_(state[name])
 
     @torch.no_grad()
     def fuse(self) -> Changes:
         setup, found = self.setup, self.setup.calibration
         changes = Changes(
-            setup.frozen(), found.floats, {}, self.untied, setup.activations, found.costs
+            setup.frozen(),
+            found.floats,
+            {},
+            self.untied,
+            setup.activations,
+            found.costs,
+            found.routes,
         )
         matrices = dict(lora.merged_matrices(self.model))
         for name, module in self.model.named_modules():
@@ -68,8 +77,15 @@ class Prepared:
         return changes
 
 
-def prepare(model: Model, setup: Setup) -> Prepared:
-    """Change a float32 model on the CPU, in place."""
+def widen(module: nn.Module) -> None:
+    """Make all that trains float32."""
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+def prepare(model: Model, setup: Setup, to_shard: bool = False) -> Prepared:
+    """Change a model on the CPU, in place. Sharding will `widen` its blocks one at a time."""
     model.requires_grad_(False)
     parts = setup.train.parts
     untied = is_tied(model) and ("head" in parts) != ("embeddings" in parts)
@@ -87,7 +103,9 @@ def prepare(model: Model, setup: Setup) -> Prepared:
     Changes(frozen, setup.calibration.floats).apply(model)
     if setup.train.method != "none":
         import_module(f"{__package__}.{setup.train.method}").apply(model, setup)
-    materialize(model, embeddings="embeddings" in parts)
+    hold(model)
+    if "embeddings" in parts:
+        materialize(model.get_input_embeddings())
     for part in parts:
         for parameter in part_parameters(model, part):
             parameter.requires_grad_()
@@ -96,5 +114,7 @@ def prepare(model: Model, setup: Setup) -> Prepared:
         load_named(model, setup.calibration.ranges)
         for quantizer in static_quantizers(model).values():
             quantizer.requires_grad_(setup.activations.range == "learned")
+    if not to_shard:
+        widen(model)
     model.eval()
     return prepared

@@ -1,9 +1,9 @@
 """scales, or PEQA (Kim et al. 2023): the codes are frozen and only the scales train."""
 
-import torch
 from torch import Tensor
 
-from bitfold.formats.grid import round_to_codes
+from bitfold.formats.packing import unpack
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.linear import Gradients, weight_gradient
 from bitfold.layers.rounded import RoundedWeight, Scales
 from bitfold.methods.setup import Setup, swap_layers
@@ -11,17 +11,20 @@ from bitfold.models.graph import Model
 
 
 class FrozenCodesWeight(RoundedWeight):
+    """The codes stay packed, as they are stored."""
+
     codes: Tensor
 
-    def __init__(self, scales: Scales, positions: Tensor) -> None:
+    def __init__(self, scales: Scales, start: QuantizedWeight) -> None:
         super().__init__(scales)
-        self.register_buffer("codes", round_to_codes(positions, self.scheme).to(torch.int8))
+        self.register_buffer("codes", start.packed)
+        self.shape = start.shape
 
     def factors(self) -> tuple[Tensor, ...]:
         return (self.scales(),)
 
     def positions(self, *factors: Tensor) -> Tensor:
-        return self.codes.float()
+        return unpack(self.codes, self.scheme, self.shape).float()
 
     def codes_(self, positions: Tensor) -> Tensor:
         return positions
@@ -32,13 +35,13 @@ class FrozenCodesWeight(RoundedWeight):
         if not factors[0].requires_grad:
             return self.build(*factors), (None,)
         grad_weight = weight_gradient(grad_outputs, inputs)
-        weight, grad_scale = self.backward_to_scale(grad_weight, self.codes.float(), factors[0])
+        weight, grad_scale = self.backward_to_scale(grad_weight, self.positions(), factors[0])
         return weight, (grad_scale,)
 
 
 def apply(model: Model, setup: Setup) -> None:
     def make(name: str) -> FrozenCodesWeight:
         start = setup.calibration.starts[name]
-        return FrozenCodesWeight(Scales(start.grid, setup.train.scales), start.positions())
+        return FrozenCodesWeight(Scales(start.grid, setup.train.scales), start.rounded())
 
     swap_layers(model, setup.targets, make)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bitfold.layers.linear import Gradients, WeightModule
 from bitfold.methods.setup import Setup, swap_layers
-from bitfold.models.graph import Model, matrix_of
+from bitfold.models.graph import Model, stored_matrix_of
 
 
 class Blocks(nn.Module):
@@ -39,21 +39,23 @@ class Blocks(nn.Module):
 
 
 class SparseWeight(WeightModule):
-    """The blocks live in the dense matrix, so the forward pass is one plain product."""
+    """The blocks go into the dense matrix, so the forward pass is one plain product."""
 
     dense: Tensor
 
     def __init__(self, weight: Tensor, blocks: Blocks) -> None:
         super().__init__()
         self.blocks = blocks
-        self.register_buffer("dense", weight.clone(memory_format=torch.contiguous_format))
-        self.values = nn.Parameter(blocks.read(weight))
+        # In float32 the blocks are written in place. Any other type is widened at each use.
+        dense = weight.clone() if weight.dtype == torch.float32 else weight
+        self.register_buffer("dense", dense.contiguous())
+        self.values = nn.Parameter(blocks.read(weight).float())
 
     def factors(self) -> tuple[Tensor, ...]:
         return (self.values,)
 
     def build(self, *factors: Tensor) -> Tensor:
-        return self.blocks.write(self.dense, factors[0])
+        return self.blocks.write(self.dense.float(), factors[0])
 
     def differentiate(
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
@@ -66,7 +68,8 @@ class SparseWeight(WeightModule):
 
 def apply(model: Model, setup: Setup) -> None:
     def make(name: str) -> SparseWeight:
-        weight, mask = matrix_of(model.get_submodule(name)), setup.calibration.masks[name]
+        layer, mask = model.get_submodule(name), setup.calibration.masks[name]
+        weight = stored_matrix_of(layer)
         return SparseWeight(weight, Blocks(mask, len(weight) // len(mask)))
 
     swap_layers(model, setup.targets, make)

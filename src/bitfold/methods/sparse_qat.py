@@ -44,9 +44,10 @@ def apply(model: Model, setup: Setup) -> None:
     def make(name: str) -> RoundedWeight:
         start, mask = setup.calibration.starts[name], setup.calibration.masks.get(name)
         # A scale's gradient needs the dense weight gradient that this method avoids.
-        scales, positions = Scales(start.grid, "fixed"), start.positions()
+        scales = Scales(start.grid, "fixed")
         if mask is None:
-            return FrozenCodesWeight(scales, positions)
+            return FrozenCodesWeight(scales, start.rounded())
+        positions = start.positions()
         return SparseRoundedWeight(scales, positions, Blocks(mask, len(positions) // len(mask)))
 
     swap_layers(model, setup.targets, make)

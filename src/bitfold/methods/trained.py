@@ -16,6 +16,7 @@ from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, some
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import RoundedWeight
+from bitfold.layers.sharding import gather
 from bitfold.methods.prepared import Prepared
 from bitfold.models.activations import evidence
 
@@ -28,8 +29,12 @@ def trained_checkpoint(
     ref: ModelRef,
     calibration: Parent,
     run: Callable[[Callable[[], Any]], Any],
+    writes: bool,
 ) -> tuple[Manifest, dict[str, Tensor]]:
-    """`run` makes a forward pass, during which even a sharded layer is whole."""
+    """`run` makes a forward pass, during which even a sharded layer is whole.
+
+    Every process helps to gather the tensors, and only one that `writes` keeps them.
+    """
     rounded = {
         name: module
         for name, module in prepared.model.named_modules()
@@ -59,7 +64,8 @@ def trained_checkpoint(
         train=setup.train,
         targets=setup.targets,
     )
-    return manifest, prepared.state() | under(EVIDENCE, found)
+    gathered = ((name, gather(own.detach())) for name, own in prepared.parameters().items())
+    return manifest, {name: own.cpu() for name, own in gathered if writes} | under(EVIDENCE, found)
 
 
 def load_trained(prepared: Prepared, folder: Path) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bitfold.config.layout import Layout, Role, StoredDtype, Target
 from bitfold.errors import BitfoldError
 from bitfold.models.activations import find_attention
+from bitfold.models.experts import PROJECTIONS, Fused, chosen_in, expert_modules, fused_parameters
 from bitfold.models.graph import (
     LINEAR_TYPES,
     Call,
@@ -25,6 +26,8 @@ from bitfold.models.graph import (
 from bitfold.models.head import Head
 from bitfold.models.lazy import lazy_layers
 from bitfold.models.load import check_is_float
+from bitfold.models.stored import expert_names
+from bitfold.models.stream import find_spans
 
 # How the families end their matrices' names. Any other is quantized all the same.
 NAMES: dict[Role, tuple[str, ...]] = {
@@ -45,7 +48,7 @@ NAMES: dict[Role, tuple[str, ...]] = {
         "dense_4h_to_h",
         "shared_mlp.output_linear",
     ),
-    "router": ("gate", "router"),
+    "router": ("gate", "router", "shared_expert_gate"),
 }
 FUSED_ROLES = (("query", "key", "value"), ("gate", "up"))
 
@@ -69,14 +72,23 @@ def _target(name: str, layer: nn.Module, role: Role, **more: Any) -> Target:
 
 
 def _linear_targets(
-    block: str, layers: dict[str, nn.Module], calls: dict[str, Call]
+    block: str, layers: dict[str, nn.Module], calls: dict[str, Call], fused: dict[str, Fused]
 ) -> Iterator[Target]:
-    inputs = {name: args[0] for name, (args, _) in calls.items() if name in layers and args}
+    """`fused` has the parameter that each expert's layer was split from."""
+    dense = [name for name in layers if name not in fused]
+    inputs = {name: calls[name][0][0] for name in dense if name in calls and calls[name][0]}
+    routes = any(".experts." in name for name in layers)
     for name, layer in layers.items():
+        role, more = _role(name), dict[str, Any]()
         sharing = [other for other in inputs if inputs[other] is inputs.get(name)] or [name]
-        together = next((roles for roles in FUSED_ROLES if _role(name) in roles), ())
-        fused = [other for other in sharing if _role(other) in together]
-        yield _target(name, layer, _role(name), block=block, shares_input=sharing, fused_with=fused)
+        if name in fused:  # The sample tokens reach only some of the experts.
+            expert = name.rpartition(".")[0]
+            sharing = [f"{expert}.{own}" for own in PROJECTIONS[fused[name].key]]
+            more = {"expert": int(expert.rpartition(".")[2]), "stacked_in": fused[name].name}
+        together = next((roles for roles in FUSED_ROLES if role in roles), ())
+        more["fused_with"] = [other for other in sharing if _role(other) in together]
+        role = "other" if role == "router" and not routes else role
+        yield _target(name, layer, role, block=block, shares_input=sharing, **more)
 
 
 def _uncovered_targets(block: str, module: nn.Module) -> Iterator[Target]:
@@ -84,18 +96,11 @@ def _uncovered_targets(block: str, module: nn.Module) -> Iterator[Target]:
         if isinstance(inner, (*LINEAR_TYPES, nn.Embedding)):
             continue
         for key, parameter in inner.named_parameters(prefix=name, recurse=False):
-            shape = parameter.squeeze().shape
-            if len(shape) < 2:
-                continue
-            for expert in range(shape[0]) if ".experts." in key and len(shape) == 3 else [None]:
-                yield Target(
-                    name=name,
-                    parameter=key,
-                    expert=expert,
-                    rows=shape[-2],
-                    columns=shape[-1],
-                    role=_role(key.removesuffix(".weight")),
-                    block=block,
+            if len(shape := parameter.squeeze().shape) > 1:
+                role = _role(key.removesuffix(".weight"))
+                sides = {"rows": shape[:-1].numel(), "columns": shape[-1]}
+                yield Target.model_validate(
+                    {"name": name, "parameter": key, "role": role, "block": block} | sides
                 )
 
 
@@ -114,7 +119,7 @@ def _check_head(model: Model, call: Call | None, logits: Tensor) -> None:
 
 
 def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> Layout:
-    """`dtype` is that of the model's files, if it was loaded in another."""
+    """Its experts are split. `dtype` is that of its files, if it was loaded in another."""
     check_is_float(model.config)
     layers, head = block_layers(model), model.get_output_embeddings()
     if not layers or not isinstance(head, nn.Linear):
@@ -130,17 +135,31 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
             f"model.name: the tokenizer has {len(tokenizer)} tokens, but the model has "
             f"embeddings for {embeddings.num_embeddings}"
         )
-    calls, logits = trace_calls(model, layers | all_blocks | {head_name: head})
+    experts = expert_modules(model)
+    calls, logits = trace_calls(model, layers | all_blocks | experts | {head_name: head})
     _check_head(model, calls.get(head_name), logits)
 
+    fused = {
+        key.removesuffix(".weight"): own
+        for own in fused_parameters(model).values()
+        for key in own.keys()  # noqa: SIM118
+    }
     targets: list[Target] = []
     for block in all_blocks:
         own = {name: layer for name, layer in layers.items() if f"{name}.".startswith(f"{block}.")}
-        targets += _linear_targets(block, own, calls)
+        targets += _linear_targets(block, own, calls, fused)
     dtypes: Counter[Any] = Counter()
     for parameter in model.parameters():
         dtypes[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
+    chosen = (
+        chosen_in(*calls[n]).shape[1] / len(m.extra_tokens)
+        for n, m in experts.items()
+        if n in calls
+    )
     bos = tokenizer.bos_token_id
+    called = [b for b in all_blocks if any(f"{name}.".startswith(f"{b}.") for name in calls)]
+    text_layers = [layers[target.name] for target in targets if target.block in called]
+    known = {f"{name}.weight" for name in (*layers, name_of(model, embeddings), head_name)}
     return Layout(
         model_type=model.config.model_type,
         seq2seq=bool(model.config.is_encoder_decoder),
@@ -149,11 +168,12 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         dtype=dtype or dtypes.most_common(1)[0][0],
         layers={target.name: target for target in targets},
         uncovered=[target for item in all_blocks.items() for target in _uncovered_targets(*item)],
-        idle_blocks=[
-            block
-            for block in all_blocks
-            if not any(f"{name}.".startswith(f"{block}.") for name in calls)
-        ],
+        others={key: own.numel() for key, own in model.named_parameters() if key not in known},
+        idle_blocks=[block for block in all_blocks if block not in called],
+        spans=find_spans(model, called, calls[head_name][0][0]),
+        chosen_experts=max(chosen, default=1.0),
+        own_linear=any(getattr(own, "stock", type(own)) is not nn.Linear for own in text_layers),
+        packs_experts=bool(fused and expert_names(model)),
         attention=find_attention(model),
         embeddings=_target(name_of(model, embeddings), embeddings, "embedding"),
         head=_target(head_name, head, "head"),

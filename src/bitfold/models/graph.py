@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from bitfold.errors import BitfoldError
 from bitfold.layers.linear import Linear
-from bitfold.models.lazy import lazy_layers
+from bitfold.models.lazy import Lazy, lazy_layers
 
 # transformers' models are typed too loosely to check: any attribute may be a tensor or a module.
 Model = Any
@@ -56,6 +56,13 @@ def matrix_of(layer: Any) -> Tensor:
     """A stock layer's weight as [out, in], sharing its memory."""
     weight: Tensor = layer.weight.detach()
     return weight.T if is_transposed(layer) else weight
+
+
+def stored_matrix_of(layer: Any) -> Tensor:
+    """As `matrix_of`, in whichever type holds it."""
+    if not isinstance(layer, Lazy):
+        return matrix_of(layer)
+    return layer.stored.T if is_transposed(layer) else layer.stored
 
 
 def shape_of(layer: Any) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Stock layers whose matrix is read or decoded at each use, so that no model need be whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.product import affine
 from bitfold.machine import free_memory
+from bitfold.models.experts import expert_modules
 
 # Of a device's free memory. The rest is for activations.
 SHARE_FOR_WEIGHTS = 0.7
@@ -23,12 +24,13 @@ SHARE_FOR_WEIGHTS = 0.7
 class OnDisk:
     file: Path
     key: str
+    part: Callable[[Tensor], Tensor] | None = None  # one expert's share of it
 
     def read(self) -> Tensor:
         # The file stays mapped only while the tensor lives.
         with safe_open(self.file, "pt") as tensors:
             tensor: Tensor = tensors.get_tensor(self.key)
-        return tensor
+        return self.part(tensor) if self.part else tensor
 
 
 Stored = OnDisk | Tensor | QuantizedWeight
@@ -39,25 +41,32 @@ class Lazy(nn.Module):
     count: int  # of weights
     anchor: Tensor  # empty, and on the device that the layer was moved to
 
+    stock: type[nn.Module]  # its class before
+
     @property
-    def weight(self) -> Tensor:
+    def stored(self) -> Tensor:
+        """The weight, in whichever type holds it."""
         source = _compact(self.source, self.anchor.device)
         if isinstance(source, Tensor):
-            return source.float()
+            return source
         values = source.dequantize()
         return values.T.contiguous() if isinstance(self, Conv1D) else values
+
+    @property
+    def weight(self) -> Tensor:
+        return self.stored.float()
 
 
 class LazyLinear(Lazy, nn.Linear):  # type: ignore[override]
     def forward(self, inputs: Tensor) -> Tensor:
-        return affine(inputs, self.weight, self.bias)
+        return affine(inputs, self.stored, self.bias)
 
 
 class LazyConv1D(Lazy, Conv1D):
     bias: Tensor
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return affine(inputs, self.weight.T, self.bias)
+        return affine(inputs, self.stored.T, self.bias)
 
 
 class LazyEmbedding(Lazy, nn.Embedding):  # type: ignore[override]
@@ -67,11 +76,19 @@ class LazyEmbedding(Lazy, nn.Embedding):  # type: ignore[override]
         return super().forward(tokens)
 
 
-LAZY_TYPES: dict[type, Any] = {
-    nn.Linear: LazyLinear,
-    Conv1D: LazyConv1D,
-    nn.Embedding: LazyEmbedding,
+# By class name, so that no family need be imported.
+LAZY_TYPES: dict[str, Any] = {
+    "Linear": LazyLinear,
+    "FalconLinear": LazyLinear,
+    "Conv1D": LazyConv1D,
+    "Embedding": LazyEmbedding,
 }
+
+
+def can_be_lazy(layer: nn.Module) -> bool:
+    """Another subclass may compute more than the product."""
+    ours = type(layer).__module__.startswith(("torch.", "transformers."))
+    return ours and type(layer).__name__ in LAZY_TYPES
 
 
 def _compact(source: Stored, device: torch.device) -> Tensor | QuantizedWeight:
@@ -85,32 +102,42 @@ def make_lazy(layer: Any, source: Stored) -> None:
     layer.count = layer.weight.numel()
     layer.register_buffer("anchor", layer.weight.new_empty(0), persistent=False)
     del layer.weight
-    layer.__class__, layer.source = LAZY_TYPES[type(layer)], source
+    layer.stock, layer.source = type(layer), source
+    layer.__class__ = LAZY_TYPES[layer.stock.__name__]
 
 
 def lazy_layers(model: nn.Module) -> dict[str, Lazy]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, Lazy)}
 
 
-def materialize(model: Any, embeddings: bool = True) -> Any:
+def make_stock(layer: Any, weight: Tensor) -> None:
+    layer.__class__ = layer.stock
+    del layer.source, layer.count, layer.anchor, layer.stock
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def materialize(model: Any) -> Any:
     """Make lazy layers stock ones in float32."""
-    layer: Any
     for layer in lazy_layers(model).values():
-        if isinstance(layer, nn.Embedding) and not embeddings:
-            continue
-        weight = layer.weight
-        del layer.source, layer.count, layer.anchor
-        layer.__class__ = next(stock for stock in LAZY_TYPES if isinstance(layer, stock))
-        layer.weight = nn.Parameter(weight, requires_grad=False)
+        make_stock(layer, layer.weight)
     return model
+
+
+def hold(model: nn.Module) -> None:
+    """Make the matrices frozen parameters of their stored type, which move and shard as any do."""
+    for layer in lazy_layers(model).values():
+        if not isinstance(layer, nn.Embedding):
+            layer.source = nn.Parameter(layer.stored.contiguous(), requires_grad=False)
 
 
 @contextmanager
 def cached_weights(block: nn.Module) -> Iterator[None]:
-    """Read each matrix once, for many uses."""
-    sources = {layer: layer.source for layer in lazy_layers(block).values()}
-    for layer in sources:
-        layer.source = layer.weight
+    """Read each matrix once, for many uses. Experts are too many to widen."""
+    layers = lazy_layers(block)
+    sources = {layer: layer.source for layer in layers.values()}
+    experts = tuple(f"{name}." for name in expert_modules(block))
+    for name, layer in layers.items():
+        layer.source = layer.stored if name.startswith(experts) else layer.weight
     try:
         yield
     finally:

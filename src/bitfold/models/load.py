@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from transformers.utils import logging
 
 from bitfold.config.jobs import ModelRef
 from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, some
 from bitfold.files import read_json
+from bitfold.models.experts import fused_parameters, split_experts
 from bitfold.models.graph import Model, block_layers, name_of
 from bitfold.models.hub import model_folder
-from bitfold.models.lazy import LAZY_TYPES, OnDisk, lazy_layers, make_lazy
+from bitfold.models.lazy import OnDisk, can_be_lazy, lazy_layers, make_lazy
+from bitfold.models.stored import locate, stored_tensors
 
 
 def best_device() -> torch.device:
@@ -26,6 +27,10 @@ def best_device() -> torch.device:
 def auto_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
+    # As a causal model, some of these would load without their tower.
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if sees and getattr(config, "vision_config", None):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
@@ -70,22 +75,10 @@ def narrow_if_exact(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return narrow if narrow.to(tensor.dtype).equal(tensor) else tensor
 
 
-def _stored_tensors(folder: Path) -> dict[str, OnDisk]:
-    index, files = folder / "model.safetensors.index.json", [folder / "model.safetensors"]
-    if not files[0].is_file():
-        names = read_json(index)["weight_map"].values() if index.is_file() else ()
-        files = [folder / name for name in sorted(set(names))]
-    stored: dict[str, OnDisk] = {}
-    for file in files:
-        with safe_open(file, "pt") as tensors:
-            stored |= {key: OnDisk(file.absolute(), key) for key in tensors.keys()}  # noqa: SIM118
-    return stored
-
-
 def stored_dtype(ref: ModelRef) -> StoredDtype:
     """That of most of the weights."""
     folder, counts = model_folder(ref), Counter[str]()
-    for tensor in map(OnDisk.read, _stored_tensors(folder).values()):
+    for tensor in map(OnDisk.read, stored_tensors(folder).values()):
         counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
     config = read_json(folder / "config.json")
     found = max(
@@ -95,7 +88,7 @@ def stored_dtype(ref: ModelRef) -> StoredDtype:
 
 
 def open_model(ref: ModelRef, opened: dict[str, Model] | None = None) -> Model:
-    """As `load_model`, with lazy layers wherever the files hold a matrix as it is used.
+    """As `load_model`, with split experts, and lazy layers for the matrices that the files hold.
 
     With `opened`, the first call loads the model and later ones copy it, which reads no file.
     """
@@ -113,31 +106,36 @@ def _open(ref: ModelRef) -> Model:
     folder, trust = model_folder(ref), {"trust_remote_code": ref.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
     check_is_float(config)
-    if not (stored := _stored_tensors(folder)):
-        return load_model(ref)
+    if not (stored := stored_tensors(folder)):
+        return split_experts(load_model(ref))
     with torch.device("meta"):
         outline = auto_class(config).from_config(config, dtype=torch.float32, **trust)
+    located, conversions = locate(outline, stored)
 
-    sources, state = {}, {}
     layers = block_layers(outline)
     if not (config.is_encoder_decoder or getattr(config, "tie_word_embeddings", True)):
         layers[name_of(outline, outline.get_input_embeddings())] = outline.get_input_embeddings()
-    for name, layer in layers.items():
-        keys = f"{name}.weight", f"{name}.weight".removeprefix(f"{outline.base_model_prefix}.")
-        key = next((key for key in keys if key in stored), None)
-        if key and type(layer) in LAZY_TYPES:
-            sources[name] = stored.pop(key)
-            # A stand-in of the right shape that takes no memory.
-            state[key] = torch.zeros(1).expand(sources[name].read().shape)
-    stand_ins = {name: state[source.key].data_ptr() for name, source in sources.items()}
-    state |= {key: source.read() for key, source in stored.items()}
+    pieces = {f"{n}.weight": [f"{n}.weight"] for n, layer in layers.items() if can_be_lazy(layer)}
+    pieces |= {n: own.keys() for n, own in fused_parameters(outline).items() if len(own.shape) == 3}
+    pieces = {name: keys for name, keys in pieces.items() if all(key in located for key in keys)}
+    sources = {key: located[key] for keys in pieces.values() for key in keys}
+    # Stand-ins of the right shape, which take no memory.
+    state = {name: torch.zeros(1).expand(outline.get_parameter(name).shape) for name in pieces}
+    unread = {source.key for source in sources.values()}
+    state |= {key: source.read() for key, source in stored.items() if key not in unread}
     model = _from_pretrained(
         type(outline), folder, None, config=config, state_dict=state, dtype=torch.float32
     )
-    if any(model.get_submodule(n).weight.data_ptr() != at for n, at in stand_ins.items()):
-        return load_model(ref)  # transformers converts this model's matrices as it loads them
-    for name, source in sources.items():
-        make_lazy(model.get_submodule(name), source)
+    model._weight_conversions = conversions
+    split_experts(model)
+    for key, source in sources.items():
+        layer = model.get_submodule(key.removesuffix(".weight"))
+        if (shape := source.read().shape) != layer.weight.shape:
+            raise BitfoldError(
+                f"model.name: {source.key} is {list(shape)} in {folder}, but config.json makes "
+                f"it {list(layer.weight.shape)}"
+            )
+        make_lazy(layer, source)
     if (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model

@@ -80,7 +80,8 @@ def layer_errors(errors: dict[str, float], targets: dict[str, Target]) -> Canvas
     canvas = Canvas(figsize=(9, max(2.6, 0.2 * len(kinds))))
     axes = canvas.add_subplot(xlabel="Block", ylabel="Relative weight error")
     for kind, names in kinds.items():
-        axes.plot(list(names), [errors[name] for name in names.values()], ".-", label=kind)
+        means = [np.mean([errors[name] for name in own]) for own in names.values()]
+        axes.plot(list(names), means, ".-", label=kind)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1.0))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
@@ -91,11 +92,12 @@ def layer_errors(errors: dict[str, float], targets: dict[str, Target]) -> Canvas
 def masks(chosen: dict[str, np.ndarray], targets: dict[str, Target]) -> Canvas:
     """One strip for each kind of layer, with the model's blocks from left to right."""
     strips = {}
-    for kind, names in by_kind(chosen, targets).items():
-        tallest = max(len(chosen[name]) for name in names.values())
+    for kind, by_block in by_kind(chosen, targets).items():
+        names = [name for own in by_block.values() for name in own]
+        tallest = max(len(chosen[name]) for name in names)
         tiles = [
             np.pad(mask.astype(float), ((0, tallest - len(mask)), (0, 1)), constant_values=np.nan)
-            for mask in map(chosen.__getitem__, names.values())
+            for mask in map(chosen.__getitem__, names)
         ]
         strips[kind] = np.concatenate(tiles, axis=1)
     heights = [min(9 * len(strip) / strip.shape[1], 1.5) for strip in strips.values()]

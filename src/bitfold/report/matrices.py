@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container
+from itertools import chain
 
 from bitfold.checkpoint.manifest import LayerEntry
 from bitfold.config.layout import Target
@@ -10,15 +11,17 @@ from bitfold.report.text import Table
 Entries = dict[str, LayerEntry]
 
 
-def by_kind(names: Container[str], targets: dict[str, Target]) -> dict[str, dict[int, str]]:
-    """Layers that differ only in their block's number, by that number."""
-    kinds: dict[str, dict[int, str]] = {}
+def by_kind(names: Container[str], targets: dict[str, Target]) -> dict[str, dict[int, list[str]]]:
+    """Layers that differ only in their block's number and their expert's, by the former."""
+    kinds: dict[str, dict[int, list[str]]] = {}
     for name in (name for name in targets if name in names):
         kind, number = name, "0"
         if block := targets[name].block:
             stack, _, number = block.rpartition(".")
-            kind = f"{stack}.*{name.removeprefix(block)}"
-        kinds.setdefault(kind, {})[int(number)] = name
+            kind = f"{stack}.*{name.removeprefix(block)}".replace(
+                f".{targets[name].expert}.", ".*."
+            )
+        kinds.setdefault(kind, {}).setdefault(int(number), []).append(name)
     return kinds
 
 
@@ -43,9 +46,14 @@ def _table(title: str, groups: dict[str, list[LayerEntry]]) -> Table:
 
 
 def kinds_table(entries: Entries, targets: dict[str, Target]) -> Table:
-    kinds = by_kind(entries, targets).items()
-    return _table("Matrices", {kind: [entries[n] for n in own.values()] for kind, own in kinds})
+    kinds = {kind: chain(*own.values()) for kind, own in by_kind(entries, targets).items()}
+    return _table("Matrices", {kind: [entries[n] for n in own] for kind, own in kinds.items()})
 
 
 def matrices_table(entries: Entries, targets: dict[str, Target]) -> Table:
     return _table("Matrix", {name: [entries[name]] for name in targets if name in entries})
+
+
+def routes_table(routes: dict[str, list[int]]) -> Table:
+    rows = ([name, f"{min(own):,}", " ".join(map(str, own))] for name, own in routes.items())
+    return [["Experts", "Fewest", "Tokens of each, in their order"], *rows]

@@ -75,7 +75,7 @@ def main(exchange: Path) -> None:
     except BitfoldError as error:
         write_text(exchange / ERROR, str(error))
         os._exit(1)  # A clean exit would wait for the other processes.
-    if os.environ["LOCAL_RANK"] == "0":
+    if os.environ["LOCAL_RANK"] == "0":  # It writes the result, and so holds the most.
         metrics.setdefault("timing", {})["worker_peak_memory_bytes"] = peak_memory()
         write_json(exchange / RESULT, metrics)
 

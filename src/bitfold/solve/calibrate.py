@@ -14,7 +14,7 @@ from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import observe_ranges, range_tensors
 from bitfold.models.graph import Model, matrix_of
 from bitfold.models.load import best_device, source_dtype
-from bitfold.solve.hessians import Batches
+from bitfold.models.stream import Batches
 from bitfold.solve.journal import Journal
 from bitfold.solve.masks import choose_masks
 from bitfold.solve.solve import round_layers
@@ -60,7 +60,9 @@ def quantize_rest(
     if job.rounding:
         found = round_layers(model, job.rounding, batches, source_dtype(job.model), journal, kept)
     layers = {name: start.rounded() for name, start in found.starts.items()}
-    changes = Changes(layers, found.floats, activations=job.activations, costs=found.costs)
+    changes = Changes(
+        layers, found.floats, activations=job.activations, costs=found.costs, routes=found.routes
+    )
     changes.measure_errors(model, found.transforms)
     changes.apply(model)
     if job.activations and job.activations.range != "dynamic":

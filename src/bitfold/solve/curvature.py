@@ -4,7 +4,6 @@ With x a layer's input and g the gradient at its output for a token that the mod
 the KL from an error E is about ½ Σ (gᵀEx)². Its nearest simple form is ½ tr(G E H Eᵀ).
 """
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.config.layout import Target, input_groups
-from bitfold.console import progress
+from bitfold.config.layout import Target
 from bitfold.errors import BitfoldError
-from bitfold.models.graph import Model, is_tied
-from bitfold.models.head import Head, draw_tokens, hidden_states, log_softmax_
-from bitfold.models.precision import bears_bfloat16, has_bfloat16
-from bitfold.solve.hessians import Batches, Gram, check_reached
+from bitfold.models.graph import Model
+from bitfold.models.head import Head, draw_tokens, log_softmax_
+from bitfold.solve.hessians import Gram
 
 # G is the dearer factor, and a few tokens hold most of it: one in this many is multiplied out.
 TOKENS_PER_KEPT = 3
@@ -37,19 +34,6 @@ class Curvature:
         names = list(self.heights)
         start = sum(self.heights[other] for other in names[: names.index(name)])
         return slice(start, start + self.heights[name])
-
-    def tensors(self) -> dict[str, Tensor]:
-        own = {"heights": torch.tensor(list(self.heights.values())), "outputs": self.outputs}
-        every = vars(self) | own
-        return {key: tensor.cpu() for key, tensor in every.items() if tensor is not None}
-
-    @classmethod
-    def from_tensors(
-        cls, names: list[str], tensors: dict[str, Tensor], device: torch.device
-    ) -> "Curvature":
-        heights = dict(zip(names, tensors["heights"].tolist(), strict=True))
-        own = {key: tensor.to(device) for key, tensor in tensors.items()}
-        return cls(heights, own["inputs"], own["costs"], own.get("outputs"))
 
 
 class _Sums:
@@ -77,10 +61,10 @@ class _Sums:
         if not total.isfinite():
             raise BitfoldError(f"{next(iter(self._heights))} got no finite gradient")
         outputs = self._outputs.matrix() if self._outputs else None
-        return Curvature(self._heights, inputs / (float(total) or 1.0), self._costs, outputs)
+        return Curvature(self._heights, inputs.div_(float(total) or 1.0), self._costs, outputs)
 
 
-class _Watcher:
+class Watcher:
     """Adds to the sums of layers that share an input, once all their gradients are in."""
 
     def __init__(self, names: list[str], with_outputs: bool) -> None:
@@ -110,7 +94,7 @@ class _Watcher:
         return sums.curvature()
 
 
-class _Vocabulary:
+class Vocabulary:
     """The sums of the embeddings, of the head, or of a matrix that is both.
 
     Its rows are tokens, and errors in different rows add up, so it has no G beyond `costs`.
@@ -120,6 +104,10 @@ class _Vocabulary:
         self._target = target
         self._inputs = Gram(target.columns, device)
         self._costs = torch.zeros(target.rows, device=device)
+
+    @property
+    def sums(self) -> list[Tensor]:
+        return [self._inputs.upper, self._costs]
 
     def predicted(self, hidden: Tensor, probabilities: Tensor) -> None:
         """An error e in a logit costs ½·p·(1 - p)·e²."""
@@ -145,7 +133,7 @@ class _Vocabulary:
         return Curvature({self._target.name: self._target.rows}, inputs, self._costs, None)
 
 
-def _lookups(model: Model) -> list[nn.Module]:
+def lookups(model: Model) -> list[nn.Module]:
     """T5's encoder and decoder each have a module of their own around the one matrix."""
     usual = model.get_input_embeddings()
     own = set(map(id, usual.parameters()))
@@ -153,8 +141,8 @@ def _lookups(model: Model) -> list[nn.Module]:
     return [usual, *(module for module in others if own & set(map(id, module.parameters())))]
 
 
-def _drawn_gradient(
-    hidden: Tensor, head: Head, generator: torch.Generator, sums: _Vocabulary | None
+def drawn_gradient(
+    hidden: Tensor, head: Head, generator: torch.Generator, sums: Vocabulary | None
 ) -> Tensor:
     """Of the cross-entropy with a token that the model draws, at each hidden state."""
     gradients = []
@@ -167,44 +155,3 @@ def _drawn_gradient(
         probabilities[torch.arange(len(chunk), device=chunk.device), drawn] -= 1
         gradients += torch.autograd.grad(logits, chunk, probabilities)
     return torch.cat(gradients).view_as(hidden)
-
-
-@torch.enable_grad()
-def measure_curvature(
-    model: Model,
-    targets: dict[str, Target],
-    batches: Batches,
-    device: torch.device,
-    seed: int,
-    with_outputs: bool,
-    may_narrow: bool = False,
-) -> list[Curvature]:
-    """One for each group of targets that share an input. The model is left as it was.
-
-    With `may_narrow` the products are in bfloat16, where that is fast and the model bears it.
-    """
-    in_blocks = {name: target for name, target in targets.items() if target.block}
-    watchers = [_Watcher(names, with_outputs) for names in input_groups(in_blocks)]
-    outer = {t.role: _Vocabulary(t, device) for t in targets.values() if not t.block}
-    predicting = outer.get("head") or (outer.get("embedding") if is_tied(model) else None)
-    generator = torch.Generator().manual_seed(seed)
-    with ExitStack() as hooks:
-        hooks.callback(model.cpu)
-        head = Head.of(model.to(device))
-        narrow = may_narrow and has_bfloat16(device)
-        narrow = narrow and bears_bfloat16(model, batches[0], "is calibrated")
-        precision = partial(torch.autocast, device.type, torch.bfloat16, narrow)
-        for watcher in watchers:
-            for name in watcher.names:
-                watch = partial(watcher.watch, name)
-                hooks.enter_context(model.get_submodule(name).register_forward_hook(watch))
-        for module in _lookups(model) if "embedding" in outer else ():
-            hooks.enter_context(module.register_forward_hook(outer["embedding"].watch))
-        for inputs in progress(batches, "Sensitivity", "batch"):
-            with precision():
-                hidden = hidden_states(model, inputs)
-                gradient = _drawn_gradient(hidden, head, generator, predicting)
-            if hidden.requires_grad:
-                hidden.backward(gradient)
-    check_reached(in_blocks, {name for own in watchers if own.sums for name in own.names})
-    return [own.take() for own in watchers] + [own.take() for own in outer.values()]

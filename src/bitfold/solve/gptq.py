@@ -33,14 +33,16 @@ def factorize(hessian: Tensor, damping: float, order: Tensor | None = None) -> F
         order = hessian.diagonal().argsort(descending=True, stable=True)
     # Factoring H back to front gives H = RRᵀ with R upper.
     backwards = order.flip(0)
-    reordered = hessian[backwards][:, backwards]
-    identity = torch.eye(len(order), device=hessian.device)
     level = float(hessian.diagonal().mean()) or 1.0
     for retries in range(RETRIES):
-        lower, failed = torch.linalg.cholesky_ex(reordered + damping * level * identity)
-        if not failed and (weights := lower / lower.diagonal()).isfinite().all():
-            variances = lower.diagonal().square()[backwards.argsort()]
-            return Feedback(order, weights.flip(0, 1).T.contiguous(), variances, retries)
+        lower = hessian[backwards[:, None], backwards].T  # column-major, to be factored in place
+        lower.diagonal().add_(damping * level)
+        failed = torch.zeros((), dtype=torch.int32, device=hessian.device)
+        torch.linalg.cholesky_ex(lower, out=(lower, failed))
+        pivots = lower.diagonal().clone()
+        if not failed and lower.div_(pivots).isfinite().all():
+            variances = pivots.square()[backwards.argsort()]
+            return Feedback(order, lower.T.flip(0, 1).contiguous(), variances, retries)
         damping = max(10 * damping, 1e-4)
     raise BitfoldError("GPTQ's Hessian cannot be factored at any damping; use rtn instead")
 

@@ -73,17 +73,20 @@ def guided(
     plan = _bands(weights, schemes, costs * stacked.square().mean(1))
     # Back to front, so that G = RRᵀ with R upper.
     backwards = torch.cat([band for _, bands in plan for band in bands]).flip(0)
-    damped = outputs[backwards][:, backwards]
-    damped.diagonal().add_(OUTPUT_DAMPING * (costs[backwards] + (float(costs.mean()) or 1.0)))
-    root = torch.linalg.cholesky(damped).flip(0, 1)
+    # Column-major, so that it is factored in place.
+    lower = outputs[backwards[:, None], backwards].T
+    lower.diagonal().add_(OUTPUT_DAMPING * (costs[backwards] + (float(costs.mean()) or 1.0)))
+    torch.linalg.cholesky(lower, out=lower)
 
     errors, start, solved = torch.empty_like(stacked), 0, Solved()
     for names, bands in plan:
         scheme, grids, positions = schemes[names[0]], [], []
         for band in bands:
             own, rows = slice(start, start + len(band)), stacked[band]
-            passed = product(root[:start, own].T, errors[:start])
-            target = rows + torch.linalg.solve_triangular(root[own, own].T, passed, upper=False)
+            end = len(lower) - start
+            root = lower[end - len(band) :, end - len(band) : end].T.flip(0, 1)  # Rᵀ's rows
+            passed = product(root[:, :start], errors[:start])
+            target = rows + torch.linalg.solve_triangular(root[:, own], passed, upper=False)
             ((grid, placed),) = rounder.solve([target], scheme)
             errors[own], start = rows - grid.decode_(round_to_codes(placed, scheme)), own.stop
             grids.append(grid)

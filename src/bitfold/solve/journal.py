@@ -18,7 +18,7 @@ class Journal:
     """With no folder, it only collects."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+        self.folder = folder
         self.entries: Entries = {}
         self.events: Counter[str] = Counter()
         for file in sorted(folder.glob("*.safetensors")) if folder else ():
@@ -37,11 +37,11 @@ class Journal:
         self.entries |= {name: tensors for name, tensors in entries.items() if name}
 
     def add(self, entries: Entries, **events: int) -> None:
-        if self._folder is None or not entries:
+        if self.folder is None or not entries:
             self.entries |= entries
             self.events.update(events)
             return
-        file = self._folder / f"{hash_values(list(entries))[:16]}.safetensors"
+        file = self.folder / f"{hash_values(list(entries))[:16]}.safetensors"
         flat = {k: t.contiguous() for n, own in entries.items() for k, t in under(n, own).items()}
         with atomic_file(file, durable=True) as draft:
             save_file(flat, draft, {key: str(count) for key, count in events.items()} or None)

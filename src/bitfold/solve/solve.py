@@ -1,33 +1,42 @@
 """The one function that rounds a model's layers, for `calibrate` and for `ptq`."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
 from bitfold.checkpoint.calibration import Calibration, LayerStart
 from bitfold.config.jobs import Budget, Rounding
+from bitfold.config.layout import input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import quantize
 from bitfold.formats.positions import PositionStorage
+from bitfold.formats.scheme import Scheme
 from bitfold.models.graph import Model, is_tied, matrix_of
 from bitfold.models.load import best_device
+from bitfold.models.stream import Batches, BlockStream
+from bitfold.solve.backward import BackwardPass
 from bitfold.solve.budget import Costs, allot, measure_costs
-from bitfold.solve.curvature import Curvature, measure_curvature
+from bitfold.solve.curvature import Curvature
 from bitfold.solve.guided import best_gains, damp, guided, rescale
-from bitfold.solve.hessians import Batches, hessians_by_block
+from bitfold.solve.hessians import hessians_by_block
 from bitfold.solve.journal import Entries, Journal
 from bitfold.solve.rounder import Rounder, Solved, gptq
-from bitfold.solve.statistics import kept_curvatures
-from bitfold.transforms.base import Transform, transformed
-from bitfold.transforms.equalize import Equalization, find_folds
+from bitfold.solve.routes import Routes, count_routes, topped_up
+from bitfold.solve.statistics import kept_statistics
+from bitfold.transforms.base import Transform
+from bitfold.transforms.equalize import Equalization, Fold, InputGroup, find_folds
 
-EQUALIZATION, ALLOTTED, COSTS = "<equalization>", "<allotted>", "<costs>"  # in the journal
+# In the journal. The first two are followed by the name of a layer.
+EQUALIZATION, OFFERS, ALLOTTED, ROUTES = "<equalization>", "<offers>", "<allotted>", "<routes>"
 # Tied embeddings are also looked up, and plain GPTQ does not know what errors cost there.
 TIED_DAMPING = 0.3
+
+Blocks = Iterable[list[Curvature]]
 
 
 def round_layers(
@@ -38,38 +47,55 @@ def round_layers(
     journal: Journal,
     kept: Path | None = None,
 ) -> Calibration:
-    """Work out what the journal lacks. The model is left as it was.
+    """Work out what the journal lacks, a block at a time. The model is left as it was.
 
-    `dtype` is the source's, and `kept` a folder for the statistics.
+    `dtype` is the source's, and `kept` a folder for a budget's statistics.
     """
-    run, budget = _Run(model, rounding, journal), rounding.budget
-    guiding, curvatures = rounding.solver == "guided" and bool(run.missing(run.plan)), []
-    if guiding or (budget and run.missing([ALLOTTED])):
-        options = run.device, rounding.seed, guiding, rounding.may_narrow
-        gather = partial(measure_curvature, model, rounding.targets, batches, *options)
-        curvatures = kept_curvatures(kept, gather, run.device) if kept else gather()
-        for curvature in curvatures:
-            in_block = any(rounding.targets[name].block for name in curvature.heights)
-            damp(curvature, rounding.damping, in_block)
-    if rounding.solver == "guided":
-        run.equalize(curvatures, dtype)
-    if budget:
-        run.allot(budget, curvatures, sum(batch["input_ids"].numel() for batch in batches))
-    if guiding:
-        run.round_guided(curvatures)
-    curvatures.clear()
-    run.round_nearest()
-    run.round_by_block(batches)
+    run, budget = _Run(model, rounding, batches, dtype, journal), rounding.budget
+    unpriced = bool(budget and run.unpriced(run.plan))
+    guiding = rounding.solver == "guided" and bool(unpriced or run.missing(run.plan))
+    with ExitStack() as stack:
+        scratch = journal.folder or Path(stack.enter_context(TemporaryDirectory()))
+        shares = stack.enter_context(topped_up(model, run.routes(), len(batches)))
+        if guiding:
+            run.find_folds()
+        if budget and (guiding or unpriced):
+            folder = kept or scratch / "statistics/own"
+            statistics = stack.enter_context(kept_statistics(folder, run.gather, run.device))
+            run.price(statistics.read("Costs", run.unpriced, with_outputs=False), shares)
+            run.allot(budget)
+            if guiding:
+                run.round_guided(statistics.read("Guided", run.missing, with_outputs=True))
+        elif budget:
+            run.allot(budget)
+        else:
+            # Twice, if the first pass went on after a block whose result was lost.
+            while guiding and run.missing(run.plan):
+                run.round_guided(run.gather(scratch / "pass"))
+        run.round_nearest()
+        run.round_by_block()
     return run.result()
 
 
 class _Run:
     """The steps, in their order. Each keeps its results in the journal."""
 
-    def __init__(self, model: Model, rounding: Rounding, journal: Journal) -> None:
-        self._model, self._rounding, self._journal = model, rounding, journal
+    def __init__(
+        self,
+        model: Model,
+        rounding: Rounding,
+        batches: Batches,
+        dtype: torch.dtype,
+        journal: Journal,
+    ) -> None:
+        self._model, self._rounding, self._dtype, self._journal = model, rounding, dtype, journal
         self.plan, self.device = dict(rounding.plan), best_device()
-        self._transforms: list[Transform] = []
+        self._stream = BlockStream(model, rounding.spans, batches, self.device)
+        self._folds: dict[InputGroup, Fold] = {}
+        self._equalization = Equalization({}, {}, {})
+        for key, tensors in journal.entries.items():
+            if key.startswith(EQUALIZATION):
+                self._equalization.update(Equalization.from_tensors(tensors))
 
     def missing(self, names: Iterable[str]) -> list[str]:
         return [
@@ -80,7 +106,7 @@ class _Run:
         matrix = matrix_of(self._model.get_submodule(name)).to(self.device).contiguous()
         if not matrix.sum().isfinite():
             raise BitfoldError(f"{name} holds weights that are not finite")
-        return transformed(name, matrix, self._transforms)
+        return self._equalization.apply(name, matrix)
 
     def _storage(self, name: str) -> PositionStorage:
         """No method moves the codes of the embeddings or the head."""
@@ -95,57 +121,103 @@ class _Run:
             for name, own in solved.items()
         }
 
-    def equalize(self, curvatures: list[Curvature], dtype: torch.dtype) -> None:
-        """Wherever a norm or a layer can take up the gains."""
-        if self.missing([EQUALIZATION]):
-            found, groups = Equalization({}, {}, {}), {tuple(c.heights): c for c in curvatures}
-            rescalable = [name for name, own in self.plan.items() if own.group_size != "tensor"]
-            for names, fold in find_folds(self._model, list(groups), rescalable).items():
-                gains = best_gains(groups[names], fold, torch.cat(list(map(self._weight, names))))
-                found.add(self._model, names, fold, gains, dtype)
-            self._journal.add({EQUALIZATION: found.tensors()})
-        equalization = Equalization.from_tensors(self._journal.entries.get(EQUALIZATION, {}))
-        self._transforms += [equalization] * bool(equalization.columns)
-        for curvature in curvatures:
-            rescale(curvature, equalization)
+    def routes(self) -> Routes:
+        rounding = self._rounding
+        experts = any(target.expert is not None for target in rounding.targets.values())
+        if experts and (rounding.solver != "rtn" or rounding.budget) and self.missing([ROUTES]):
+            with self._stream:
+                self._journal.add({ROUTES: count_routes(self._model, self._stream)})
+        return self._journal.entries.get(ROUTES, {})
 
-    def allot(self, budget: Budget, curvatures: list[Curvature], tokens: int) -> None:
+    def gather(self, folder: Path) -> Blocks:
+        rounding = self._rounding
+        options = rounding.seed, rounding.solver == "guided", rounding.may_narrow
+        return BackwardPass(self._model, rounding.targets, self._stream, folder, *options)
+
+    def find_folds(self) -> None:
+        """Experts share their input with each other and the router, so none has gains to itself."""
+        targets = {n: t for n, t in self._rounding.targets.items() if t.block and t.expert is None}
+        rescalable = [name for name in targets if self.plan[name].group_size != "tensor"]
+        self._folds = find_folds(self._model, list(map(tuple, input_groups(targets))), rescalable)
+
+    def _damp_and_equalize(self, curvatures: list[Curvature]) -> Entries:
+        """Wherever a norm or a layer can take up the gains. Returns what is new to the journal."""
+        groups, entries = {tuple(own.heights): own for own in curvatures}, Entries()
+        for names, curvature in groups.items():
+            damp(curvature, self._rounding.damping, bool(self._rounding.targets[names[0]].block))
+        folded = [names for names in groups if names in self._folds]
+        if folded and self.missing([key := EQUALIZATION + folded[0][0]]):
+            found = Equalization({}, {}, {})
+            for names in folded:
+                fold, weight = self._folds[names], torch.cat(list(map(self._weight, names)))
+                gains = best_gains(groups[names], fold, weight)
+                found.add(self._model, names, fold, gains, self._dtype)
+            entries[key] = found.tensors()
+            self._equalization.update(found)
+        for curvature in curvatures:
+            rescale(curvature, self._equalization)
+        return entries
+
+    def unpriced(self, names: Iterable[str]) -> list[str]:
+        return self.missing(OFFERS + name for name in names)
+
+    def _options(self) -> dict[str, list[Scheme]]:
+        budget = self._rounding.budget
+        return {n: [s] for n, s in self._rounding.plan.items()} | (budget.options if budget else {})
+
+    def price(self, blocks: Blocks, shares: dict[str, float]) -> None:
+        """`shares` are of each expert's tokens, those that were routed to it."""
+        options, search = self._options(), self._rounding.search
+        tokens = sum(batch["input_ids"].numel() for batch in self._stream.batches)
+
+        def offers(curvature: Curvature) -> Iterator[tuple[str, dict[str, Tensor]]]:
+            rounder = Rounder(curvature.inputs, 0.0, search, guided=True)
+            for name in curvature.heights:
+                columns = curvature.inputs.diagonal()
+                if self._rounding.solver != "rtn":
+                    columns = rounder.feedback(self.plan[name]).variances
+                rows = curvature.costs[curvature.rows(name)] / tokens
+                rows *= shares.get(name.rpartition(".")[0], 1.0)
+                costs = measure_costs(self._weight(name), rows, columns, options[name], search)
+                yield OFFERS + name, {"kl": torch.tensor([*costs.values()], dtype=torch.float64)}
+
+        for curvatures in blocks:
+            entries = self._damp_and_equalize(curvatures)
+            while curvatures:
+                entries.update(offers(curvatures.pop()))
+            self._journal.add(entries)
+
+    def _costs(self) -> Costs:
+        entries = self._journal.entries
+        return {
+            name: dict(zip(schemes, entries[OFFERS + name]["kl"].tolist(), strict=True))
+            for name, schemes in self._options().items()
+        }
+
+    def allot(self, budget: Budget) -> None:
         if self.missing([ALLOTTED]):
-            costs, options, search = Costs(), budget.options, self._rounding.search
-            for curvature in progress(curvatures, "Costs", "input"):
-                rounder = Rounder(curvature.inputs, 0.0, search, guided=True)
-                for name in curvature.heights:
-                    columns = curvature.inputs.diagonal()
-                    if self._rounding.solver != "rtn":
-                        columns = rounder.feedback(self.plan[name]).variances
-                    rows, schemes = (
-                        curvature.costs[curvature.rows(name)],
-                        options.get(name, [self.plan[name]]),
-                    )
-                    costs[name] = measure_costs(
-                        self._weight(name), rows / tokens, columns, schemes, search
-                    )
-            chosen = allot(budget, costs)
+            chosen = allot(budget, self._costs()).items()
             self._journal.add(
-                {
-                    ALLOTTED: {n: torch.tensor(budget.schemes.index(s)) for n, s in chosen.items()},
-                    COSTS: {n: torch.tensor(costs[n][s]) for n, s in (self.plan | chosen).items()},
-                }
+                {ALLOTTED: {n: torch.tensor(budget.schemes.index(s)) for n, s in chosen}}
             )
         self.plan |= {n: budget.schemes[at] for n, at in self._journal.entries[ALLOTTED].items()}
 
-    def round_guided(self, curvatures: list[Curvature]) -> None:
-        """Frees each curvature once it has served."""
-        for _ in progress(range(len(curvatures)), "Guided", "input"):
-            curvature = curvatures.pop(0)
-            if names := self.missing(curvature.heights):
-                rounder = Rounder(curvature.inputs, 0.0, self._rounding.search, guided=True)
-                weights, schemes = (
-                    {n: self._weight(n) for n in names},
-                    {n: self.plan[n] for n in names},
-                )
-                solved = guided(weights, schemes, rounder, curvature.outputs)
-                self._journal.add(self._compact(solved), damping_retries=rounder.retries)
+    def round_guided(self, blocks: Blocks) -> None:
+        """Frees each curvature once it has served, and leaves the largest for last."""
+        for curvatures in blocks:
+            entries, retries = self._damp_and_equalize(curvatures), 0
+            curvatures.sort(key=lambda own: -len(own.costs))
+            while curvatures:
+                solved, more = self._guided(curvatures.pop())
+                entries, retries = entries | solved, retries + more
+            self._journal.add(entries, damping_retries=retries)
+
+    def _guided(self, curvature: Curvature) -> tuple[Entries, int]:
+        rounder = Rounder(curvature.inputs, 0.0, self._rounding.search, guided=True)
+        if not (names := self.missing(curvature.heights)):
+            return {}, 0
+        weights, schemes = {n: self._weight(n) for n in names}, {n: self.plan[n] for n in names}
+        return self._compact(guided(weights, schemes, rounder, curvature.outputs)), rounder.retries
 
     def round_nearest(self) -> None:
         """This is also GPTQ's answer for embeddings that are only looked up."""
@@ -160,30 +232,33 @@ class _Run:
             solution = quantize(self._weight(name), self.plan[name], search)
             self._journal.add(self._compact({name: solution}))
 
-    def round_by_block(self, batches: Batches) -> None:
+    def round_by_block(self) -> None:
         """Plain GPTQ."""
-        rounding = self._rounding
-        rest = {name: rounding.targets[name] for name in self.missing(self.plan)}
-        stream = hessians_by_block(self._model, rest, rounding.idle_blocks, batches, self.device)
-        for hessians in stream if rest else ():
-            entries, retries = Entries(), 0
-            while hessians:
-                names, hessian = hessians.pop()
-                damping = max(rounding.damping, TIED_DAMPING * (rest[names[0]].role == "embedding"))
-                rounder = Rounder(hessian, damping, rounding.search, guided=False)
-                weights, schemes = (
-                    {n: self._weight(n) for n in names},
-                    {n: self.plan[n] for n in names},
-                )
-                entries |= self._compact(gptq(weights, schemes, rounder))
-                retries += rounder.retries
-            self._journal.add(entries, damping_retries=retries)
+        if not (rest := {name: self._rounding.targets[name] for name in self.missing(self.plan)}):
+            return
+        with self._stream:
+            for hessians in hessians_by_block(self._model, rest, self._stream):
+                entries, retries = Entries(), 0
+                while hessians:
+                    solved, more = self._gptq(*hessians.pop())
+                    entries, retries = entries | solved, retries + more
+                self._journal.add(entries, damping_retries=retries)
+
+    def _gptq(self, names: list[str], hessian: Tensor) -> tuple[Entries, int]:
+        tied = self._rounding.targets[names[0]].role == "embedding"
+        damping = max(self._rounding.damping, TIED_DAMPING * tied)
+        rounder = Rounder(hessian, damping, self._rounding.search, guided=False)
+        weights, schemes = {n: self._weight(n) for n in names}, {n: self.plan[n] for n in names}
+        return self._compact(gptq(weights, schemes, rounder)), rounder.retries
 
     def result(self) -> Calibration:
-        entries = self._journal.entries
-        names = [name for name in self.plan if name not in self._rounding.deferred]
+        entries, rounding = self._journal.entries, self._rounding
+        names = [name for name in self.plan if name not in rounding.deferred]
         starts = {
             name: LayerStart.from_tensors(entries[name], self._storage(name)) for name in names
         }
-        costs = {name: float(f"{cost:.4g}") for name, cost in entries.get(COSTS, {}).items()}
-        return Calibration(starts, self._transforms, self._rounding.solver, costs)
+        offers = self._costs() if rounding.budget else {}
+        costs = {name: float(f"{own[self.plan[name]]:.4g}") for name, own in offers.items()}
+        transforms: list[Transform] = [self._equalization] * bool(self._equalization.columns)
+        routes = {name: own.tolist() for name, own in sorted(entries.get(ROUTES, {}).items())}
+        return Calibration(starts, transforms, rounding.solver, costs, routes=routes)

@@ -16,6 +16,7 @@ from bitfold.config.cluster import Cluster
 from bitfold.config.params import TrainParams
 from bitfold.errors import BitfoldError
 from bitfold.layers.linear import WeightModule
+from bitfold.methods.prepared import widen
 from bitfold.models.graph import Model, block_stacks
 from bitfold.models.load import best_device
 
@@ -39,12 +40,13 @@ class World:
         self.size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
         self.writes: bool = self.accelerator.is_local_main_process
+        self.sharded = cluster.sharded
         self._root: Any = None
 
     def adopt(self, model: Model) -> None:
         """Move the model to the device. Sharding gives it new parameters."""
         self._root = _Root(model)
-        if self._cluster.sharded:
+        if self.sharded:
             self._shard(model)
         elif self.size > 1:
             self._root = self.accelerator.prepare_model(self._root)
@@ -67,16 +69,17 @@ class World:
         reshard = self._cluster.fsdp_config.fsdp_reshard_after_forward
         for stack in block_stacks(model).values():
             for block in stack:
+                widen(block)
                 fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
         fully_shard(self._root, mesh=mesh)
 
     def run(self, work: Callable[[], T]) -> T:
         """All use of the model goes through here, in every process alike."""
-        if torch.is_grad_enabled() or self._cluster.sharded:
+        if torch.is_grad_enabled() or self.sharded:
             result: T = self._root(work)
         else:
             result = work()
-        if self._cluster.sharded and not torch.is_grad_enabled():
+        if self.sharded and not torch.is_grad_enabled():
             for module in self._root.modules():  # No backward pass will do it.
                 if hasattr(module, "reshard"):
                     module.reshard()

@@ -5,6 +5,7 @@ import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from bitfold.checkpoint.tensors import load_named
 from bitfold.console import notice, progress
 from bitfold.errors import BitfoldError, first_line
 from bitfold.files import atomic_file
 from bitfold.methods.prepared import Prepared
 from bitfold.train.batches import Schedule
+from bitfold.train.distributed import World
 from bitfold.train.lr import rate_factors
 from bitfold.train.objective import Objective, Selection
 from bitfold.train.optimizer import Optimizer
@@ -60,6 +61,15 @@ class Loop:
     seed: int
     resume_folder: Path | None  # None in a process that does not write
 
+    @cached_property
+    def _state_folder(self) -> Path | None:
+        """Each process of a sharded run saves its own part, in its machine's folder."""
+        world = self.objective.world
+        if not world.sharded:
+            return self.resume_folder
+        writers = [own for own in world.gather(self.resume_folder)[: world.rank + 1] if own]
+        return writers[-1] / f"process-{world.rank}"
+
     def run(self) -> History:
         """Train, and leave the model in its best validated state, which may be its first."""
         train, schedule = self.prepared.setup.train, self.schedule
@@ -82,26 +92,32 @@ class Loop:
             if history.step % train.checkpoint_every == 0 or last or late:
                 due = self._save(history)
         bar.close()
-        load_named(self.prepared.model.eval(), history.best_state)
+        self.optimizer.free()
+        self.prepared.restore(history.best_state)
+        history.best_state.clear()
+        self.prepared.model.eval()
         return history
 
     def _save(self, history: History) -> float:
         """Returns when the next save is due."""
         started = time.monotonic()
         state = {"history": vars(history), "optimizer": self.optimizer.state_dict()}
-        if self.resume_folder:
-            save_state(self.resume_folder, state)
+        if folder := self._state_folder:
+            save_state(folder, state)
         return started + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - started) / SHARE_FOR_SAVING)
 
     def _resume(self) -> History:
-        world, folder = self.objective.world, self.resume_folder
-        state = world.from_first(load_state(folder) if folder and world.rank == 0 else None)
+        world, folder = self.objective.world, self._state_folder
+        if folder and world.sharded:
+            state = _common_state(folder, world)
+        else:
+            state = world.from_first(load_state(folder) if folder and world.rank == 0 else None)
         if state is None:
             history = History()
             self._validate(history)
             return history
         self.optimizer.load_state_dict(state["optimizer"])
-        if folder:
+        if world.writes:
             notice(f"resuming after step {state['history']['step']}")
         return History(**state["history"])
 
@@ -171,6 +187,17 @@ def save_state(folder: Path, state: dict[str, Any]) -> None:
             torch.save(state, stream)
         if (folder / STATE).exists():
             (folder / STATE).replace(folder / PREVIOUS)
+
+
+def _common_state(folder: Path, world: World) -> dict[str, Any] | None:
+    """A run may die after only some processes have saved. Those go back by one."""
+    while True:
+        state = load_state(folder)
+        steps = world.gather(state["history"]["step"] if state else 0)
+        if len(set(steps)) == 1:
+            return state
+        if steps[world.rank] > min(steps):
+            next(own for own in (folder / STATE, folder / PREVIOUS) if own.exists()).unlink()
 
 
 def load_state(folder: Path) -> dict[str, Any] | None:

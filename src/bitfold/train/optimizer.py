@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bitfold.config.params import TrainParams
-from bitfold.layers.sharding import gather, own_part
+from bitfold.layers.sharding import as_part, gather, local
 
 
 class Optimizer:
@@ -57,24 +57,28 @@ class Optimizer:
         self._optimizer.zero_grad()
         return finite
 
+    def free(self) -> None:
+        """Once the last step is done."""
+        self._optimizer.state.clear()
+
     def _publish(self) -> None:
         for parameter, copy in self._copies.items():
             parameter.detach().copy_(copy.to(self._stored.get(parameter, copy.dtype)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole and on the CPU, however the model is sharded."""
+        """This process's part, on the CPU."""
         moments = self._optimizer.state_dict()["state"]
         return {
-            "values": [gather(tensor.detach()).cpu() for tensor in self._updated],
-            "moments": {i: {k: gather(t).cpu() for k, t in m.items()} for i, m in moments.items()},
+            "values": [local(tensor.detach()).cpu() for tensor in self._updated],
+            "moments": {i: {k: local(t).cpu() for k, t in m.items()} for i, m in moments.items()},
             "scaler": self._scaler.state_dict() if self._scaler else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for tensor, value in zip(self._updated, state["values"], strict=True):
-            tensor.detach().copy_(own_part(value, tensor))
+            local(tensor.detach()).copy_(value)
         moments = {
-            index: {k: own_part(t, self._updated[index]) if t.ndim else t for k, t in own.items()}
+            index: {k: as_part(t, self._updated[index]) if t.ndim else t for k, t in own.items()}
             for index, own in state["moments"].items()
         }
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})

@@ -19,7 +19,7 @@ from bitfold.config.params import TrainParams
 from bitfold.console import notice
 from bitfold.data.store import TokenFiles, TokenRows
 from bitfold.files import Metrics, atomic_folder
-from bitfold.layers.sharding import local_bytes
+from bitfold.layers.sharding import local
 from bitfold.methods.prepared import Prepared, prepare
 from bitfold.methods.setup import Setup
 from bitfold.methods.trained import load_trained, trained_checkpoint
@@ -73,7 +73,9 @@ def train_model(
         return figures
 
     def write(target: Path) -> None:
-        manifest, tensors = trained_checkpoint(prepared, job.model, calibration, world.run)
+        manifest, tensors = trained_checkpoint(
+            prepared, job.model, calibration, world.run, world.writes
+        )
         if world.writes:
             write_checkpoint(target, manifest, tensors)
 
@@ -101,13 +103,13 @@ def _prepare(job: TrainJob, world: World, inputs: TrainInputs) -> tuple[Prepared
     model = inputs.open_source()
     torch.manual_seed(job.seed)
     setup = Setup(job.train, job.targets, Calibration.read(inputs.calibration), job.activations)
-    prepared = prepare(model, setup)
+    prepared = prepare(model, setup, job.sharded)
     rates = choose_rates(prepared)
-    if job.earlier:
-        load_trained(prepared, Path(job.earlier.state))
     if job.train.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     world.adopt(model)
+    if job.earlier:
+        load_trained(prepared, Path(job.earlier.state))
     # The model has all that it needs of the calibration, which would otherwise stay in memory.
     return replace(prepared, setup=replace(setup, calibration=Calibration())), rates
 
@@ -159,7 +161,7 @@ def _metrics(prepared: Prepared, history: History, objective: str) -> Metrics:
             "tokens_per_second": history.tokens / sum(history.step_seconds),
         }
         metrics["timing"]["model_bytes"] = sum(
-            map(local_bytes, prepared.model.state_dict().values())
+            local(own).nbytes for own in prepared.model.state_dict().values()
         )
         if torch.cuda.is_available():
             metrics["timing"]["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated()

@@ -19,6 +19,11 @@ class Transform(ABC):
     def apply(self, name: str, matrix: Tensor) -> Tensor:
         """A layer's [out, in] matrix, as it is to be rounded."""
 
+    def update(self, other: Self) -> None:
+        """Add one of other layers."""
+        for key, own in vars(self).items():
+            own.update(getattr(other, key))
+
     def tensors(self) -> dict[str, Tensor]:
         return {f"{key}/{name}": t for key, own in vars(self).items() for name, t in own.items()}
 

@@ -15,6 +15,7 @@ from torch.func import functional_call
 
 from bitfold.models.graph import LINEAR_TYPES, Model, blocks, shape_of, trace_calls
 from bitfold.models.lazy import cached_weights
+from bitfold.models.stream import states_in
 from bitfold.transforms.base import Transform
 
 # Of what the trial changes when nothing takes it up.
@@ -93,9 +94,7 @@ def find_folds(
 
 
 def _output(block: nn.Module, args: Any, kwargs: Any, tensors: dict[str, Tensor]) -> Tensor:
-    output = functional_call(block, tensors, args, kwargs)
-    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
-    return hidden
+    return states_in(functional_call(block, tensors, args, kwargs))
 
 
 def _candidates(model: Model, prefix: str, columns: int, linear: set[str]) -> Iterator[Fold]:

@@ -1,23 +1,32 @@
 """The table of architectures that llama.cpp computes as transformers does."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import gguf
+from gguf import MODEL_ARCH
 
 from bitfold.errors import BitfoldError, some
+from bitfold.export.gguf.rope import rope_obstacle
 from bitfold.export.gguf.tokenizer import splitter
-from bitfold.models.graph import Model, distinct_tensors
+from bitfold.models.graph import Model, Weights, distinct_tensors
+
+WRAPPED = "model.language_model."  # the text model, in a vision model
+GEMMA_PERIOD = 6  # Every sixth block attends to all tokens.
+GEMMA_27B_BLOCKS = 62
 
 
 @dataclass(frozen=True)
 class Architecture:
-    name: gguf.MODEL_ARCH
+    name: MODEL_ARCH
     # llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves.
-    interleaves: bool
-    # Those other than the default change each frequency by a fixed factor.
-    rope_types: tuple[str, ...] = ("default",)
+    interleaves: bool = False
+    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
+    activation: str = "silu"
+    slides: bool = False  # whether llama.cpp keeps to a sliding window
+    norm_offset: float = 0.0  # which transformers adds to a norm's weight, and llama.cpp does not
     # Layers that llama.cpp knows by Llama's names. With several, each takes a share of the rows.
     renamed: dict[str, tuple[str, ...]] = field(default_factory=dict)
     feed_forward: str = "intermediate_size"  # the config's name for that width
@@ -39,16 +48,72 @@ def _plain_granite(config: Any) -> str | None:
     return "Granite is written only with rotary attention in every block, and no experts"
 
 
-_LLAMA = Architecture(gguf.MODEL_ARCH.LLAMA, True, ("default", "linear", "llama3"))
-# By transformers' model_type.
+def _expert_keys(writer: gguf.GGUFWriter, config: Any) -> None:
+    writer.add_expert_count(config.num_local_experts)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    if width := getattr(config, "moe_intermediate_size", None):
+        writer.add_expert_feed_forward_length(width)
+
+
+def _plain_qwen3_moe(config: Any) -> str | None:
+    if config.mlp_only_layers or config.decoder_sparse_step != 1:
+        return "llama.cpp expects experts in every block"
+    if not config.norm_topk_prob:
+        return "llama.cpp would normalize the chosen experts' weights"
+    return _no_biases(config)
+
+
+def _no_biases(config: Any) -> str | None:
+    return "llama.cpp has no attention biases here" if config.attention_bias else None
+
+
+def _gemma3_keys(writer: gguf.GGUFWriter, config: Any) -> None:
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
+    if config.final_logit_softcapping:
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+
+
+def _plain_gemma3(config: Any) -> str | None:
+    count = config.num_hidden_layers
+    width = config.hidden_size / config.num_attention_heads
+    if config.query_pre_attn_scalar != (width if count == GEMMA_27B_BLOCKS else config.head_dim):
+        return "llama.cpp would scale attention by another query_pre_attn_scalar"
+    full = [kind == "full_attention" for kind in config.layer_types]
+    if full != [(index + 1) % GEMMA_PERIOD == 0 for index in range(count)]:
+        return "llama.cpp has full attention in every sixth block, and only there"
+    if config.rope_parameters["sliding_attention"]["rope_type"] != "default":
+        return "llama.cpp does not scale the rotary embeddings of sliding attention"
+    if config.use_bidirectional_attention:
+        return "llama.cpp would attend only backwards"
+    return _no_biases(config)
+
+
+_LLAMA_ROPES = ("default", "linear", "yarn", "llama3")
+_LLAMA = Architecture(MODEL_ARCH.LLAMA, True, _LLAMA_ROPES)
+# By the model_type of transformers' text model.
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
-    "qwen2": Architecture(gguf.MODEL_ARCH.QWEN2, interleaves=False),
-    "granite": Architecture(gguf.MODEL_ARCH.GRANITE, interleaves=True, keys=_granite_keys),
+    "mixtral": Architecture(MODEL_ARCH.LLAMA, True, _LLAMA_ROPES, keys=_expert_keys),
+    "qwen2": Architecture(MODEL_ARCH.QWEN2),
+    "qwen3": Architecture(MODEL_ARCH.QWEN3, obstacle=_no_biases),
+    "qwen3_moe": Architecture(MODEL_ARCH.QWEN3MOE, keys=_expert_keys, obstacle=_plain_qwen3_moe),
+    "gemma3_text": Architecture(
+        MODEL_ARCH.GEMMA3,
+        rope_types=("default", "linear"),
+        activation="gelu_pytorch_tanh",
+        slides=True,
+        norm_offset=1.0,
+        keys=_gemma3_keys,
+        obstacle=_plain_gemma3,
+    ),
+    "phi3": Architecture(MODEL_ARCH.PHI3, rope_types=("default", "longrope")),
+    "granite": Architecture(MODEL_ARCH.GRANITE, True, ("default",), keys=_granite_keys),
     "granitemoehybrid": Architecture(
-        gguf.MODEL_ARCH.GRANITE,
+        MODEL_ARCH.GRANITE,
         interleaves=True,
+        rope_types=("default",),
         renamed={
             "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
             "shared_mlp.output_linear": ("mlp.down_proj",),
@@ -60,35 +125,57 @@ ARCHITECTURES = {
 }
 
 
+def architecture_of(model: Model) -> Architecture:
+    return ARCHITECTURES[model.config.get_text_config().model_type]
+
+
 def obstacle(model: Model, tokenizer: Any) -> str | None:
     """Why llama.cpp would not compute what this model does."""
-    config = model.config
+    config = model.config.get_text_config()
     if not (architecture := ARCHITECTURES.get(config.model_type)):
-        return f"it is written for {', '.join(ARCHITECTURES)}, not {config.model_type}. Use dense."
-    if architecture.obstacle and (found := architecture.obstacle(config)):
-        return f"{found}. Use dense."
-    if (rope := config.rope_parameters["rope_type"]) not in architecture.rope_types:
-        return f"rotary embeddings of type {rope} are not supported. Use dense."
-    if config.hidden_act != "silu":
-        return f"llama.cpp would use silu in place of {config.hidden_act}. Use dense."
+        return f"it is written for {', '.join(ARCHITECTURES)}, not {config.model_type}"
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation != architecture.activation:
+        return f"llama.cpp would use {architecture.activation} in place of {activation}"
+    own = architecture.obstacle(config) if architecture.obstacle else None
+    if found := own or rope_obstacle(config, architecture.rope_types):
+        return found
     try:
         splitter(tokenizer)
+        file_tensors(model)
     except BitfoldError as error:
-        return f"{error}. Use dense."
+        return str(error)
     return None
 
 
-def tensor_names(model: Model) -> dict[str, list[str]]:
-    """For each of the model's tensors, those in the file that share its rows evenly."""
-    architecture = ARCHITECTURES[model.config.model_type]
-    table = gguf.get_tensor_name_map(architecture.name, model.config.num_hidden_layers)
+def text_tensors(model: Model) -> Weights:
+    """llama.cpp reads a vision tower from a file of its own, which is not written."""
+    tensors = distinct_tensors(model)
+    if model.config.get_text_config() is model.config:
+        return tensors
+    return tensors.without({key for key in tensors if not key.startswith((WRAPPED, "lm_head."))})
 
-    def names(key: str) -> list[str]:
+
+@dataclass(frozen=True)
+class FileTensor:
+    keys: list[str]  # the model's tensor, or one for each expert
+    part: int  # Its rows are divided evenly among `parts` tensors of the file.
+    parts: int
+
+
+def file_tensors(model: Model) -> dict[str, FileTensor]:
+    architecture, found, unknown = architecture_of(model), dict[str, FileTensor](), []
+    count = model.config.get_text_config().num_hidden_layers
+    table = gguf.get_tensor_name_map(architecture.name, count)
+    for key in text_tensors(model):
+        plain = re.sub(r"\.experts\.\d+\.", ".experts.", key.replace(WRAPPED, "model."))
         old = next((old for old in architecture.renamed if f".{old}." in key), None)
-        keys = [key.replace(old, new) for new in architecture.renamed[old]] if old else [key]
-        return [table.get_name(own, (".weight", ".bias")) or "" for own in keys]
-
-    found = {key: names(key) for key in distinct_tensors(model)}
-    if unknown := [key for key, own in found.items() if not all(own)]:
+        keys = [plain.replace(old, new) for new in architecture.renamed[old]] if old else [plain]
+        for part, own in enumerate(keys):
+            if name := table.get_name(own, (".weight", ".bias")):
+                found.setdefault(name, FileTensor([], part, len(keys))).keys.append(key)
+            else:
+                unknown.append(key)
+    if unknown:
         raise BitfoldError(f"GGUF has no name for {some(unknown)}")
     return found

@@ -13,26 +13,27 @@ from torch import Tensor
 
 from bitfold.checkpoint.standalone import Standalone
 from bitfold.export.base import ExportInput, Widening
-from bitfold.export.gguf.architectures import ARCHITECTURES, tensor_names
+from bitfold.export.gguf.architectures import (
+    Architecture,
+    FileTensor,
+    architecture_of,
+    file_tensors,
+)
+from bitfold.export.gguf.rope import head_width, write_rope
 from bitfold.export.gguf.tokenizer import write_tokenizer
-from bitfold.models.graph import Model, distinct_tensors
+from bitfold.models.graph import distinct_tensors
 from bitfold.models.load import narrow_if_exact, source_dtype
 
 FILE = "model.gguf"
 
 
 def _row_order(given: ExportInput, key: str, rows: int) -> Tensor:
-    order, config = torch.arange(rows), given.final.model.config
+    order, model = torch.arange(rows), given.final.model
     target = given.layout.layers.get(key.rpartition(".")[0])
-    if target and target.role in ("query", "key") and ARCHITECTURES[config.model_type].interleaves:
-        return order.view(-1, 2, _head_width(config) // 2).transpose(1, 2).flatten()
+    if target and target.role in ("query", "key") and architecture_of(model).interleaves:
+        half = head_width(model.config.get_text_config()) // 2
+        return order.view(-1, 2, half).transpose(1, 2).flatten()
     return order
-
-
-def _head_width(config: Any) -> int:
-    return int(
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
 
 
 def _encode_float(tensor: Tensor, dtype: torch.dtype) -> tuple[str, Tensor]:
@@ -46,17 +47,25 @@ def _encode_float(tensor: Tensor, dtype: torch.dtype) -> tuple[str, Tensor]:
 def _encoded(given: ExportInput, widening: Widening) -> Iterator[tuple[str, str, Tensor]]:
     """Each tensor of the file: its name, its type and its rows."""
     final, tensors = given.final, distinct_tensors(given.final.model)
-    for key, names in tensor_names(final.model).items():
+    offset = architecture_of(final.model).norm_offset
+
+    def encode(name: str, key: str, own: FileTensor) -> tuple[str, Tensor]:
         if weight := final.changes.layers.get(key.removesuffix(".weight")):
             kind, data = weight.grid.ggml(weight.codes())
             scheme = weight.grid.scheme
-            if (extra := data.nbytes - scheme.nbytes(*weight.shape)) > 0:
+            if not own.part and (extra := data.nbytes - scheme.nbytes(*weight.shape)) > 0:
                 block = gguf.GGML_QUANT_SIZES[Type[kind]][0]
                 widening.add(f"{scheme.bits:g} bits as {kind}, a scale every {block}", extra)
         else:
-            kind, data = _encode_float(tensors[key], source_dtype(final.ref))
-        parts = data[_row_order(given, key, len(data))].chunk(len(names))
-        yield from ((name, kind, rows) for name, rows in zip(names, parts, strict=True))
+            values = tensors[key] + offset if offset and "norm" in name else tensors[key]
+            wide = "ffn_gate_inp" in name  # a router
+            kind, data = _encode_float(values, torch.float32 if wide else source_dtype(final.ref))
+        return kind, data[_row_order(given, key, len(data))].chunk(own.parts)[own.part]
+
+    for name, own in file_tensors(final.model).items():
+        kinds, rows = zip(*(encode(name, key, own) for key in own.keys), strict=True)
+        (kind,) = set(kinds)
+        yield name, kind, torch.stack(rows) if "_exps" in name else rows[0]
 
 
 def write_gguf(given: ExportInput, folder: Path) -> Widening:
@@ -72,22 +81,24 @@ def write_gguf(given: ExportInput, folder: Path) -> Widening:
 def header_bytes(final: Standalone) -> int:
     """All of the file but the model's own tensors. It is the same whatever their types."""
     tensors, stand_in = distinct_tensors(final.model), torch.zeros(gguf.GGUF_DEFAULT_ALIGNMENT)
-    names = tensor_names(final.model)
+    names = file_tensors(final.model)
     with tempfile.TemporaryDirectory() as scratch:
         writer = _start(final, Path(scratch))
-        for key, name in ((key, name) for key, own in names.items() for name in own):
-            writer.add_tensor(name, stand_in.view(*[1] * (tensors[key].ndim - 1), -1).numpy())
+        for name, own in names.items():
+            axes = tensors[own.keys[0]].ndim + ("_exps" in name)
+            writer.add_tensor(name, stand_in.view(*[1] * (axes - 1), -1).numpy())
         _finish(writer, "F32")
-        return Path(scratch, FILE).stat().st_size - stand_in.nbytes * sum(map(len, names.values()))
+        return Path(scratch, FILE).stat().st_size - stand_in.nbytes * len(names)
 
 
 def _start(final: Standalone, folder: Path) -> gguf.GGUFWriter:
-    architecture = ARCHITECTURES[final.model.config.model_type]
+    architecture, config = architecture_of(final.model), final.model.config.get_text_config()
     writer = gguf.GGUFWriter(folder / FILE, gguf.MODEL_ARCH_NAMES[architecture.name])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _write_shape(writer, final.model)
+    _write_shape(writer, config, architecture)
+    write_rope(writer, config)
     if architecture.keys:
-        architecture.keys(writer, final.model.config)
+        architecture.keys(writer, config)
     _write_metadata(writer, final)
     return writer
 
@@ -105,7 +116,7 @@ def _finish(writer: gguf.GGUFWriter, usual: str) -> None:
 
 def _write_metadata(writer: gguf.GGUFWriter, final: Standalone) -> None:
     """The gguf package reads a model's folder, and goes by its name too."""
-    config, name = final.model.config, Path(final.ref.name).resolve().name
+    config, name = final.model.config.get_text_config(), Path(final.ref.name).resolve().name
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, name)
         final.save_settings(folder)
@@ -113,23 +124,17 @@ def _write_metadata(writer: gguf.GGUFWriter, final: Standalone) -> None:
         write_tokenizer(writer, final.tokenizer, folder, config.vocab_size, final.ref.add_bos)
 
 
-def _write_shape(writer: gguf.GGUFWriter, model: Model) -> None:
-    config, width = model.config, _head_width(model.config)
+def _write_shape(writer: gguf.GGUFWriter, config: Any, architecture: Architecture) -> None:
+    width, positions = head_width(config), config.max_position_embeddings
     # Within its window, sliding attention is the full attention that llama.cpp computes.
-    window = getattr(config, "sliding_window", None) or config.max_position_embeddings
-    writer.add_context_length(min(window, config.max_position_embeddings))
+    window = None if architecture.slides else getattr(config, "sliding_window", None)
+    writer.add_context_length(min(window or positions, positions))
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(getattr(config, ARCHITECTURES[config.model_type].feed_forward))
+    writer.add_feed_forward_length(getattr(config, architecture.feed_forward))
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(width)
     writer.add_value_length(width)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_dimension_count(width)
-    theta = float(config.rope_parameters["rope_theta"])
-    writer.add_rope_freq_base(theta)
-    if config.rope_parameters["rope_type"] != "default":
-        plain = theta ** -(torch.arange(0, width, 2) / width)
-        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())

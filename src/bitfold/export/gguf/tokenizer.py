@@ -18,6 +18,10 @@ _TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_O200K = _TEKKEN.replace("|[^", f"{_CONTRACTION}|[^").replace(
+    r"|\p{N}|", _CONTRACTION + r"|\p{N}{1,3}|"
+)
 # llama.cpp knows each way of splitting text by a name.
 SPLITTERS = {
     ("ByteLevel",): "gpt-2",
@@ -25,6 +29,7 @@ SPLITTERS = {
     (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
     (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
     (_TEKKEN,): "tekken",
+    (_O200K,): "gpt-4o",
 }
 SENTENCEPIECE = "default"
 NEVER_MERGED = -1e9
@@ -80,6 +85,8 @@ def write_tokenizer(
     added = tokenizer.added_tokens_decoder
     writer.add_tokenizer_model("llama" if kind == SENTENCEPIECE else "gpt2")
     writer.add_tokenizer_pre(kind)
+    if kind == SENTENCEPIECE:  # llama.cpp looks for added tokens before it marks the spaces.
+        tokens = [t.replace("▁", " ") if i in added else t for i, t in enumerate(tokens)]
     writer.add_token_list(tokens)
     writer.add_token_types([token_type(index) for index in range(rows)])
     if kind == SENTENCEPIECE:

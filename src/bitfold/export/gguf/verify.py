@@ -9,12 +9,13 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from bitfold.export.base import ExportInput, weight_error
-from bitfold.export.gguf.architectures import tensor_names
+from bitfold.export.gguf.architectures import file_tensors
 from bitfold.export.gguf.model import FILE
 from bitfold.models.graph import distinct_tensors
 
 # Those for which llama.cpp's `llama_model_rope_type` is LLAMA_ROPE_TYPE_NORM.
 ROTATE_NEIGHBOURS = ("llama", "granite")
+ADD_ONE_TO_NORMS = ("gemma3",)  # in transformers, where llama.cpp multiplies by the weight alone
 
 
 def decode(data: np.ndarray, kind: Type) -> np.ndarray:
@@ -40,8 +41,11 @@ def verify_gguf(given: ExportInput, folder: Path) -> float:
             return torch.cat([head[odd::2] for head in values.split(width) for odd in (0, 1)])
         return values
 
-    expected = distinct_tensors(given.final.model)
-    return max(
-        weight_error({key: torch.cat(list(map(read, names)))}, {key: expected[key]})
-        for key, names in tensor_names(given.final.model).items()
-    )
+    tensors, errors = distinct_tensors(given.final.model), []
+    for name, own in file_tensors(given.final.model).items():
+        found = read(name)
+        for key, values in zip(own.keys, found if found.ndim == 3 else [found], strict=True):
+            offset = architecture in ADD_ONE_TO_NORMS and key.endswith("norm.weight")
+            expected = (tensors[key] + offset).chunk(own.parts)[own.part]
+            errors.append(weight_error({key: values}, {key: expected}))
+    return max(errors)

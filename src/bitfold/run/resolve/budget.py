@@ -9,6 +9,7 @@ from bitfold.config.layout import Layout, Outline
 from bitfold.config.params import NARROWEST_ALLOTTED, WIDEST_ALLOTTED, Params
 from bitfold.console import notice
 from bitfold.errors import BitfoldError
+from bitfold.export.rules import check_stacks, stacked_with
 from bitfold.export.sizes import SAFETENSORS_PREAMBLE, FileSizes
 from bitfold.formats.scheme import TYPES, Scheme
 from bitfold.run.resolve.plan import Plan, allotted
@@ -30,6 +31,14 @@ def _widths(scheme: Scheme, widest: int) -> list[Scheme]:
     return [replace(scheme, bits=bits) for bits in range(NARROWEST_ALLOTTED, widest + 1)]
 
 
+def _stacks(
+    params: Params, layout: Layout, plan: Plan, free: list[str]
+) -> dict[str, tuple[str, ...]]:
+    """Experts that must be allotted together."""
+    check_stacks(params.export.formats, layout, {name: plan[name] for name in free})
+    return stacked_with(params.export.formats, layout)
+
+
 def bit_budget(params: Params, layout: Layout, plan: Plan) -> Budget:
     """The mean is over the quantized layers of the blocks, those with a rule's width included."""
     mean = params.quant.target_bits or 0
@@ -43,9 +52,13 @@ def bit_budget(params: Params, layout: Layout, plan: Plan) -> Budget:
             f"quant.target_bits is {mean:g}, but with the widths in quant.layers the "
             f"mean is at least {least:.3f}"
         )
+    stacks = _stacks(params, layout, plan, free)
     offers: Offers = {
-        (name,): {own: own.width * sizes[name] for own in _widths(plan[name], WIDEST_ALLOTTED)}
-        for name in free
+        names: {
+            own: own.width * sum(sizes[name] for name in names)
+            for own in _widths(plan[names[0]], WIDEST_ALLOTTED)
+        }
+        for names in dict.fromkeys(stacks.get(name, (name,)) for name in free)
     }
     return _budget(offers, math.floor(mean * sum(sizes.values()) - fixed))
 
@@ -76,8 +89,12 @@ def byte_budget(
         moves_codes = params.train.moves_codes and name in layout.layers
         return [s for s in map(Scheme.named, fitting) if not (s.has_codebook and moves_codes)]
 
+    stacks = _stacks(params, layout, plan, free)
+
     def unit(name: str) -> tuple[str, ...]:
         """A server multiplies these as one matrix, where llama.cpp keeps them apart."""
+        if name in stacks:
+            return stacks[name]
         fused = targets[name].fused_with if first != "gguf" else []
         return tuple(n for n in fused or [name] if n in free and plan[n] == plan[name])
 
@@ -116,9 +133,17 @@ def _float_bytes(
     for name in activations.inputs if activations and activations.range != "dynamic" else ():
         shapes |= {f"{name}.input_scale": [1], f"{name}.input_zero_point": [1]}
     changes_matrices = train.traits.trains and not train.traits.rounds
+    routers = {
+        t.parameter for t in (*layout.layers.values(), *layout.uncovered) if t.role == "router"
+    }
     for key, shape in shapes.items():
         if (name := key.removesuffix(".weight")) not in plan:
-            # What training or equalization may change is no longer exact in 16 bits.
-            wide = len(shape) < 2 or (changes_matrices and name in layout.layers)
+            # What training may change is no longer exact in 16 bits.
+            wide = (
+                train.trains_anything
+                if len(shape) < 2
+                else changes_matrices and name in layout.layers
+            )
+            wide = wide or (sizes.format == "gguf" and (len(shape) < 2 or key in routers))
             total += sizes.floats(key, shape, 4 if wide or layout.dtype == "float32" else 2)
     return total

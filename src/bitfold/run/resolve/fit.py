@@ -48,7 +48,7 @@ def _amounts(needs: Estimate, room: Room) -> Iterator[tuple[str, str, float, flo
         yield stage, "memory", needs.host(stage, room.one_process), room.memory
         if room.gpu:
             yield stage, "GPU memory", need.device, room.gpu
-    yield "the run", "disk", needs.disk(), room.disk
+    yield "the run", "disk", needs.disk(cached=not room.one_process), room.disk
 
 
 def _savings(params: Params) -> Iterator[Settings]:

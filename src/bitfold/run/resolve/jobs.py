@@ -23,9 +23,11 @@ from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_file
 from bitfold.formats.scheme import Search
 from bitfold.run.resolve.budget import bit_budget, byte_budget
+from bitfold.run.resolve.memory import position_storage, recomputes
 from bitfold.run.resolve.plan import (
     Plan,
     check_divides,
+    left_in_float,
     make_activations,
     make_plan,
     select,
@@ -61,9 +63,14 @@ class WeightJobs:
         solver = params.calibrate.init if self._traits.rounds else params.ptq.method
         # Only rounding to nearest can do without a layer's inputs.
         skipped = layout.idle_blocks if solver != "rtn" or params.quant.has_budget else []
-        if skipped:
-            notice(f"text never reaches {some(skipped)}, so these blocks stay as they are")
         self.plan = make_plan(params, layout, self.tied, skipped)
+        planned = {layout.targets[name].block for name in self.plan}
+        if self.plan and (idle := [block for block in layout.idle_blocks if block not in planned]):
+            notice(f"text never reaches {some(idle)}, so these blocks stay as they are")
+        self.floats = left_in_float(layout, self.plan, self.tied)
+        if self.plan and (layout.uncovered or layout.idle_blocks or layout.experts):
+            listed = (f"{kind} ({size:,} bytes)" for kind, size in self.floats.items())
+            notice(f"left in float: {', '.join(listed)}")
         self.activations = make_activations(params.quant, layout, self.plan)
         self._budget = bit_budget(params, layout, self.plan) if params.quant.target_bits else None
         if outline:
@@ -92,17 +99,18 @@ class WeightJobs:
         train, layout = self._params.train, self._layout
         if "targets" not in self._traits.reads:
             return []
-        candidates = list(self._trained_plan or layout.layers)
+        candidates = list(self._trained_plan) or [
+            n for n in layout.layers if n not in layout.experts
+        ]
         if self._traits.masks and self._params.calibrate.importance == "sylva":
             candidates = [n for n in candidates if layout.layers[n].block not in layout.idle_blocks]
         if train.targets:
             return select(train.targets, candidates, "train.targets")
-        others = dict.fromkeys(target.parameter for target in layout.uncovered)
+        others = [
+            t.stacked_in or t.parameter for t in (*layout.experts.values(), *layout.uncovered)
+        ]
         if others and not self._trained_plan:
-            raise BitfoldError(
-                f"{train.method} cannot train {some(others)}, which are not linear "
-                "layers. Name the layers to train in train.targets."
-            )
+            notice(f"{train.method} leaves {some(dict.fromkeys(others))} as they are")
         return candidates
 
     def _rounding(self, plan: Plan, solver: Solver, **storing: Any) -> Rounding | None:
@@ -113,7 +121,7 @@ class WeightJobs:
             plan=plan,
             solver=solver,
             targets={name: targets[name] for name in plan},
-            idle_blocks=self._layout.idle_blocks,
+            spans=self._layout.spans,
             search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn"),
             seed=self._params.seed,
             damping=self._params.calibrate.damping,
@@ -162,7 +170,7 @@ class WeightJobs:
             self._trained_plan | (outer if params.quant.max_mb or not deferred else {}),
             params.calibrate.init,
             deferred=deferred if params.quant.max_mb else [],
-            storage="none" if keeps_source else params.calibrate.storage,
+            storage="none" if keeps_source else position_storage(params, self._layout),
             loftq_rank=train.adapter_rank if loftq else None,
         )
         static = self.activations and self.activations.range != "dynamic" and rounding
@@ -218,7 +226,9 @@ class WeightJobs:
             processes=cluster.num_processes,
             sharded=cluster.sharded,
             seed=self._params.seed,
-            train=train,
+            train=train.model_copy(
+                update={"gradient_checkpointing": recomputes(self._params, self._layout)}
+            ),
             targets=self._targets,
             activations=self.train_activations,
             earlier=self._earlier,
@@ -238,7 +248,11 @@ class WeightJobs:
             rounding=self._rounding(rest, self._params.ptq.method),
             activations=activations,
             weights=layout.weights + new_head,
-            block_weights={name: target.size for name, target in layout.layers.items()},
+            block_weights={
+                name: target.size
+                for name, target in layout.layers.items()
+                if name in self.plan or target.block not in layout.idle_blocks
+            },
         )
 
     def _find_earlier(self) -> Earlier | None:

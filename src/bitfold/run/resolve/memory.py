@@ -1,16 +1,56 @@
 """The memory model: what each stage of a run will need, in bytes. docs/scale.md explains it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bitfold.config.cluster import read_cluster
 from bitfold.config.jobs import LARGEST_AUTOMATIC_CACHE, LOGITS_PER_CHUNK, TOKENS_PER_BATCH
-from bitfold.config.layout import Layout, input_groups
+from bitfold.config.layout import Layout, Target, input_groups
 from bitfold.config.params import Params
+from bitfold.machine import LARGE_MODEL
 from bitfold.run.resolve.plan import Plan
 
 PROCESS = 0.6e9  # Python, torch and transformers
 LOGIT_COPIES = 4
+MOST_KEPT_ACTIVATIONS = 1e9  # under `gradient_checkpointing: auto`
+
+
+def _sides(targets: Iterable[Target], layout: Layout) -> float:
+    """The inputs and outputs that a token passes. It goes to only some of the experts."""
+    share = layout.chosen_experts
+    return sum((t.rows + t.columns) * (1 if t.expert is None else share) for t in targets)
+
+
+def recomputes(params: Params, layout: Layout) -> bool:
+    train = params.train
+    if train.gradient_checkpointing != "auto":
+        return train.gradient_checkpointing
+    tokens = train.batch_size * params.data.seq_len
+    return 4 * tokens * _sides(layout.layers.values(), layout) > MOST_KEPT_ACTIVATIONS
+
+
+def position_storage(params: Params, layout: Layout) -> str:
+    """A small model keeps fractions that `scales` has no use for, so that methods share a start."""
+    only_codes = not params.train.moves_codes and layout.weights > LARGE_MODEL
+    return (
+        "integer" if only_codes and params.calibrate.storage == "auto" else params.calibrate.storage
+    )
+
+
+def _height(group: list[Target]) -> int:
+    return sum(target.rows for target in group)
+
+
+def _moments(groups: list[list[Target]], solver: str) -> list[tuple[int, int]]:
+    """The bytes of each group's H and G."""
+    return [
+        (
+            4 * own[0].columns ** 2,
+            4 * _height(own) ** 2 * (solver == "guided" and own[0].expert is None),
+        )
+        for own in groups
+    ]
 
 
 @dataclass(frozen=True)
@@ -29,7 +69,20 @@ class Estimate:
         # Embeddings that neither train nor serve as the head stay on disk.
         apart = not (layout.tied or layout.seq2seq or "embeddings" in params.train.parts)
         self._held = self._outer - apart * layout.embeddings.size
-        self._sides = sum(m.rows + m.columns for m in matrices)
+        self._width = 4 if layout.dtype == "float32" else 2
+        self._sides = _sides(matrices, layout)
+        by_span = {block: dict[str, Target]() for span in layout.spans for block in span[:1]}
+        first = {block: span[0] for span in layout.spans for block in span}
+        for target in (own for own in matrices if own.block in first):
+            by_span[first[target.block or ""]][target.name] = target
+        # In each block, the layers that share an input.
+        self._groups = [
+            [[own[name] for name in group] for group in input_groups(own)]
+            for own in by_span.values()
+        ]
+        self._outer_solved = max(
+            (t.size for t in (layout.embeddings, layout.head) if t.name in plan), default=0
+        )
         self._largest = max(m.size for m in matrices)
         self._blocks = len({m.block for m in matrices})
         targets = layout.targets
@@ -41,7 +94,9 @@ class Estimate:
     @property
     def _trained(self) -> float:
         train, weights = self._params.train, self._weights
-        low_rank = train.adapter_rank * self._sides
+        low_rank = train.adapter_rank * sum(
+            t.rows + t.columns for t in self._layout.layers.values()
+        )
         blocks = (1 - self._params.calibrate.sparsity) * weights
         own = {"weights": weights, "adapter": low_rank, "blocks": blocks, None: 0}
         scales = self._scales * ("scales" in self._traits.reads and train.scales != "fixed")
@@ -51,7 +106,26 @@ class Estimate:
     @property
     def _frozen(self) -> float:
         """The blocks as a method holds them, apart from what trains."""
-        return self._traits.frozen_bytes * self._weights
+        sizes = {
+            "source": self._width * self._weights,
+            "nf4": 0.55 * self._weights,
+            "positions": self._weights + 4 * self._scales,
+            "codes": self._packed + 4 * self._scales,
+            None: 0,
+        }
+        return sizes[self._traits.holds]
+
+    @property
+    def _starts(self) -> int:
+        if position_storage(self._params, self._layout) == "integer":
+            return self._packed
+        return self._weights * self._traits.rounds
+
+    @property
+    def _states(self) -> int:
+        """Those of all calibration tokens, between two blocks."""
+        tokens = self._params.calibrate.samples * self._params.data.seq_len
+        return 4 * tokens * self._layout.head.columns
 
     @property
     def _merged(self) -> int:
@@ -64,29 +138,35 @@ class Estimate:
         return 4 * LOGIT_COPIES * min(tokens * self._layout.head.rows, chunk)
 
     def _solving(self, solver: str) -> float:
-        if solver != "guided" and not self._params.quant.has_budget:
-            return self._block_by_block(solver)
-        # A backward pass through the float32 model, and every layer's moments at once.
+        """The most that any block takes, or the embeddings."""
+        backward = solver == "guided" or self._params.quant.has_budget
+        if solver == "rtn" and not backward:
+            return 20 * max(self._largest, self._outer_solved)
         tokens = max(TOKENS_PER_BATCH[self._on_gpu], self._params.data.seq_len)
-        backward = 4 * self._weights + 7 * self._sides * tokens + self._logits(tokens)
-        return self._statistics(solver) + max(backward, self._block_by_block(solver))
+        peaks: list[float] = [20 * self._outer_solved, self._logits(tokens) * backward]
+        for groups in self._groups:
+            layers, moments = [t for group in groups for t in group], _moments(groups, solver)
+            weights = sum(t.size * (4 if t.expert is None else self._width) for t in layers)
+            activations = (10 if backward else 2) * _sides(layers, self._layout) * tokens
+            peaks.append(sum(map(sum, moments)) + weights + activations)
+            # The tallest group is solved last, when the moments of the others are freed.
+            left = sum(map(sum, moments))
+            for group, (inputs, outputs) in sorted(
+                zip(groups, moments, strict=True), key=lambda pair: _height(pair[0])
+            ):
+                peaks.append(left + 2 * inputs + outputs + 20 * sum(t.size for t in group))
+                left -= inputs + outputs
+        return max(peaks) + (3 if backward else 2) * self._states
 
-    def _statistics(self, solver: str) -> int:
-        """Layers that share an input share H and have one G."""
-        layers = self._layout.layers
-        groups = [[layers[name] for name in group] for group in input_groups(layers)]
-        moments = sum(group[0].columns ** 2 for group in groups)
-        if solver == "guided":
-            moments += sum(sum(m.rows for m in group) ** 2 for group in groups)
-        return 4 * moments
-
-    def _block_by_block(self, solver: str) -> float:
-        if solver == "rtn":
-            return 4 * 5 * self._largest
-        widest = max(m.columns for m in self._layout.layers.values())
-        tokens = self._params.calibrate.samples * self._params.data.seq_len
-        states = tokens * self._layout.head.columns
-        return 4 * (6 * widest**2 + 10 * self._largest + self._weights / self._blocks + states)
+    def _solver_disk(self, solver: str) -> float:
+        """Each block's outputs, and for a budget a triangle of each of its moments."""
+        kept = sum(sum(map(sum, _moments(groups, solver))) for groups in self._groups) / 2
+        outputs = (len(self._groups) + 2) * self._states * (solver == "guided")
+        return (
+            max(kept, outputs, len(self._groups) * self._states)
+            if self._params.quant.has_budget
+            else outputs
+        )
 
     def _calibrate(self) -> Need:
         settings, work = self._params.calibrate, 0.0
@@ -95,7 +175,7 @@ class Estimate:
         if self._traits.rounds:
             work = max(work, self._solving(settings.init))
         # The starts wait on disk until the work is done.
-        starts = self._weights * self._traits.rounds
+        starts = self._starts + 4 * self._scales
         return Need(max(0, starts - work * (not self._on_gpu)), 4 * self._held + work)
 
     def _train(self) -> Need:
@@ -103,7 +183,7 @@ class Estimate:
         tokens = math.ceil(train.batch_size / cluster.num_processes) * self._params.data.seq_len
         narrow = self._on_gpu and train.precision != "float32"
         activations = (2.7 if narrow else 4) * self._sides * tokens
-        if train.gradient_checkpointing:
+        if recomputes(self._params, self._layout):
             inputs = 4 * self._blocks * self._layout.head.columns * tokens
             activations = activations / self._blocks + inputs
         # Value, gradient and two moments; a rule adds a shift and a copy.
@@ -112,16 +192,15 @@ class Estimate:
         if adapts and self._traits.rounds:
             copies += 1  # the snapped factors, kept for backward
         model = self._frozen + 4 * self._held + 4 * copies * self._trained
-        if narrow and adapts and self._traits.frozen_bytes == 4:
-            model += 2 * self._weights  # autocast's copy
         if cluster.sharded:
             whole = 4 * self._outer + 2 * (self._frozen + 8 * self._trained) / self._blocks
             model = model / cluster.num_processes + whole
         work = activations + self._logits(tokens) + 4 * 4 * self._largest
         # The best state; and beside a GPU, the model before it moves and a checkpoint.
-        host = 4 * self._trained
-        if self._on_gpu or cluster.sharded:
-            host += max(self._frozen + 4 * self._outer, 12 * self._trained)
+        shards = cluster.num_processes if cluster.sharded else 1
+        host = 4 * self._trained / shards
+        if self._on_gpu:
+            host += max(self._frozen + 4 * self._outer, 12 * self._trained) / shards
         if self._traits.rounds and train.loss != "ce":
             rows = train.steps * train.grad_accum
             cache = 4 * rows * tokens * self._layout.head.columns
@@ -145,6 +224,8 @@ class Estimate:
         scoring = outer * 1.5 + 4 * 4 * self._largest + self._logits(params.perplexity.seq_len)
         found["perplexity"] = Need(self._packed, scoring)
         whole = 8 * self._weights * bool({"dense", "peft"} & {*params.export.formats})
+        if "compressed-tensors" in params.export.formats:  # Its reader unpacks all experts at once.
+            whole = max(whole, 4 * sum(t.size for t in self._layout.experts.values()))
         work = outer + 4 * self._outer + 3 * self._packed + 4 * 8 * self._largest
         found["export"] = Need(work + max(whole, self._merged), 0)
         return found
@@ -155,19 +236,19 @@ class Estimate:
         kept = 4 * self._held if one_process else 0
         return kept + local * (PROCESS + need.host + (0 if self._on_gpu else need.device))
 
-    def disk(self) -> float:
-        """Outputs count twice, since DVC's cache copies them. So do checkpoints: two are kept."""
+    def disk(self, cached: bool = True) -> float:
+        """Outputs count twice if DVC's cache copies them. So do checkpoints: two are kept."""
         params, layout = self._params, self._layout
-        source = (4 if layout.dtype == "float32" else 2) * (self._outer + self._weights)
+        source = self._width * (self._outer + self._weights)
         shipped = source - source * self._weights / layout.weights + self._packed
         sizes = {"dense": 4 * layout.weights, "peft": 4 * self._trained}
         usual = shipped if self._packed else max(source, self._merged)
         exports = sum(sizes.get(name, usual) for name in params.export.formats)
         scored = params.perplexity.seq_len * (params.perplexity.max_windows or 0)
         states = 4 * scored * layout.head.columns
-        starts = self._weights * self._traits.rounds
         solver = params.calibrate.init if self._traits.rounds else params.ptq.method
-        kept = self._statistics(solver) if params.quant.has_budget else 0
-        return kept + 2 * (
-            starts + 20 * self._trained + self._merged + self._packed + exports + states
-        )
+        made = self._starts + 4 * self._trained + self._merged + self._packed + exports + states
+        outputs = (1 + cached) * made + 32 * self._trained
+        # Only a budget's statistics outlast their stage.
+        solving = self._solver_disk(solver) * bool(self._packed)
+        return solving + outputs if params.quant.has_budget else max(solving, outputs)

@@ -1,6 +1,8 @@
 """Which layer gets which scheme, and which layers a method trains."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -40,27 +42,42 @@ def _block_rules(quant: QuantParams, layout: Layout) -> list[LayerRule]:
     return [rule for rule in quant.layers if rule.match not in _outer_names(layout)]
 
 
+def _takes(rule: LayerRule, target: Target) -> bool:
+    return any(matches(rule.match, name) for name in (target.parameter, target.stacked_in or ""))
+
+
 def _rule_for(name: str, quant: QuantParams, layout: Layout) -> LayerRule | None:
     """The first that matches a matrix of the blocks."""
-    return next((rule for rule in _block_rules(quant, layout) if matches(rule.match, name)), None)
+    return next((r for r in _block_rules(quant, layout) if _takes(r, layout.layers[name])), None)
+
+
+def _block_plan(
+    params: Params, layout: Layout, skipped: Collection[str]
+) -> dict[str, Scheme | None]:
+    """Routers and idle blocks stay in float, unless a rule names nothing else."""
+    layers = layout.layers.values()
+    aside = {t.name for t in layers if t.role == "router" or t.block in layout.idle_blocks}
+    named = set()
+    for rule in _block_rules(params.quant, layout):
+        taken = {target.name for target in layers if _takes(rule, target)}
+        if not taken:
+            others = [t.parameter for t in layout.uncovered]
+            found = select([rule.match], [*layout.layers, *others], "quant.layers")
+            if rule.bits != FLOAT_BITS:
+                raise BitfoldError(
+                    f"quant.layers: {some(found)} are not linear layers, so they stay in float"
+                )
+        named |= taken if taken <= aside else set()
+    return {
+        t.name: _scheme(params, _rule_for(t.name, params.quant, layout), t.name)
+        for t in layers
+        if t.name not in aside - named and t.block not in skipped
+    }
 
 
 def make_plan(params: Params, layout: Layout, tied: bool, skipped: Collection[str] = ()) -> Plan:
     """Layers that stay in float are left out, and so are the `skipped` blocks."""
-    quant, uncovered = params.quant, {target.parameter: target for target in layout.uncovered}
-    patterns = [rule.match for rule in _block_rules(quant, layout)]
-    select(patterns, [*layout.layers, *uncovered], "quant.layers")
-
-    def decide(targets: dict[str, Target]) -> dict[str, Scheme | None]:
-        names = (name for name, target in targets.items() if target.block not in skipped)
-        return {name: _scheme(params, _rule_for(name, quant, layout), name) for name in names}
-
-    if refused := [name for name, scheme in decide(uncovered).items() if scheme]:
-        raise BitfoldError(
-            f"{some(refused)} are not linear layers, and bitfold cannot quantize them. To leave "
-            "them in float, give them a rule in quant.layers: {match: PATTERN, bits: 16}."
-        )
-    plan, outer = decide(layout.layers), _outer_names(layout)
+    quant, plan, outer = params.quant, _block_plan(params, layout, skipped), _outer_names(layout)
     for rule in (rule for rule in quant.layers if rule.match in outer):
         if quant.target_bits and _is_allotted(rule):
             raise BitfoldError(
@@ -185,7 +202,13 @@ def make_activations(quant: QuantParams, layout: Layout, plan: Plan) -> Activati
             f"quant.kv_bits: {layout.model_type} does not use transformers' attention interface, "
             "so its keys and values cannot be reached"
         )
-    layers = [name for name in layout.layers if name in plan] or list(layout.layers)
+    if quant.act_bits and plan.keys() & layout.experts:
+        raise BitfoldError(
+            "quant.act_bits: the inputs of experts cannot be quantized. Leave the experts in "
+            "float with a rule in quant.layers: {match: experts, bits: 16}."
+        )
+    layers = [name for name in layout.layers if name in plan]
+    layers = layers or [name for name in layout.layers if name not in layout.experts]
     return Activations(
         inputs=dict.fromkeys(layers, quant.act_bits) if quant.act_bits else {},
         attention=layout.attention if quant.kv_bits else [],
@@ -193,3 +216,16 @@ def make_activations(quant: QuantParams, layout: Layout, plan: Plan) -> Activati
         kv_bits=quant.kv_bits,
         range=quant.act_range,
     )
+
+
+def left_in_float(layout: Layout, plan: Plan, tied: bool) -> dict[str, int]:
+    """The bytes in the source's type, by kind of tensor. The largest come first."""
+    matrices = [*layout.layers.values(), layout.embeddings, *[layout.head] * (not tied)]
+    sizes = {t.parameter: t.size for t in matrices if t.name not in plan} | layout.others
+    towers, found = {b.rpartition(".")[0] for b in layout.idle_blocks}, Counter[str]()
+    for key, size in sizes.items():
+        kind = next((t for t in towers if key.startswith(f"{t}.")), key.removesuffix(".weight"))
+        if kind not in towers and re.search(r"norm|\bln_|bias$", key):
+            kind = "norms and biases"
+        found[re.sub(r"\.\d+\b", ".*", kind)] += size * (4 if layout.dtype == "float32" else 2)
+    return dict(found.most_common())

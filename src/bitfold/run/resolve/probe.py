@@ -33,7 +33,7 @@ def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
 def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
     from bitfold.export.gguf.architectures import obstacle
     from bitfold.models.describe import describe
-    from bitfold.models.hub import load_tokenizer
+    from bitfold.models.hub import load_tokenizer, model_folder
     from bitfold.models.load import open_model, stored_dtype
 
     try:
@@ -46,23 +46,32 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
             "it needs its own code; see model.trust_remote_code" if remote else first_line(error)
         )
         raise BitfoldError(f"model.name: transformers cannot load {ref.name}: {cause}") from None
-    if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
+    # Without its files a tokenizer loads all the same, with little but its special tokens.
+    if not any((model_folder(ref) / name).is_file() for name in _vocabulary_files(tokenizer)):
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
     layout = describe(model, tokenizer, stored_dtype(ref))
     return layout.model_dump() | {"gguf_obstacle": obstacle(model, tokenizer)}
+
+
+def _vocabulary_files(tokenizer: Any) -> list[str]:
+    """One that reads bytes, as ByT5's does, has none but its config."""
+    named = list(tokenizer.vocab_files_names.values())
+    return [*named, "tokenizer.json", "tekken.json"] if named else ["config.json"]
 
 
 def model_outline(ref: ModelRef, as_gguf: bool, workspace: Workspace) -> Outline:
     def ask() -> dict[str, Any]:
         from bitfold.checkpoint.changes import Changes
         from bitfold.checkpoint.standalone import Standalone
+        from bitfold.export.gguf.architectures import text_tensors
         from bitfold.export.gguf.model import header_bytes
         from bitfold.models.graph import distinct_tensors
         from bitfold.models.hub import load_tokenizer
         from bitfold.models.load import open_model
 
         final = Standalone(ref, open_model(ref, workspace.models), Changes(), load_tokenizer(ref))
-        shapes = {key: list(tensor.shape) for key, tensor in distinct_tensors(final.model).items()}
+        tensors = text_tensors(final.model) if as_gguf else distinct_tensors(final.model)
+        shapes = {key: list(tensor.shape) for key, tensor in tensors.items()}
         return {"shapes": shapes, "gguf_header": header_bytes(final) if as_gguf else 0}
 
     key = ref.model_dump(), as_gguf, version("gguf")

@@ -40,6 +40,11 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
     else:
         folder = download(name, params.revision, params.trust_remote_code)
         fingerprint = revision = folder.name
+    if (folder / "adapter_config.json").is_file():
+        raise BitfoldError(
+            f"model.name: {name} holds a peft adapter. Merge it into its base with peft's "
+            "merge_and_unload(), and save the result to a folder of its own."
+        )
     if not (folder / "config.json").is_file() or not weight_files(folder):
         raise BitfoldError(f"model.name: {name} needs a config.json and safetensors weights")
     ref = ModelRef(

@@ -24,12 +24,14 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
     from bitfold.export.base import ExportInput
     from bitfold.export.card import model_card
     from bitfold.export.exporters import export
-    from bitfold.models.hub import load_tokenizer
+    from bitfold.models.hub import load_tokenizer, model_folder
     from bitfold.models.load import open_model
 
     changes = Changes.read(workspace.folder("ptq"))
     model = changes.apply(open_model(job.model, workspace.models))
-    final = Standalone(job.model, model, changes, load_tokenizer(job.model))
+    final = Standalone(
+        job.model, model, changes, load_tokenizer(job.model), model_folder(job.model)
+    )
     given = ExportInput(final, job.layout, workspace.folder("train"), workspace.folder("fuse"))
     measured = workspace.read_metrics(*MEASURED)
     records = {

@@ -1,16 +1,18 @@
 """The ptq stage."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from bitfold.checkpoint.manifest import MANIFEST, Manifest, link_to, read_manifest, write_manifest
 from bitfold.config.jobs import PtqJob
-from bitfold.files import Metrics
+from bitfold.files import Metrics, hash_values
 from bitfold.run.workspace import Workspace
 
 
 def run(job: PtqJob, workspace: Workspace) -> Metrics:
     fused, folder = workspace.folder("fuse"), workspace.output
     events: Metrics = {"damping_retries": 0}
+    planned, samples = job.rounding, job.samples
     job = job.after({name: entry.scheme for name, entry in read_manifest(fused).layers.items()})
     if job.rounding or job.activations:
         from bitfold.checkpoint.changes import Changes
@@ -26,10 +28,25 @@ def run(job: PtqJob, workspace: Workspace) -> Metrics:
             kept = workspace.statistics(job, tokens.train, fused / MANIFEST)
             changes, events = quantize_rest(model, job, rows, Journal(scratch), kept)
             changes.write(folder, job.model, link_to(fused))
+    elif planned:
+        events |= _pass_on(planned.plan, samples, job, workspace)
     else:
         write_manifest(folder, Manifest(kind="model", model=job.model, parent=link_to(fused)))
     own = read_manifest(folder)
     return {**_sizes(job, [read_manifest(fused), own]), "layers": len(own.layers), **events}
+
+
+def _pass_on(names: Iterable[str], samples: int, job: PtqJob, workspace: Workspace) -> Metrics:
+    """Calibration rounded all that this stage would. Its file and its metrics still have them."""
+    from bitfold.checkpoint.changes import Changes
+    from bitfold.data.store import TokenFiles
+
+    fused = workspace.folder("fuse")
+    found = Changes.read(fused)
+    own = Changes({n: found.layers[n] for n in names}, errors=found.errors, costs=found.costs)
+    own.write(workspace.output, job.model, link_to(fused))
+    rows = TokenFiles(workspace.folder("tokenize")).calibration_rows(samples)
+    return {"sample_sha256": hash_values(rows)}
 
 
 def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
@@ -48,10 +65,9 @@ def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
         stored.get(f"{name}.weight", (count, count * width))[1]
         for name, count in job.block_weights.items()
     )
-    widths = Counter(
-        f"{e.scheme.bits:g}".replace(".", "_") for m in manifests for e in m.layers.values()
-    )
-    types = Counter(e.scheme.type for m in manifests for e in m.layers.values() if e.scheme.type)
+    schemes = {name: entry.scheme for m in manifests for name, entry in m.layers.items()}.values()
+    widths = Counter(f"{scheme.bits:g}".replace(".", "_") for scheme in schemes)
+    types = Counter(scheme.type for scheme in schemes if scheme.type)
     return {
         **({"layers_by_type": dict(sorted(types.items()))} if types else {}),
         **({"layers_by_bits": dict(sorted(widths.items()))} if len(widths) > 1 else {}),

@@ -7,12 +7,12 @@ from typing import Any
 
 from safetensors import safe_open
 
-from bitfold.checkpoint.manifest import SEPARATOR, TENSORS, layer_entries, read_manifest
+from bitfold.checkpoint.manifest import SEPARATOR, TENSORS, layer_entries, read_chain, read_manifest
 from bitfold.config.jobs import ReportJob
 from bitfold.config.reading import flatten
 from bitfold.files import read_json_lines, write_text
 from bitfold.report import charts
-from bitfold.report.matrices import kinds_table, matrices_table
+from bitfold.report.matrices import kinds_table, matrices_table, routes_table
 from bitfold.report.pages import Section, page
 from bitfold.report.summary import SUMMARIZED, summary
 from bitfold.run.evaluating import COMPLETIONS, SAMPLES
@@ -52,6 +52,17 @@ def _sections(job: ReportJob, workspace: Workspace) -> Iterator[Section]:
             explanation += " A share is of the KL that the budget expected, before any training."
         yield Section("Types and bytes", explanation, table=kinds_table(entries, job.targets))
         yield Section("Every matrix", table=matrices_table(entries, job.targets), folded=True)
+        floats = [[kind, f"{size:,}"] for kind, size in job.floats.items()]
+        explanation = "Bytes are those in the source's files."
+        yield Section("Left in float", explanation, table=[["Tensors", "Bytes"], *floats])
+    if routes := {
+        k: v for _, own in read_chain(workspace.folder("ptq")) for k, v in own.routes.items()
+    }:
+        explanation = (
+            "The calibration tokens that each expert got. One with fewer than its rows are long "
+            "was also calibrated on tokens that went to others."
+        )
+        yield Section("Experts", explanation, table=routes_table(routes), prose=True)
     if errors := {name: entry.error for name, entry in entries.items() if entry.error is not None}:
         explanation = "How far each quantized matrix is from the float one: ‖Ŵ − W‖ / ‖W‖."
         yield Section("Error by layer", explanation, charts.layer_errors(errors, job.targets))

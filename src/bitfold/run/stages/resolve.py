@@ -6,6 +6,7 @@ from bitfold.config import jobs
 from bitfold.config.layout import Layout
 from bitfold.config.params import Params
 from bitfold.config.reading import read_params
+from bitfold.console import notice
 from bitfold.errors import BitfoldError
 from bitfold.export.rules import check_formats, check_gguf_is_smaller
 from bitfold.files import write_json, write_text
@@ -67,6 +68,8 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
     outline = model_outline(ref, first == ["gguf"], workspace) if params.quant.max_mb else None
     weights = WeightJobs(params, ref, layout, outline)
     check_formats(params.export.formats, params, layout, weights.plan, weights.activations)
+    if "gguf" in params.export.formats and layout.idle_blocks:
+        notice("a GGUF file holds only the text model, without the blocks that text never reaches")
     if first == ["gguf"]:
         check_gguf_is_smaller(params, layout, weights.plan)
     check_fit(params, layout, weights.plan, workspace)
@@ -115,7 +118,9 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
             params=stated,
             data={"train": train, "validation": validation or [], **tests},
         ),
-        "report": jobs.ReportJob(model=ref, targets=layout.targets, params=stated),
+        "report": jobs.ReportJob(
+            model=ref, targets=layout.targets, floats=weights.floats, params=stated
+        ),
     }
 
 

@@ -1,0 +1,58 @@
+"""A model's rotary embeddings as GGUF keys and tensors."""
+
+from collections.abc import Collection
+from typing import Any
+
+import gguf
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+# llama.cpp's own values, which it reads from no file of ours.
+YARN = {
+    **{"beta_fast": 32, "beta_slow": 1, "truncate": True},
+    **dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim")),
+}
+
+
+def head_width(config: Any) -> int:
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+
+
+def _parameters(config: Any) -> dict[str, Any]:
+    """Gemma has them for each kind of attention."""
+    return dict(config.rope_parameters.get("full_attention", config.rope_parameters))
+
+
+def rope_obstacle(config: Any, types: Collection[str]) -> str | None:
+    rope = _parameters(config)
+    if rope["rope_type"] not in types:
+        return f"rotary embeddings of type {rope['rope_type']} are not supported"
+    for key, usual in YARN.items() if rope["rope_type"] == "yarn" else ():
+        if rope.get(key) not in (None, usual):
+            return f"llama.cpp would ignore YaRN's {key}"
+    return None
+
+
+def write_rope(writer: gguf.GGUFWriter, config: Any) -> None:
+    rope = _parameters(config)
+    kind, theta = rope["rope_type"], float(rope["rope_theta"])
+    width = int(head_width(config) * rope.get("partial_rotary_factor", 1.0))
+    writer.add_rope_dimension_count(width)
+    writer.add_rope_freq_base(theta)
+    if kind in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if kind in ("yarn", "longrope"):
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if kind == "llama3":
+        plain = theta ** -(torch.arange(0, width, 2) / width)
+        writer.add_tensor(
+            "rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).numpy()
+        )
+    if kind == "longrope":
+        writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])
+        for length in ("long", "short"):
+            factors = torch.tensor(rope[f"{length}_factor"], dtype=torch.float32)
+            writer.add_tensor(f"rope_factors_{length}.weight", factors.numpy())

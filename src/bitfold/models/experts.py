@@ -1,0 +1,185 @@
+"""Mixtures of experts, with a linear layer for each expert and projection.
+
+transformers fuses a block's experts into 3-D parameters, and describes their layout with a few
+flags. Split, they are solved and trained as any other layer is.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+PROJECTIONS = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One parameter that holds a weight or a bias for every expert."""
+
+    module: str
+    key: str
+    shape: tuple[int, ...]
+    transposed: bool
+    interleaved: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.key}"
+
+    def split(self, tensor: Tensor) -> dict[str, Tensor]:
+        """Views of it, by their names in the split model."""
+        names = PROJECTIONS[self.key.removesuffix("_bias")]
+        kind = "bias" if tensor.ndim == 2 else "weight"
+        rows, count = tensor.mT if self.transposed and kind == "weight" else tensor, len(names)
+        parts = (
+            [rows[:, i::count] for i in range(count)] if self.interleaved else rows.chunk(count, 1)
+        )
+        return {
+            f"{self.module}.{expert}.{name}.{kind}": part[expert]
+            for expert in range(len(tensor))
+            for name, part in zip(names, parts, strict=True)
+        }
+
+    def piece(self, key: str, tensor: Tensor) -> Tensor:
+        return self.split(tensor)[key]
+
+    def keys(self) -> list[str]:
+        return list(self.split(torch.empty(self.shape, device="meta")))
+
+    def join(self, pieces: Mapping[str, Tensor]) -> Tensor:
+        dtype = torch.float32 if len({t.dtype for t in pieces.values()}) > 1 else None
+        tensor = next(iter(pieces.values())).new_empty(self.shape, dtype=dtype)
+        for key, view in self.split(tensor).items():
+            view.copy_(pieces[key])
+        return tensor
+
+
+def expert_modules(model: nn.Module) -> dict[str, Any]:
+    """Those of transformers' `use_experts_implementation`, split or not."""
+    return {name: m for name, m in model.named_modules() if hasattr(m, "is_concatenated")}
+
+
+def _fused_in(name: str, module: Any) -> list[Fused]:
+    if hasattr(module, "fused"):
+        return list(module.fused)
+    return [
+        Fused(name, key, tuple(own.shape), module.is_transposed, not module.is_concatenated)
+        for key, own in module.named_parameters(recurse=False)
+        if key.removesuffix("_bias") in PROJECTIONS
+    ]
+
+
+def fused_parameters(model: nn.Module) -> dict[str, Fused]:
+    found = (own for item in expert_modules(model).items() for own in _fused_in(*item))
+    return {own.name: own for own in found}
+
+
+def split_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict in the split model's names, from one in either."""
+    fused, found = fused_parameters(model), dict[str, Tensor]()
+    for key, tensor in tensors.items():
+        found |= fused[key].split(tensor) if key in fused else {key: tensor}
+    return found
+
+
+def join_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The reverse, for each parameter that has all its pieces in `tensors`."""
+    found = dict(tensors)
+    for name, fused in fused_parameters(model).items():
+        if all(key in found for key in fused.keys()):  # noqa: SIM118
+            found[name] = fused.join({key: found.pop(key) for key in fused.keys()})  # noqa: SIM118
+    return found
+
+
+def split_experts(model: Any) -> Any:
+    """In place. The layers share the fused parameters' memory."""
+    for name, module in expert_modules(model).items():
+        if hasattr(module, "fused"):
+            continue
+        module.fused = _fused_in(name, module)
+        pieces: dict[str, Tensor] = {}
+        for fused in module.fused:
+            pieces |= fused.split(getattr(module, fused.key).detach())
+            delattr(module, fused.key)
+        module.extra_tokens = [0] * module.fused[0].shape[0]
+        for index in range(len(module.extra_tokens)):
+            module.add_module(str(index), nn.Module())
+        for key, weight in pieces.items():
+            if key.endswith(".weight"):
+                layer_name = key.removesuffix(".weight")
+                model.set_submodule(layer_name, _linear(weight, pieces.get(f"{layer_name}.bias")))
+        module.forward = partial(_forward, module)
+    return model
+
+
+@torch.no_grad()
+def join_experts(model: Any) -> Any:
+    """Make a split model of stock layers a stock one again."""
+    for name, module in expert_modules(model).items():
+        pieces = module.state_dict(prefix=f"{name}.")
+        for fused in module.fused:
+            setattr(module, fused.key, nn.Parameter(fused.join(pieces), requires_grad=False))
+        for index in range(len(module.extra_tokens)):
+            delattr(module, str(index))
+        del module.fused, module.extra_tokens, module.forward
+    return model
+
+
+def chosen_in(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
+    """From a call of the experts: those that each token goes to."""
+    return args[1] if len(args) > 1 else kwargs["top_k_index"]
+
+
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.clone(), requires_grad=False)
+    return layer
+
+
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """An expert's `extra_tokens` reach it and get a gradient, but add nothing to any result."""
+    result, chosen = torch.zeros_like(hidden_states), top_k_index.flatten()
+    counts = chosen.bincount(minlength=len(module.extra_tokens)).tolist()
+    picks, length = chosen.argsort(stable=True).split(counts), len(hidden_states)
+    for index, wanted in enumerate(module.extra_tokens):
+        # Several processes must all have a gradient for each parameter, if only of 0.
+        extra = min(wanted, length) or int(torch.is_grad_enabled() and not counts[index])
+        if not (counts[index] or extra):
+            continue
+        tokens = picks[index] // top_k_index.shape[1]
+        others = (
+            torch.arange(extra, device=chosen.device) * length // max(extra, 1) + index
+        ) % length
+        inputs = torch.cat([hidden_states[tokens], hidden_states.detach()[others]])
+        routed, unrouted = _expert(module, index, inputs).split([len(tokens), extra])
+        routed = routed * top_k_weights.flatten()[picks[index], None]
+        result.index_add_(0, tokens, routed.to(result.dtype))
+        if extra and unrouted.requires_grad:
+            usual = top_k_weights.detach().mean() * bool(wanted)
+            result.index_add_(0, others, ((unrouted - unrouted.detach()) * usual).to(result.dtype))
+    return result
+
+
+def _expert(module: Any, index: int, inputs: Tensor) -> Tensor:
+    expert = getattr(module, str(index))
+    if module.has_gate:
+        both = [expert.gate_proj(inputs), expert.up_proj(inputs)]
+        joined = torch.cat(both, -1) if module.is_concatenated else torch.stack(both, -1).flatten(1)
+        outputs: Tensor = expert.down_proj(module._apply_gate(joined))
+    else:
+        outputs = expert.down_proj(module.act_fn(expert.up_proj(inputs)))
+    if module.has_post_expert_norm:
+        indices = torch.full((len(inputs),), index, device=inputs.device)
+        outputs = module._apply_post_expert_norm(outputs, indices)
+    return outputs

@@ -1,0 +1,109 @@
+"""Running a model one block at a time, with only that block's weights in memory.
+
+The model's own forward pass still runs, so each block gets its true masks and positions. The
+blocks before it only give back what they gave earlier.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitfold.models.graph import Model, block_stacks, sample_inputs
+from bitfold.models.head import StopForward, hidden_states
+from bitfold.models.lazy import cached_weights
+
+Batches = list[dict[str, Tensor]]
+Span = Sequence[str]  # blocks that run together: one, unless they share a state
+Outputs = Mapping[str, Sequence[Any]]  # by block, each batch's
+
+
+def stack_of(block: str) -> str:
+    return block.rpartition(".")[0]
+
+
+def states_in(output: Any) -> Tensor:
+    """Some families' blocks return more than their hidden states."""
+    states: Tensor = output if isinstance(output, Tensor) else output[0]
+    return states
+
+
+class BlockStream:
+    """A position is a span's index. One past the last is all that follows the blocks."""
+
+    def __init__(
+        self, model: Model, spans: Sequence[Span], batches: Batches, device: torch.device
+    ) -> None:
+        self._model, self.spans, self.batches, self.device = model, spans, batches, device
+
+    def __enter__(self) -> "BlockStream":
+        stacks = block_stacks(self._model)
+        for name in stacks:
+            self._model.set_submodule(name, nn.ModuleList())
+        self._model.to(self.device)
+        for name, stack in stacks.items():
+            self._model.set_submodule(name, stack)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._model.cpu()
+
+    def needs(self, position: int) -> list[str]:
+        """The blocks whose outputs it reads: the latest of each stack."""
+        return list({stack_of(span[-1]): span[-1] for span in self.spans[:position]}.values())
+
+    @contextmanager
+    def at(self, position: int, given: Outputs) -> Iterator[Callable[[int], Any]]:
+        """Yield a function from a batch's index to the span's output, or to the head's input."""
+        model, recalled, seen = self._model, dict[str, Any](), list[Any]()
+        span = list(map(model.get_submodule, self.spans[position] if self.spans[position:] else ()))
+
+        def stop(_: nn.Module, __: Any, output: Any) -> None:
+            seen.append(output)
+            raise StopForward
+
+        def run(batch: int) -> Any:
+            recalled.update({stack_of(name): given[name][batch] for name in self.needs(position)})
+            if not span:
+                return hidden_states(model, self.batches[batch])
+            with suppress(StopForward):
+                model(**self.batches[batch], use_cache=False)
+            return seen.pop()
+
+        with ExitStack() as undo:
+            for name in (name for earlier in self.spans[:position] for name in earlier):
+                block = model.get_submodule(name)
+                block.forward = lambda *_, name=name, **__: recalled[stack_of(name)]
+                undo.callback(delattr, block, "forward")
+            for block in span:
+                undo.callback(block.cpu)
+                undo.enter_context(cached_weights(block.to(self.device)))
+            if span:
+                undo.enter_context(span[-1].register_forward_hook(stop))
+            yield run
+
+    @torch.no_grad()
+    def advance(self, position: int, given: Outputs) -> dict[str, Sequence[Any]]:
+        """What the next position needs."""
+        with self.at(position, given) as run:
+            found = {**given, self.spans[position][-1]: list(map(run, range(len(self.batches))))}
+        return {name: found[name] for name in self.needs(position + 1)}
+
+
+@torch.no_grad()
+def find_spans(model: Model, called: list[str], expected: Tensor) -> list[list[str]]:
+    """`expected` is what the sample inputs bring to the head."""
+    spans, given = [[name] for name in called], dict[str, Sequence[Any]]()
+    stream = BlockStream(model, spans, [sample_inputs(model)], expected.device)
+    # A block may look for keys and values that an earlier one left for it.
+    with suppress(AttributeError, IndexError, KeyError, TypeError), ExitStack() as undo:
+        undo.callback(model.to, expected.device)
+        for position in range(len(spans)):
+            given = stream.advance(position, given)
+        with stream.at(len(spans), given) as run:
+            if not (run(0) - expected).norm() > 1e-3 * expected.norm():
+                return spans
+    stacks = dict.fromkeys(map(stack_of, called))
+    return [[name for name in called if stack_of(name) == stack] for stack in stacks]
