@@ -92,6 +92,10 @@ def tabulate_best(work: Path, kept: Measurements) -> None:
         cells.append(
             row([size, str(depth)], found[-1], needs(size, False, BEST, BRIEFLY, depth=depth))
         )
+    for size in ("1.1B", "7B"):  # with all the recipe's samples and steps
+        whole = needs(size, False, BEST)
+        amounts = (*map(whole.host, STAGES), whole.disk(cached=False))
+        cells.append([size, "all, not run", *(f"({amount / 1e9:.2f})" for amount in amounts)])
     publish("memory", ["Widths", "Blocks", *(f"`{stage}`" for stage in STAGES), "Disk"], cells)
 
 

@@ -222,7 +222,10 @@ GEMMA_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
 ARCHITECTURE_CASES = {
-    **{family: (family, {}) for family in ("qwen3", "qwen3_moe", "mixtral", "phi3", "gemma3")},
+    **{
+        family: (family, {})
+        for family in ("qwen3", "qwen3_moe", "mixtral", "granitemoe", "phi3", "gemma3")
+    },
     "gemma3 with scaled rope": (
         "gemma3_text",
         {"rope_parameters": GEMMA_ROPE, "final_logit_softcapping": 5.0},

@@ -80,6 +80,7 @@ MORE_FAMILIES = {
         tf.Qwen2MoeConfig,
         _MIXTURE | {"num_experts": 4, "shared_expert_intermediate_size": 64},
     ),
+    "granitemoe": (tf.GraniteMoeConfig, _GRANITE | {"num_local_experts": 4}),
     "gpt_oss": (
         tf.GptOssConfig,
         _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},

@@ -80,7 +80,8 @@ def _compressed_tensors(
     if layout.experts and (plan or activations):
         scheme = plan.get(next(iter(layout.experts)))
         if not layout.packs_experts:
-            return f"transformers reads no packed experts for {layout.model_type}. {instead}"
+            others = f"{'' if layout.gguf_obstacle else 'gguf, '}dense or bitfold"
+            return f"transformers reads no packed experts for {layout.model_type}. Use {others}."
         if not scheme:
             return f"transformers would expect the experts to be packed too. {instead}"
         if not scheme.symmetric:

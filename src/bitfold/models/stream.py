@@ -98,7 +98,10 @@ def find_spans(model: Model, called: list[str], expected: Tensor) -> list[list[s
     spans, given = [[name] for name in called], dict[str, Sequence[Any]]()
     stream = BlockStream(model, spans, [sample_inputs(model)], expected.device)
     # A block may look for keys and values that an earlier one left for it.
-    with suppress(AttributeError, IndexError, KeyError, TypeError), ExitStack() as undo:
+    with (
+        suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError),
+        ExitStack() as undo,
+    ):
         undo.callback(model.to, expected.device)
         for position in range(len(spans)):
             given = stream.advance(position, given)

@@ -55,6 +55,11 @@ def _expert_keys(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_expert_feed_forward_length(width)
 
 
+def _granite_moe_keys(writer: gguf.GGUFWriter, config: Any) -> None:
+    _granite_keys(writer, config)
+    _expert_keys(writer, config)
+
+
 def _plain_qwen3_moe(config: Any) -> str | None:
     if config.mlp_only_layers or config.decoder_sparse_step != 1:
         return "llama.cpp expects experts in every block"
@@ -110,6 +115,16 @@ ARCHITECTURES = {
     ),
     "phi3": Architecture(MODEL_ARCH.PHI3, rope_types=("default", "longrope")),
     "granite": Architecture(MODEL_ARCH.GRANITE, True, ("default",), keys=_granite_keys),
+    "granitemoe": Architecture(
+        MODEL_ARCH.GRANITE_MOE,
+        interleaves=True,
+        rope_types=("default",),
+        renamed={
+            "block_sparse_moe.router": ("mlp.gate",),
+            "block_sparse_moe.experts": ("mlp.experts",),
+        },
+        keys=_granite_moe_keys,
+    ),
     "granitemoehybrid": Architecture(
         MODEL_ARCH.GRANITE,
         interleaves=True,

@@ -14,7 +14,7 @@ from bitfold.export.gguf.model import FILE
 from bitfold.models.graph import distinct_tensors
 
 # Those for which llama.cpp's `llama_model_rope_type` is LLAMA_ROPE_TYPE_NORM.
-ROTATE_NEIGHBOURS = ("llama", "granite")
+ROTATE_NEIGHBOURS = ("llama", "granite", "granitemoe")
 ADD_ONE_TO_NORMS = ("gemma3",)  # in transformers, where llama.cpp multiplies by the weight alone
 
 
