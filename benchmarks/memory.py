@@ -96,7 +96,7 @@ def tabulate_best(work: Path, kept: Measurements) -> None:
         whole = needs(size, False, BEST)
         amounts = (*map(whole.host, STAGES), whole.disk(cached=False))
         cells.append([size, "all, not run", *(f"({amount / 1e9:.2f})" for amount in amounts)])
-    publish("memory", ["Widths", "Blocks", *(f"`{stage}`" for stage in STAGES), "Disk"], cells)
+    publish("memory", ["Widths", "Blocks", *STAGES, "Disk"], cells)
 
 
 def measure_tuning(work: Path, method: str, more: Settings) -> int:

@@ -29,7 +29,7 @@ class Entry:
     model: str
     sizes: tuple[float, ...]  # ours, in MB
     presets: tuple[str, ...]  # llama-quantize's, and after a plus the embeddings' type
-    auto_round_bits: float
+    auto_round_bits: float | None  # None if it cannot write this model
 
 
 ENTRIES = {
@@ -43,7 +43,7 @@ ENTRIES = {
         "ibm-granite/granite-4.0-350m",
         (208.17, 180, 154.3),
         ("Q4_K_S + Q5_K", "IQ4_XS + IQ4_XS", "IQ3_M + Q4_K", "IQ3_XXS + IQ4_XS"),
-        4,
+        None,
     ),
 }
 
@@ -80,8 +80,9 @@ def measure(runtime: Runtime, entry: Entry, peer_python: Path) -> list[File]:
         preset, _, embeddings = name.partition(" + ")
         options = ["--token-embedding-type", embeddings] * bool(embeddings)
         makers[STOCK, name] = partial(runtime.quantize, name, preset, *options)
-    name = f"its types for {entry.auto_round_bits:g} bits"
-    makers[AUTO_ROUND, name] = partial(runtime.auto_round, name, entry.auto_round_bits, peer_python)
+    if bits := entry.auto_round_bits:
+        name = f"its types for {bits:g} bits"
+        makers[AUTO_ROUND, name] = partial(runtime.auto_round, name, bits, peer_python)
     files = []
     for (maker, name), make in makers.items():
         made, kl = make(), {text: runtime.kl(name, text) for text in TEXTS}
@@ -114,15 +115,16 @@ def draw(results: dict[str, list[File]]) -> Figure:
                 (AUTO_ROUND, "^", "#d97706"),
                 (OURS, "o-", BLUE),
             ):
-                points = [(file.mb, file.kl[text]) for file in files if file.maker == maker]
-                axes.plot(*zip(*points, strict=True), style, color=colour, label=maker, ms=4)
+                own = [file for file in files if file.maker == maker]
+                points = [file.mb for file in own], [file.kl[text] for file in own]
+                axes.plot(*points, style, color=colour, label=maker, ms=4)
             axes.set(title=f"{model}, on {text}", xlabel="File size, MB", yscale="log")
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
             axes.grid(axis="y", alpha=0.25)
         row[0].set_ylabel("KL from the original")
-    grid[0, 0].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 
@@ -131,7 +133,7 @@ def tabulate(results: dict[str, list[File]], runtimes: dict[str, Runtime]) -> No
     for model, files in results.items():
         rows = []
         for file in files:
-            label = "**bitfold**" if file.maker == OURS else f"{file.maker}, {file.name}"
+            label = OURS if file.maker == OURS else f"{file.maker}, {file.name}"
             scores = [f"{file.kl[text]:.4f}" for text in TEXTS]
             costs = f"{file.seconds:.0f}", f"{file.speed:.1f}"
             rows.append([label, f"{file.mb:.2f}", *scores, *costs])

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import gguf
 from auto_round import AutoRound
 from transformers import AutoTokenizer
 
@@ -20,8 +19,6 @@ def main() -> None:
     parser.add_argument("windows", type=Path)
     parser.add_argument("output", type=Path)
     options = parser.parse_args()
-    # Its converter for Granite also names an architecture that gguf 0.19 lacks.
-    gguf.MODEL_ARCH.GRANITE_SWITCH = gguf.MODEL_ARCH.GRANITE
     windows = json.loads(options.windows.read_text())
     with tempfile.TemporaryDirectory() as folder:
         # It chooses types only from a file of texts, which it cuts to length or drops if short.
