@@ -31,8 +31,8 @@ BRIEFLY = {
 }
 BEST = read_yaml(ROOT / "recipes/best.yaml")
 STAGES = "calibrate", "train", "fuse", "export"
-SHAPES = ("1.1B", 2), ("1.1B", 12), ("1.1B", 22), ("7B", 1), ("7B", 3)
-TUNED = {"lora": 22, "sparse": 22, "full": 6}  # the blocks of each method's 1.1B model
+SHAPES = ("1.1B", 2), ("1.1B", 4), ("1.1B", 24), ("7B", 1), ("7B", 3)
+TUNED = {"lora": 24, "sparse": 24, "full": 4}  # the blocks of each method's 1.1B model
 TUNING = {"data.seq_len": 32, "quant.bits": 16, "train.batch_size": 2, "train.precision": "float32"}
 PAPER = {
     "data.seq_len": 1024,
@@ -78,6 +78,20 @@ def measure_best(work: Path, size: str, depth: int) -> dict[str, int]:
     found = {stage: project.timing(stage)["peak_memory_bytes"] for stage in STAGES}
     shutil.rmtree(project.folder)
     return found | {"disk": max(sizes)}
+
+
+def measure_scoring(work: Path) -> int:
+    """The larger of `baseline` and `perplexity`, which would use more if they were allowed it."""
+    settings = {"model.name": str(random_model("1.1B", work, 24)), "resources.memory_gb": 4}
+    rounded = {"train.method": "none", "ptq.method": "rtn", "perplexity.seq_len": 512}
+    project, stages = (
+        Project(work / "project", merged(BRIEFLY, settings, rounded)),
+        ("baseline", "perplexity"),
+    )
+    project.run(until="perplexity", alone=stages)
+    found = max(project.timing(stage)["peak_memory_bytes"] for stage in stages)
+    shutil.rmtree(project.folder)
+    return int(found)
 
 
 def tabulate_best(work: Path, kept: Measurements) -> None:
@@ -149,6 +163,12 @@ def main() -> None:
     prepare_process(weights=10**9)
     kept = Measurements(work)
     tabulate_best(work, kept)
+    scoring = kept.get("scoring", partial(measure_scoring, work))
+    publish(
+        "scoring",
+        ["Widths", "Blocks", "Allowed, GB", "Peak"],
+        [["1.1B", "24", "4", f"{scoring / 1e9:.2f}"]],
+    )
     tabulate_tuning(work, kept)
     with tempfile.TemporaryDirectory() as folder:
         header = ["Model", "Method", "GPUs", "GPTQ, GPU GB", "Training, GB a GPU", "Host GB"]

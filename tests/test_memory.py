@@ -79,6 +79,15 @@ def test_frozen_weights_stay_in_16_bits_and_train_as_their_float32_copies(
     )
 
 
+def test_evaluation_widens_a_model_only_within_the_memory_that_is_allowed(model_folder):
+    def widened(memory_gb):
+        ref = ModelRef(name=str(model_folder("llama")), revision=None, fingerprint="")
+        model = lazy.to_device(open_model(ref), torch.device("cpu"), memory_gb=memory_gb)
+        return {torch.is_tensor(own.source) for own in lazy.lazy_layers(model).values()}
+
+    assert (widened(None), widened(0.01)) == ({True}, {False})
+
+
 def test_the_export_is_checked_against_what_a_plain_load_gives(project):
     folder = project.run(until="export").artifact("export/compressed-tensors")
     # Were it gone, the check would quietly unpack every layer at once.

@@ -40,9 +40,10 @@ def total_memory() -> int:
     return min(int(psutil.virtual_memory().total), *map(int, filter(str.isdigit, limits)), 2**63)
 
 
-def free_memory() -> int:
+def free_memory(allowed_gb: float | None = None) -> int:
+    allowed = min(total_memory(), int(allowed_gb * 1e9)) if allowed_gb else total_memory()
     used = psutil.Process().memory_info().rss
-    return min(int(psutil.virtual_memory().available), total_memory() - int(used))
+    return min(int(psutil.virtual_memory().available), allowed - int(used))
 
 
 def peak_memory() -> int | None:

@@ -159,6 +159,10 @@ class ModelJob(Job):
     model: ModelRef
 
 
+class ScoringJob(ModelJob):
+    memory_gb: float | None = None  # The model is held in float32 only if it fits in this.
+
+
 class TokenizeJob(ModelJob):
     seed: int
     seq2seq: bool
@@ -175,7 +179,7 @@ class TokenizeJob(ModelJob):
     self_tokens: int  # how many the model samples; 0 without the source `self`
 
 
-class BaselineJob(ModelJob):
+class BaselineJob(ScoringJob):
     windows: dict[str, Windows]
     harness: Harness
     answers: AnswersParams
@@ -218,15 +222,15 @@ class PtqJob(ModelJob):
         return self.model_copy(update={"rounding": rounding, "samples": samples})
 
 
-class PerplexityJob(ModelJob):
+class PerplexityJob(ScoringJob):
     windows: dict[str, Windows]
 
 
-class LmEvalJob(ModelJob):
+class LmEvalJob(ScoringJob):
     harness: Harness
 
 
-class AnswersJob(ModelJob):
+class AnswersJob(ScoringJob):
     answers: AnswersParams
 
 

@@ -145,11 +145,15 @@ def cached_weights(block: nn.Module) -> Iterator[None]:
             layer.source = source
 
 
-def to_device(model: Any, device: torch.device, widen: bool = True) -> Any:
+def to_device(
+    model: Any, device: torch.device, widen: bool = True, memory_gb: float | None = None
+) -> Any:
     """Move to a device, in the fastest form that fits. The results are the same in each."""
     layers = lazy_layers(model.to(device)).values()
     on_gpu = device.type == "cuda"
-    room = SHARE_FOR_WEIGHTS * (torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory())
+    room = SHARE_FOR_WEIGHTS * (
+        torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory(memory_gb)
+    )
     weights = sum(layer.count for layer in layers)
     if widen and 4 * weights <= room:
         for layer in layers:

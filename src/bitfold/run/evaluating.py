@@ -18,14 +18,16 @@ def states_file(baseline: Path, test: str) -> Path:
     return baseline / "states" / f"{test}.f32"
 
 
-def open_final(ref: ModelRef, workspace: Workspace) -> Any:
+def open_final(ref: ModelRef, workspace: Workspace, memory_gb: float | None = None) -> Any:
     """The model that the pipeline ends with, on the device."""
     from bitfold.checkpoint.changes import Changes
     from bitfold.models.lazy import to_device
     from bitfold.models.load import best_device, open_model
 
     changes = Changes.read(workspace.folder("ptq"))
-    return to_device(changes.apply(open_model(ref, workspace.models)), best_device())
+    return to_device(
+        changes.apply(open_model(ref, workspace.models)), best_device(), memory_gb=memory_gb
+    )
 
 
 def read_questions(workspace: Workspace, limit: int | None = None) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from bitfold.run.resolve.plan import Plan
 
 PROCESS = 0.6e9  # Python, torch and transformers
 LOGIT_COPIES = 4
+HOLES = 1.4  # For a small model, freed memory is kept for its speed. See machine.py.
 MOST_KEPT_ACTIVATIONS = 1e9  # under `gradient_checkpointing: auto`
 
 
@@ -226,7 +227,7 @@ class Estimate:
         whole = 8 * self._weights * bool({"dense", "peft"} & {*params.export.formats})
         if "compressed-tensors" in params.export.formats:  # Its reader unpacks all experts at once.
             whole = max(whole, 4 * sum(t.size for t in self._layout.experts.values()))
-        work = outer + 4 * self._outer + 3 * self._packed + 4 * 8 * self._largest
+        work = outer + 4 * self._outer + 2.3 * self._packed + 4 * 8 * self._largest
         found["export"] = Need(work + max(whole, self._merged), 0)
         return found
 
@@ -234,7 +235,10 @@ class Estimate:
         need, cluster = self.stages()[stage], self._cluster
         local = cluster.num_processes // cluster.num_machines if stage == "train" else 1
         kept = 4 * self._held if one_process else 0
-        return kept + local * (PROCESS + need.host + (0 if self._on_gpu else need.device))
+        work = need.host + (0 if self._on_gpu else need.device)
+        return kept + local * (
+            PROCESS + work * (1 if self._layout.weights > LARGE_MODEL else HOLES)
+        )
 
     def disk(self, cached: bool = True) -> float:
         """Outputs count twice if DVC's cache copies them. So do checkpoints: two are kept."""
@@ -247,8 +251,10 @@ class Estimate:
         scored = params.perplexity.seq_len * (params.perplexity.max_windows or 0)
         states = 4 * scored * layout.head.columns
         solver = params.calibrate.init if self._traits.rounds else params.ptq.method
-        made = self._starts + 4 * self._trained + self._merged + self._packed + exports + states
-        outputs = (1 + cached) * made + 32 * self._trained
+        trained = (1 + cached) * (states + self._starts + 4 * self._trained)
+        outputs = trained + max(
+            32 * self._trained, (1 + cached) * (self._merged + self._packed + exports)
+        )
         # Only a budget's statistics outlast their stage.
         solving = self._solver_disk(solver) * bool(self._packed)
         return solving + outputs if params.quant.has_budget else max(solving, outputs)

@@ -10,4 +10,6 @@ def run(job: AnswersJob, workspace: Workspace) -> Metrics:
     if not read_questions(workspace):
         write_json_lines(workspace.output / COMPLETIONS, [])
         return {"accuracy": None, "questions": 0}
-    return write_answers(open_final(job.model, workspace), job.model, job.answers, workspace)
+    return write_answers(
+        open_final(job.model, workspace, job.memory_gb), job.model, job.answers, workspace
+    )

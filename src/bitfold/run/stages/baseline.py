@@ -24,7 +24,9 @@ def run(job: BaselineJob, workspace: Workspace) -> Metrics:
     tokens = TokenFiles(workspace.folder("tokenize"))
     tests = [TestSet(tokens, name, windows) for name, windows in job.windows.items()]
     tasks = load_tasks(job.harness, tokens.last_word) if job.harness.params.tasks else None
-    model = to_device(open_model(job.model, workspace.models), best_device())
+    model = to_device(
+        open_model(job.model, workspace.models), best_device(), memory_gb=job.memory_gb
+    )
 
     figures, started = {}, time.perf_counter()
     for test in tests:

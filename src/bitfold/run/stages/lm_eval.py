@@ -18,6 +18,8 @@ def run(job: LmEvalJob, workspace: Workspace) -> Metrics:
         from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 
         tasks = load_tasks(job.harness, TokenFiles(workspace.folder("tokenize")).last_word)
-        scores = evaluate_tasks(open_final(job.model, workspace), job.model, job.harness, tasks)
+        scores = evaluate_tasks(
+            open_final(job.model, workspace, job.memory_gb), job.model, job.harness, tasks
+        )
     write_json(workspace.output / "scores.json", scores)
     return scores

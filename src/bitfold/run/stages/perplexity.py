@@ -15,7 +15,7 @@ from bitfold.run.workspace import Workspace
 def run(job: PerplexityJob, workspace: Workspace) -> Metrics:
     model, device = open_model(job.model, workspace.models), best_device()
     original_head = Head.of(model).frozen_copy().to(device)
-    to_device(Changes.read(workspace.folder("ptq")).apply(model), device)
+    to_device(Changes.read(workspace.folder("ptq")).apply(model), device, memory_gb=job.memory_gb)
     figures = {}
     for name, windows in job.windows.items():
         test = TestSet(TokenFiles(workspace.folder("tokenize")), name, windows)

@@ -81,7 +81,7 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
         )
         training = training.model_copy(update={"harness": judge})
 
-    stated = weights.stated()
+    stated, memory = weights.stated(), params.resources.memory_gb
     return {
         "tokenize": jobs.TokenizeJob(
             model=ref,
@@ -100,15 +100,15 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
             self_tokens=data.self_tokens if data.samples_itself else 0,
         ),
         "baseline": jobs.BaselineJob(
-            model=ref, windows=windows, harness=harness, answers=params.answers
+            model=ref, memory_gb=memory, windows=windows, harness=harness, answers=params.answers
         ),
         "calibrate": weights.calibrate(),
         "train": training,
         "fuse": jobs.ModelJob(model=ref),
         "ptq": weights.ptq(),
-        "perplexity": jobs.PerplexityJob(model=ref, windows=windows),
-        "lm_eval": jobs.LmEvalJob(model=ref, harness=harness),
-        "answers": jobs.AnswersJob(model=ref, answers=params.answers),
+        "perplexity": jobs.PerplexityJob(model=ref, memory_gb=memory, windows=windows),
+        "lm_eval": jobs.LmEvalJob(model=ref, memory_gb=memory, harness=harness),
+        "answers": jobs.AnswersJob(model=ref, memory_gb=memory, answers=params.answers),
         "export": jobs.ExportJob(
             model=ref,
             layout=layout,
