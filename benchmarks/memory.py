@@ -165,7 +165,7 @@ def main() -> None:
     tabulate_best(work, kept)
     scoring = kept.get("scoring", partial(measure_scoring, work))
     publish(
-        "scoring",
+        "allowed",
         ["Widths", "Blocks", "Allowed, GB", "Peak"],
         [["1.1B", "24", "4", f"{scoring / 1e9:.2f}"]],
     )

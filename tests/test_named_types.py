@@ -148,7 +148,7 @@ def test_trying_scales_under_the_feedback_beats_fixing_them_before_it(name):
 @pytest.mark.parametrize("name", ["IQ4_NL", "Q4_1", "Q3_K", "Q4_K", "IQ2_XS"])
 def test_a_blocks_scale_has_the_gradient_that_autograd_gives(name):
     weight, inputs = quantized(random(0, 4, 512), name), random(1, 6, 512)
-    layer = Linear(FrozenCodesWeight(Scales(weight.grid, "log"), weight.codes().float()), None)
+    layer = Linear(FrozenCodesWeight(Scales(weight.grid, "log"), weight), None)
     layer(inputs).square().sum().backward()
     gains = torch.zeros(4, 512 // TYPES[name].block, 1, requires_grad=True)
     flat = replace(weight.grid, scale=0 * weight.grid.scale).decode(weight.codes())
