@@ -39,6 +39,13 @@ def llama(program, *arguments):
     return done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
 
 
+def completion(file, prompt, tokens):
+    """On a busy machine it can exit before its logging thread has written the last line."""
+    greedy = "-m", file, "-p", prompt, "-n", tokens, "--temp", 0, "-no-cnv", "-t", 1
+    outputs = (llama("llama-completion", *greedy)[0] for _ in range(30))
+    return next(output for output in outputs if output.endswith("\n\n"))
+
+
 @pytest.mark.parametrize(
     ("scheme", "scale", "kind"),
     [
@@ -196,9 +203,7 @@ def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
     expected = tokenizer.decode(
         model.generate(**prompt, max_new_tokens=1, do_sample=False)[0], skip_special_tokens=True
     )
-    greedy = "-p", "The value of", "-n", 1, "--temp", 0, "-no-cnv", "-t", 1
-    said = max((llama("llama-completion", *common, *greedy)[0] for _ in range(3)), key=len)
-    assert said.strip() == expected.strip()
+    assert completion(file, "The value of", 1).strip() == expected.strip()
 
 
 def llama_log_probabilities(file, text):

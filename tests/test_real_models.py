@@ -13,7 +13,7 @@ from bitfold.files import read_json
 from bitfold.models.hub import cached_snapshot
 from bitfold.models.load import load_folder
 from tests.test_api import EXAMPLES
-from tests.test_gguf import llama, needs_llama_cpp
+from tests.test_gguf import completion, needs_llama_cpp
 
 pytestmark = pytest.mark.real
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -83,11 +83,8 @@ def test_smollm2_in_80_mb_writes_sense_in_llama_cpp(tmp_path):
     assert 0 < metrics["perplexity"]["kl"] < 0.15
     if needs_llama_cpp.args[0]:
         pytest.skip(needs_llama_cpp.kwargs["reason"])
-    greedy = "-p", "Monday, Tuesday, Wednesday,", "-n", 4, "--temp", 0, "-no-cnv", "-t", 1
-    said = [
-        llama("llama-completion", "-m", tmp_path / "out/model.gguf", *greedy)[0] for _ in range(3)
-    ]
-    assert "Thursday, Friday" in max(said, key=len)
+    said = completion(tmp_path / "out/model.gguf", "Monday, Tuesday, Wednesday,", 4)
+    assert "Thursday, Friday" in said
 
 
 def test_the_documented_examples_run_on_the_model_that_they_name(tmp_path):
