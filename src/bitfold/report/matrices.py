@@ -55,5 +55,6 @@ def matrices_table(entries: Entries, targets: dict[str, Target]) -> Table:
 
 
 def routes_table(routes: dict[str, list[int]]) -> Table:
-    rows = ([name, f"{min(own):,}", " ".join(map(str, own))] for name, own in routes.items())
-    return [["Experts", "Fewest", "Tokens of each, in their order"], *rows]
+    names = sorted(routes, key=lambda name: (len(name), name))  # block 2 before block 10
+    rows = ([name, " ".join(map(str, routes[name]))] for name in names)
+    return [["Experts", "Tokens of each, in their order"], *rows]

@@ -62,7 +62,7 @@ def _sections(job: ReportJob, workspace: Workspace) -> Iterator[Section]:
             "The calibration tokens that each expert got. One with fewer than its rows are long "
             "was also calibrated on tokens that went to others."
         )
-        yield Section("Experts", explanation, table=routes_table(routes), prose=True)
+        yield Section("Experts", explanation, table=routes_table(routes), prose=True, folded=True)
     if errors := {name: entry.error for name, entry in entries.items() if entry.error is not None}:
         explanation = "How far each quantized matrix is from the float one: ‖Ŵ − W‖ / ‖W‖."
         yield Section("Error by layer", explanation, charts.layer_errors(errors, job.targets))
