@@ -7,6 +7,7 @@ from contextlib import chdir
 
 import pytest
 import torch
+from huggingface_hub import ModelInfo
 
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file, read_json, write_json
@@ -239,6 +240,25 @@ def test_a_download_that_breaks_off_is_named_and_its_half_is_never_used(tmp_path
         hub.download("some/model", None, with_code=False)
     (tmp_path / "model-00002-of-00002.safetensors").touch()
     assert hub.download("some/model", None, with_code=False) == tmp_path
+
+
+def test_a_download_takes_one_commit_and_the_weights_last(tmp_path, monkeypatch):
+    files = "config.json model.safetensors onnx/config.json pytorch_model.bin run.py vocab.txt"
+    info = ModelInfo(id="some/model", siblings=[{"rfilename": name} for name in files.split()])
+    asked = []
+
+    def fetch(name, file, revision):
+        asked.append((file, revision))
+        return str(tmp_path / "c0ffee" / file)
+
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: info)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fetch)
+    assert hub.download("some/model", "v2", with_code=False) == tmp_path / "c0ffee"
+    assert asked == [
+        ("config.json", "v2"),
+        ("vocab.txt", "c0ffee"),
+        ("model.safetensors", "c0ffee"),
+    ]
 
 
 def test_two_runs_with_one_seed_give_identical_metrics(new_project):

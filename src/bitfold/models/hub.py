@@ -46,22 +46,33 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
+def _fetch(name: str, revision: str | None, with_code: bool) -> Path:
+    """File by file, as transformers does: some mirrors lack a call that snapshot_download makes."""
+    from huggingface_hub import HfApi, hf_hub_download
+    from huggingface_hub.utils import filter_repo_objects
+
+    listing = HfApi().model_info(name, revision=revision, timeout=10).siblings or []
+    names = [file.rfilename for file in listing]
+    safe = any(file.endswith(".safetensors") for file in names)
+    small = SMALL_FILES + ["*.py"] * with_code
+    # The weights come last, so that a copy with all of them is whole.
+    first, *rest = [
+        file
+        for wanted in (small, "*.safetensors" if safe else "pytorch_model*.bin")
+        for file in filter_repo_objects(names, allow_patterns=wanted, ignore_patterns=OTHER_LAYOUTS)
+    ] or ["config.json"]
+    folder = Path(hf_hub_download(name, first, revision=revision)).parent
+    for file in rest:
+        hf_hub_download(name, file, revision=folder.name)  # one commit, even if the branch moves
+    return folder
+
+
 def download(name: str, revision: str | None, with_code: bool) -> Path:
     """Bring a hub model up to date in the local cache, or use the cache if the hub is silent."""
-    from huggingface_hub import HfApi, snapshot_download
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
     try:
-        listing = HfApi().model_info(name, revision=revision, timeout=10).siblings or []
-        safe = any(file.rfilename.endswith(".safetensors") for file in listing)
-        wanted = [*SMALL_FILES, "*.safetensors" if safe else "pytorch_model*.bin"]
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=wanted + ["*.py"] * with_code,
-            ignore_patterns=OTHER_LAYOUTS,
-        )
-        return Path(str(folder))
+        return _fetch(name, revision, with_code)
     except HFValidationError:
         raise BitfoldError(f"model.name: {name} is neither a folder nor a hub id") from None
     except Exception as error:  # The hub's client raises its HTTP library's own errors.
