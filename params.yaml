@@ -8,7 +8,7 @@ model:
   trust_remote_code: false
 
 data:
-  train: builtin:python-docs   # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
+  train: builtin:mix           # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
   validation: null             # null: held out from train
   test: builtin:python-docs
   format: auto                 # text | completion | chat | cot
@@ -48,8 +48,9 @@ quant:
 
 calibrate:
   samples: 32
-  init: gptq                   # rtn | gptq | guided
-  damping: 0.01
+  init: guided                 # rtn | gptq | guided
+  damping: null                # null: 0.05 for guided, 0.01 for gptq
+  drift: auto                  # true | false; auto: guided corrects it below 3.5 bits
   precision: auto              # float32; of the backward pass for guided and for budgets
   storage: auto                # fixed | integer | float32 | float16 | bfloat16
   sparsity: 0.95
@@ -63,7 +64,7 @@ train:
   rule: plain                  # plain | sam | nso
   also: null                   # any of head, norms, embeddings; null: the method's own choice
   lr: null                     # null: the method's own default
-  steps: 12
+  steps: null                  # null: 12, or by the width if a guided start is distilled
   epochs: null                 # if set, in place of steps
   batch_size: 2
   grad_accum: 1
@@ -74,6 +75,7 @@ train:
   rank: null                   # null: 32 for lr_qat, 16 for lora and qlora
   alpha: null                  # null: the rank
   adapter_init: normal         # normal | kaiming | loftq
+  centring: null               # null: 0.5 if a guided start is distilled, else 0
   dropout: 0.0
   bias: none                   # none | lora_only | all
   targets: null                # layer patterns; null: every linear layer of the blocks
@@ -84,8 +86,10 @@ train:
 
   schedule: linear             # linear | cosine | constant
   warmup: 0.1                  # a share of the steps
+  warmup_steps: null           # if set, in place of that
   final_lr_fraction: 0.0
   betas: [0.9, 0.95]
+  eps: 1.0e-8
   weight_decay: 0.0
   clip: 1.0
   sam:

@@ -20,8 +20,8 @@ GRIDS: dict[str, Settings] = {
 METHODS: dict[str, Settings] = {
     "round to nearest": {"train.method": "none", "ptq.method": "rtn"},
     # No steps leave GPTQ's own codes, and share one calibration with the row below.
-    "GPTQ": {"train": {"steps": 0, "validation_rows": 1}},
-    "lr_qat": {"train": {"steps": 16, "validation_rows": 4}},
+    "GPTQ": {"calibrate.init": "gptq", "train": {"steps": 0, "validation_rows": 1}},
+    "lr_qat": {"calibrate.init": "gptq", "train": {"steps": 16, "validation_rows": 4}},
     "best": read_yaml(ROOT / "recipes/best.yaml"),
 }
 # In an order that calibrates as seldom as it can.

@@ -75,8 +75,9 @@ def gptq_and_budget(contest: Contest) -> None:
 
 def own_text(contest: Contest) -> None:
     rows = []
-    for text in ("builtin:python-docs", "self"):
+    for text in ("builtin:mix", "self", "builtin:python-docs"):
         default = {"data.max_tokens": None, "calibrate.samples": CalibrateParams().samples}
+        default |= dict.fromkeys(("train.precision", "calibrate.precision"), "auto")
         found = contest.ours(f"default, {text}", default | {"data.train": text}, tokenize=True)
         rows.append(cells(4, text, found))
     publish("self", ["Bits", "Training text", *HEADER[2:]], rows)

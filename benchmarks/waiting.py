@@ -75,8 +75,10 @@ def main() -> None:
 
     earlier = repro("earlier", before, {})
     row(f"The default run: {before}, then now", earlier, repro("now", "HEAD", {}))
-    wide = repro("float32", "HEAD", {"train": {"precision": "float32"}})
-    row("The same, with train.precision: float32", earlier, wide)
+    wide = repro(
+        "float32", "HEAD", {key: {"precision": "float32"} for key in ("train", "calibrate")}
+    )
+    row("The same, all in float32", earlier, wide)
     pipeline = repro("tiny", "HEAD", {"model": {"name": tiny}})
     row("A two-layer model: dvc repro, then bitfold quantize", pipeline, kept.get("one", quantize))
     publish("waiting", ["Runs", "First, seconds", "Second, seconds", "Ratio"], rows)

@@ -1,5 +1,5 @@
 # ParetoQ's settings for Llama-3.2-1B (Liu et al. 2025), with C4 as the text. Not run here.
-model: {name: meta-llama/Llama-3.2-1B}
+model: {name: meta-llama/Llama-3.2-1B, add_bos: false}
 data:
   train: hub:allenai/c4:en
   test: hub:Salesforce/wikitext:wikitext-2-raw-v1
@@ -15,9 +15,10 @@ train:
   scale_lr: 2.0e-5
   schedule: cosine
   warmup: 0.0
+  betas: [0.9, 0.999]
   epochs: 1
   batch_size: 2
   validate_every: 2000
   validation_rows: 128
   checkpoint_every: 2000
-perplexity: {seq_len: 2048, max_windows: null}
+perplexity: {seq_len: 1024, max_windows: null}

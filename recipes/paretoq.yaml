@@ -8,4 +8,5 @@ train:
   lr: 1.0e-3
   scale_lr: 1.0e-3
   schedule: cosine
+  betas: [0.9, 0.999]
   steps: 32

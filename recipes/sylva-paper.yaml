@@ -1,7 +1,7 @@
-# Sylva's settings for LLaMA-7B (Mu et al. 2024), chosen by 5-shot MMLU, on Dolly. Not run here.
+# Sylva's settings for LLaMA-7B (Mu et al. 2024), chosen by 5-shot MMLU, on Guanaco. Not run here.
 model: {name: huggyllama/llama-7b}
 data:
-  train: hub:databricks/databricks-dolly-15k
+  train: hub:timdettmers/openassistant-guanaco
   test: hub:Salesforce/wikitext:wikitext-2-raw-v1
   seq_len: 512
 quant: {bits: 16}
@@ -10,6 +10,10 @@ train:
   method: sparse
   targets: [self_attn]
   lr: 2.0e-4
+  betas: [0.9, 0.999]
+  eps: 1.0e-6
+  clip: null
+  warmup_steps: 100
   epochs: 3
   batch_size: 1
   grad_accum: 16

@@ -39,6 +39,7 @@ def small(tmp_path_factory, model_folder):
         "data": {"train": str(text), "test": str(text), "seq_len": 32},
         "quant.group_size": 32,
         "calibrate": {"samples": 8, "block_size": 16, "sparsity": 0.75, "precision": "float32"},
+        "calibrate.init": "gptq",
         "train": {"steps": 4, "batch_size": 4, "validate_every": 4, "precision": "float32"},
         "perplexity": {"seq_len": 48, "max_windows": 3},
         "lm_eval": {"tasks": [], "limit": 6},

@@ -214,7 +214,7 @@ def test_equalizing_leaves_the_function_as_it_was(family, folded):
 
 def test_guided_beats_gptq_at_the_same_size_and_training_starts_from_it(project):
     def result(changes):
-        project.run({"calibrate.samples": 64} | changes, "export")
+        project.run({"calibrate": {"samples": 64, "damping": 0.01}} | changes, "export")
         return project.metrics("perplexity")["kl"], project.metrics("export")
 
     plain, ours = result({"train.method": "none"}), result(GUIDED)

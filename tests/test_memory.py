@@ -1,7 +1,6 @@
 """Lazy layers against stock ones, and the estimate that comes before a run."""
 
 import re
-from functools import partialmethod
 
 import pytest
 import torch
@@ -64,17 +63,15 @@ def test_no_stage_needs_the_whole_model_in_float32(new_project, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
 @pytest.mark.parametrize("method", ["lora", "sparse"])
 def test_frozen_weights_stay_in_16_bits_and_train_as_their_float32_copies(
-    new_project, tmp_path, monkeypatch, family, method
+    new_project, tmp_path, family, method
 ):
-    # Stock GPT-2 sums in another order, and Adam makes a whole step of noise near its epsilon.
-    adam = torch.optim.AdamW
-    monkeypatch.setattr(adam, "__init__", partialmethod(adam.__init__, eps=1e-5))
-
     def run(dtype):
         make_model(family).bfloat16().to(getattr(torch, dtype)).save_pretrained(tmp_path / dtype)
         make_tokenizer().save_pretrained(tmp_path / dtype)
         project = new_project(name=f"{dtype} run")
-        changes = {"model.name": str(tmp_path / dtype), "train": {"method": method, "loss": "ce"}}
+        # Stock GPT-2 sums in another order, and Adam makes a whole step of noise near its epsilon.
+        train = {"method": method, "loss": "ce", "eps": 1e-5}
+        changes = {"model.name": str(tmp_path / dtype), "train": train}
         return trained(project, changes), project.timing("train")["model_bytes"]
 
     (narrow, held), (wide, held_wide) = run("bfloat16"), run("float32")

@@ -54,6 +54,7 @@ ROOT = Path(__file__).parents[1]
         ({"data.train": "allenai/c4"}, "write hub:allenai/c4"),
         ({"data.train": "hub:allenai/c4:en"}, "did not serve the data set allenai/c4"),
         ({"data.train": "params.yaml"}, "cannot tell the type"),
+        ({"data.test": "builtin:mix"}, "data.train only"),
         ({"data.test": "builtin:python-doc"}, "Did you mean builtin:python-docs"),
         ({"model.name": "./missing"}, "is not a folder"),
         ({"model.name": "nobody/nothing"}, "neither a folder nor in the local cache"),

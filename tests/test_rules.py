@@ -98,6 +98,7 @@ def test_the_chunked_loss_equals_torchs(distil, monkeypatch):
         ({"schedule": "cosine"}, [0.5, 1, 0.75, 0.25]),
         ({"schedule": "constant"}, [0.5, 1, 1, 1]),
         ({"schedule": "linear", "warmup": 0, "final_lr_fraction": 0.2}, [1, 0.8, 0.6, 0.4]),
+        ({"schedule": "constant", "warmup_steps": 8}, [1 / 8, 2 / 8, 3 / 8, 4 / 8]),
     ],
 )
 def test_schedules(settings, expected):

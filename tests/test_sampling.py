@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from bitfold.data.sampling import sample
+from bitfold.data.builtin import MIX_KINDS, mixed_documents
+from bitfold.data.sampling import openings, sample
 from bitfold.errors import BitfoldError
 from bitfold.models.head import draw_tokens
-from tests.tiny import VOCABULARY, make_model
+from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
 SELF = {"data": {"train": "self", "self_tokens": 640}}
 
@@ -20,11 +21,22 @@ def test_tokens_are_drawn_in_proportion():
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])
 def test_each_sample_follows_the_stock_model_without_a_cache(family):
     model, draws = make_model(family), torch.rand(3, 20, generator=torch.Generator().manual_seed(0))
-    tokens = sample(model, 0, draws, VOCABULARY)
-    probabilities = model(torch.nn.functional.pad(tokens, (1, -1))).logits.softmax(-1)
+    prompts = torch.tensor([[0, 5, 6], [0, 7, 8], [0, 9, 9]])
+    rows = sample(model, prompts, draws, VOCABULARY)
+    assert rows[:, :2].equal(prompts[:, 1:])
+    tokens = rows[:, 2:]
+    probabilities = model(torch.nn.functional.pad(rows, (1, -1))).logits[:, 2:].softmax(-1)
     upper = probabilities.cumsum(-1).gather(2, tokens[..., None])[..., 0]
     lower = upper - probabilities.gather(2, tokens[..., None])[..., 0]
     assert ((lower - 1e-5 <= draws) & (draws <= upper + 1e-5)).all()
+
+
+def test_samples_open_as_every_kind_of_text():
+    tokenizer = make_tokenizer()
+    texts = tokenizer.batch_decode(openings(tokenizer, 8, 6))
+    assert len(set(texts)) == 8
+    for kind in MIX_KINDS:
+        assert any(mixed_documents(kind)[0].startswith(text) for text in texts), kind
 
 
 def test_a_run_needs_no_training_data_and_follows_the_seed(new_project):

@@ -46,7 +46,7 @@ from bitfold.train.lr import Rates, choose_rates, parameter_groups
 _SECTIONS = ("seed", "quant.", "calibrate.", "ptq.", "data.seq_len", "model.add_bos")
 _TRAIN_KEYS = (
     *("method", "also", "targets", "rank", "alpha", "adapter_init", "dropout", "bias", "scales"),
-    *("lr", "scale_lr", "also_lr", "weight_decay", "scale_decay"),
+    *("lr", "scale_lr", "also_lr", "weight_decay", "scale_decay", "centring"),
 )
 
 

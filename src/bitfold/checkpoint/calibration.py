@@ -1,18 +1,19 @@
 """What the solvers find: where each layer starts from, and what was changed to get there."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitfold.checkpoint.manifest import LayerEntry, Manifest, TransformEntry, read_manifest
 from bitfold.checkpoint.tensors import by_layer, read_tensors, under, write_checkpoint
 from bitfold.config.jobs import ModelRef
 from bitfold.config.params import Solver
-from bitfold.formats.grid import Grid, format_of
+from bitfold.formats.grid import Grid, format_of, round_to_codes
 from bitfold.formats.positions import PositionStorage, loftq
 from bitfold.formats.weight import QuantizedWeight
+from bitfold.models.graph import matrix_of
 from bitfold.transforms.base import Transform
 from bitfold.transforms.equalize import Equalization
 
@@ -48,6 +49,20 @@ class LayerStart:
 
     def positions(self) -> Tensor:
         return self.storage.load(self.stored)
+
+    def centred(self, share: float | None) -> "LayerStart":
+        """With its positions drawn towards their codes, which then take more to move."""
+        if not share or self.adapter or self.storage.kind in ("none", "integer"):
+            return self
+        positions = self.positions()
+        positions.lerp_(round_to_codes(positions, self.grid.scheme), share)
+        return replace(self, stored=self.storage.store(positions))
+
+    def first_positions(self, source: nn.Module) -> Tensor:
+        """Those of training's first forward pass. `source` is the float layer."""
+        if self.storage.kind == "none":
+            return self.grid.positions(matrix_of(source))
+        return self.positions() + (self.adapter[0] @ self.adapter[1] if self.adapter else 0)
 
     def rounded(self) -> QuantizedWeight:
         """Positions that are stored as integers are the packed codes."""

@@ -5,6 +5,7 @@ alone, and DVC watches the file, so a stage reruns exactly when what it is told 
 """
 
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any, Literal
 
 from bitfold.config.layout import Layout, StoredDtype, Target
@@ -24,6 +25,17 @@ from bitfold.formats.scheme import Scheme, Search
 TOKENS_PER_BATCH = 1024, 8192  # where nothing trains
 LOGITS_PER_CHUNK = 1 << 25, 1 << 28
 LARGEST_AUTOMATIC_CACHE = 4 << 30  # bytes of a teacher's states
+MOST_RECALLED = 1 << 29  # bytes of layers' outputs that drift correction keeps, to save time
+DRIFT_BELOW = 3.5  # bits. From there on, correcting drift gains nothing on unseen text.
+
+
+def corrects_drift(
+    asked: bool | Literal["auto"], plan: Mapping[str, Scheme], targets: Mapping[str, Target]
+) -> bool:
+    names = [name for name in plan if targets[name].block]
+    if not names or asked != "auto":
+        return bool(names and asked)
+    return fmean((plan[n].bits for n in names), [targets[n].size for n in names]) < DRIFT_BELOW
 
 
 class ModelRef(Strict):
@@ -96,6 +108,7 @@ class Rounding(Strict):
     damping: float
     seed: int
     may_narrow: bool = False  # whether the backward pass may be in bfloat16
+    drift: bool | Literal["auto"] = False  # auto: by the widths, once they are allotted
     budget: Budget | None = None
     storage: str = "integer"  # of the unrounded positions; see formats/positions.py
     loftq_rank: int | None = None

@@ -64,6 +64,12 @@ class Layout(Strict):
         return {name: target for name, target in self.layers.items() if target.expert is not None}
 
     @property
+    def drift_obstacle(self) -> str | None:
+        if self.experts:
+            return "with experts, since rounding sends its tokens to other ones"
+        return "whose blocks share a state" if any(span[1:] for span in self.spans) else None
+
+    @property
     def unpacks_on_load(self) -> bool:
         """transformers cannot keep T5's, GPT-2's or Falcon's layers packed, but unpacks them."""
         return self.seq2seq or self.own_linear

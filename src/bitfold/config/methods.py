@@ -12,6 +12,7 @@ ALL_PARTS: tuple[Part, ...] = ("head", "norms", "embeddings")
 PARTS_LR = 1e-4
 LOG_SCALE_LR = 2.5e-3
 LINEAR_SCALE_LR = 1e-5
+STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Method:
 
 
 _SCALES = ("scales", "scale_lr", "scale_decay")
-_LOW_RANK = ("rank", "alpha", "adapter_init", *_SCALES)
+_CODES = ("centring", *_SCALES)
+_LOW_RANK = ("rank", "alpha", "adapter_init", *_CODES)
 _LORA = ("rank", "alpha", "dropout", "bias", "targets")
 _TARGETS = ("targets",)
 
@@ -42,7 +44,7 @@ METHODS = {
     "lora": Method("adapter", 1e-3, reads=_LORA),
     "qlora": Method("adapter", 1e-3, reads=_LORA, holds="nf4"),
     "sparse": Method("blocks", 1e-3, reads=_TARGETS),
-    "qat": Method("weights", 1e-3, "magnitude", _SCALES, True, also=ALL_PARTS, holds=None),
+    "qat": Method("weights", 1e-3, "magnitude", _CODES, True, also=ALL_PARTS, holds=None),
     "lr_qat": Method("adapter", 1.5e-3, "step", _LOW_RANK, True, rank=32, holds="positions"),
     "sparse_qat": Method("blocks", 2e-2, "step", _TARGETS, True, holds="positions"),
     "scales": Method(None, LOG_SCALE_LR, "step", _SCALES, True, holds="codes"),

@@ -71,7 +71,7 @@ class Columns(Strict):
 
 
 class DataParams(Strict):
-    train: Text | Texts = "builtin:python-docs"
+    train: Text | Texts = "builtin:mix"
     validation: Text | Texts | None = None
     test: Text | Texts = "builtin:python-docs"
     format: Literal["auto"] | RowFormat = "auto"
@@ -122,14 +122,19 @@ class QuantParams(Strict):
 
 class CalibrateParams(Strict):
     samples: Count = 32
-    init: Solver = "gptq"
-    damping: NonNegative = 0.01
+    init: Solver = "guided"
+    damping: NonNegative | None = None
+    drift: bool | Literal["auto"] = "auto"
     precision: Literal["auto", "float32"] = "auto"
     storage: Literal["auto", "fixed", "integer", "float32", "float16", "bfloat16"] = "auto"
     sparsity: BelowOne = 0.95
     block_size: Count = 64
     partitions: NonNegativeInt = 8
     importance: Literal["sylva", "magnitude", "random"] = "sylva"
+
+    def damping_of(self, solver: Solver) -> float:
+        usual = 0.05 if solver == "guided" else 0.01
+        return usual if self.damping is None else self.damping
 
 
 class SamParams(Strict):
@@ -150,7 +155,7 @@ class TrainParams(Strict):
     rule: Literal["plain", "sam", "nso"] = "plain"
     also: list[Part] | None = None
     lr: Positive | None = None
-    steps: NonNegativeInt = 12
+    steps: NonNegativeInt | None = None
     epochs: Count | None = None
     batch_size: Count = 2
     grad_accum: Count = 1
@@ -161,6 +166,7 @@ class TrainParams(Strict):
     rank: Count | None = None
     alpha: Positive | None = None
     adapter_init: Literal["normal", "kaiming", "loftq"] = "normal"
+    centring: Share | None = None
     dropout: BelowOne = 0.0
     bias: Literal["none", "lora_only", "all"] = "none"
     targets: Texts | None = None
@@ -171,8 +177,10 @@ class TrainParams(Strict):
 
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: BelowOne = 0.1
+    warmup_steps: NonNegativeInt | None = None
     final_lr_fraction: Share = 0.0
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.95]
+    eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     clip: Positive | None = 1.0
     sam: SamParams = SamParams()

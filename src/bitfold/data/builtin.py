@@ -2,16 +2,34 @@
 
 import random
 from collections.abc import Callable
+from importlib.resources import files
 from pydoc_data.topics import topics
+
+from bitfold.errors import BitfoldError
 
 Records = list[dict[str, str]]
 
+MIX_KINDS = ("prose", "code", "sums", "chat", "languages")
 GENERATED_ROWS = {"train": 4000, "validation": 200, "test": 500}
 NAMES = """
     Adam Alice Amy Anna Ben Bob Carl Clara Dan David Ella Emma Eric Eva Frank Fred Grace Hannah
     Harry Helen Ian Jack James Jane John Julia Karen Kate Kevin Laura Leo Linda Lisa Lucy Maria
     Mark Mary Max Mike Nina Oliver Omar Paul Peter Rosa Ruth Sam Sara Simon Tom Victor Will
 """.split()  # noqa: SIM905
+
+
+def mixed_documents(kind: str) -> list[str]:
+    """Model-written, for their variety. What they say has not been checked."""
+    text = (files(__package__) / "mix" / f"{kind}.txt").read_text("utf-8")
+    return text.rstrip("\n").split("\n%%\n")
+
+
+def _mix(split: str) -> Records:
+    if split != "train":
+        raise BitfoldError(f"builtin:mix is for data.train only, and has no {split} split")
+    rows = [{"text": text} for kind in MIX_KINDS for text in mixed_documents(kind)]
+    random.Random(0).shuffle(rows)
+    return rows
 
 
 def _python_docs(split: str) -> Records:
@@ -70,6 +88,7 @@ def _generated(make: Callable[[random.Random], dict[str, str]]) -> Callable[[str
 
 
 BUILTINS: dict[str, Callable[[str], Records]] = {
+    "builtin:mix": _mix,
     "builtin:python-docs": _python_docs,
     "builtin:coin-flip": _generated(_coin_flip),
     "builtin:last-letters": _generated(_last_letters),

@@ -53,7 +53,7 @@ class LowRankWeight(RoundedWeight):
 
     def positions(self, *factors: Tensor) -> Tensor:
         _, a, b = factors
-        return self.storage.add_to(a @ b, self.frozen)
+        return self.storage.add_to(product(a, b), self.frozen)
 
     def differentiate(
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
@@ -71,7 +71,7 @@ def apply(model: Model, setup: Setup) -> None:
     rank, gain = train.adapter_rank, train.adapter_alpha / train.adapter_rank
 
     def make(name: str) -> LowRankWeight:
-        start = setup.calibration.starts[name]
+        start = setup.calibration.starts[name].centred(train.centring)
         rows, columns = start.storage.shape
         a, b = torch.zeros(rows, rank), torch.empty(rank, columns)
         if start.adapter:

@@ -103,7 +103,7 @@ def weights_at(positions: Tensor, grid: Grid) -> Tensor:
 
 def apply(model: Model, setup: Setup) -> None:
     def make(name: str) -> LatentWeight:
-        start = setup.calibration.starts[name]
+        start = setup.calibration.starts[name].centred(setup.train.centring)
         scales = Scales(start.grid, setup.train.scales)
         if start.storage.kind == "none":
             return LatentWeight(scales, matrix_of(model.get_submodule(name)))

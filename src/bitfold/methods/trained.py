@@ -14,11 +14,14 @@ from bitfold.checkpoint.manifest import LayerEntry, Manifest, Parent, read_manif
 from bitfold.checkpoint.tensors import by_layer, load_named, read_tensors, under
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, some
+from bitfold.formats.grid import round_to_codes
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import RoundedWeight
 from bitfold.layers.sharding import gather
 from bitfold.methods.prepared import Prepared
+from bitfold.methods.setup import Setup
 from bitfold.models.activations import evidence
+from bitfold.models.graph import Model
 
 EVIDENCE = "evidence"
 
@@ -84,3 +87,15 @@ def fuse_trained(prepared: Prepared, folder: Path) -> tuple[Changes, dict[str, T
     if moved := [name for name, entry in entries if changes.layers[name].digest() != entry.digest]:
         raise BitfoldError(f"fusing gave other codes than training's for {some(moved)}")
     return changes, expected
+
+
+def moved_share(setup: Setup, changes: Changes, source: Model) -> float:
+    """Of the trained layers' codes, those that differ from the start's."""
+    moved = count = 0
+    for name in setup.targets:
+        start, codes = setup.calibration.starts[name], changes.layers[name].codes()
+        before = round_to_codes(
+            start.first_positions(source.get_submodule(name)), start.grid.scheme
+        )
+        moved, count = moved + int((codes != before).sum()), count + codes.numel()
+    return moved / count

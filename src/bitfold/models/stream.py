@@ -88,7 +88,12 @@ class BlockStream:
     def advance(self, position: int, given: Outputs) -> dict[str, Sequence[Any]]:
         """What the next position needs."""
         with self.at(position, given) as run:
-            found = {**given, self.spans[position][-1]: list(map(run, range(len(self.batches))))}
+            return self.following(position, given, list(map(run, range(len(self.batches)))))
+
+    def following(
+        self, position: int, given: Outputs, outputs: Sequence[Any]
+    ) -> dict[str, Sequence[Any]]:
+        found = {**given, self.spans[position][-1]: outputs}
         return {name: found[name] for name in self.needs(position + 1)}
 
 

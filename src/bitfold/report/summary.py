@@ -59,6 +59,7 @@ def summary(metrics: dict[str, Metrics]) -> list[Figure]:
         figures += _pair(
             f"Perplexity, {name}", baseline["extra"][name], own, "perplexity", "{:.2f}"
         )
+        figures += _pair(f"KL, {name}", {"kl": 0}, own, "kl", "{:.3f}")
     for task, scores in metrics["lm_eval"].items():
         keys = [key for key in scores if key != "protocol" and not key.endswith("_stderr")]
         shares = [key for key in keys if key.startswith(("acc", "exact_match"))]

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from torch import Tensor
-
-from bitfold.checkpoint.calibration import Calibration, LayerStart
+from bitfold.checkpoint.calibration import Calibration
 from bitfold.checkpoint.changes import Changes
 from bitfold.config.jobs import CalibrateJob, PtqJob, Rounding
 from bitfold.data.batches import inference_batches
@@ -12,7 +10,7 @@ from bitfold.data.store import TokenRow
 from bitfold.files import Metrics, hash_values
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import observe_ranges, range_tensors
-from bitfold.models.graph import Model, matrix_of
+from bitfold.models.graph import Model
 from bitfold.models.load import best_device, source_dtype
 from bitfold.models.stream import Batches
 from bitfold.solve.journal import Journal
@@ -40,7 +38,9 @@ def calibrate(
         found.masks, found.block_size = journal.entries[MASKS], job.masking.block_size
     if job.activations:
         layers = {
-            name: QuantizedWeight.from_positions(_positions(start, model, name), start.grid)
+            name: QuantizedWeight.from_positions(
+                start.first_positions(model.get_submodule(name)), start.grid
+            )
             for name, start in found.starts.items()
         }
         Changes(layers, found.floats, activations=job.activations).apply(model)
@@ -75,13 +75,6 @@ def _batches(rows: list[TokenRow], model: Model) -> Batches:
     return [b.inputs for b in inference_batches(rows, model.config, best_device(), padding=False)]
 
 
-def _positions(start: LayerStart, model: Model, name: str) -> Tensor:
-    """Those of training's first forward pass."""
-    if start.storage.kind == "none":
-        return start.grid.positions(matrix_of(model.get_submodule(name)))
-    return start.positions() + (start.adapter[0] @ start.adapter[1] if start.adapter else 0)
-
-
 def _metrics(
     rounding: Rounding | None, found: Calibration, rows: list[TokenRow], journal: Journal
 ) -> Metrics:
@@ -92,4 +85,5 @@ def _metrics(
     if rounding and rounding.solver == "guided":
         equalized = (len(t.columns) for t in found.transforms if isinstance(t, Equalization))
         metrics["equalized_layers"] = sum(equalized)
+        metrics["drift_corrected_layers"] = journal.events["drifted"]
     return metrics

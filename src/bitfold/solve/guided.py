@@ -48,11 +48,17 @@ def best_gains(curvature: Curvature, fold: Fold, weight: Tensor) -> Tensor:
     return logs.exp().clamp(1 / LARGEST_GAIN, LARGEST_GAIN).float()
 
 
+def stretched(hessian: Tensor, name: str, equalization: Equalization) -> Tensor:
+    """In place: the H of a layer, once it is equalized."""
+    if (columns := equalization.columns.get(name)) is not None:
+        hessian /= torch.outer(columns, columns).to(hessian.device)
+    return hessian
+
+
 def rescale(curvature: Curvature, equalization: Equalization) -> None:
     """Make it that of the equalized layers."""
     device = curvature.inputs.device
-    if (columns := equalization.columns.get(next(iter(curvature.heights)))) is not None:
-        curvature.inputs /= torch.outer(columns, columns).to(device)
+    stretched(curvature.inputs, next(iter(curvature.heights)), equalization)
     gains = [equalization.rows.get(name, torch.ones(n)) for name, n in curvature.heights.items()]
     rows = torch.cat(gains).to(device)
     curvature.costs /= rows.square()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bitfold.formats.grid import Grid, fit
 from bitfold.formats.scheme import Scheme, Search
-from bitfold.solve.gptq import Feedback, compensate, factorize, importance
+from bitfold.solve.gptq import Feedback, compensate, factorize, importance, refit
 from bitfold.solve.grouped import GroupFeedback, blocks_of, factorize_groups, solve_groups
 
 Solution = tuple[Grid, Tensor]  # a grid, and the unrounded positions
@@ -15,7 +15,8 @@ Solved = dict[str, Solution]
 class Rounder:
     """Factors H once for each order of columns that is asked of it.
 
-    A uniform grid's search weighs a column by H's diagonal, or if `guided` by its variance.
+    A uniform grid's search weighs a column by H's diagonal, or if `guided` by its variance. Then
+    its scales are also fitted again, to the codes.
     """
 
     def __init__(self, hessian: Tensor, damping: float, search: Search, guided: bool) -> None:
@@ -46,7 +47,11 @@ class Rounder:
         feedback = self.feedback(scheme)
         costs = importance(feedback.variances if self._guided else self._hessian.diagonal())
         grids = [fit(matrix, scheme, self._search, costs) for matrix in matrices]
-        return list(zip(grids, compensate(matrices, grids, feedback), strict=True))
+        placed = compensate(matrices, grids, feedback)
+        if self._guided:
+            parts = zip(matrices, grids, placed, strict=True)
+            grids = [refit(*own, self._hessian) for own in parts]
+        return list(zip(grids, placed, strict=True))
 
 
 def split(grid: Grid, positions: Tensor, heights: list[int]) -> list[Solution]:

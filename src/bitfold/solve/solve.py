@@ -9,25 +9,26 @@ import torch
 from torch import Tensor
 
 from bitfold.checkpoint.calibration import Calibration, LayerStart
-from bitfold.config.jobs import Budget, Rounding
+from bitfold.config.jobs import Budget, Rounding, corrects_drift
 from bitfold.config.layout import input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError
-from bitfold.formats.grid import quantize
+from bitfold.formats.grid import quantize, round_to_codes
 from bitfold.formats.positions import PositionStorage
 from bitfold.formats.scheme import Scheme
 from bitfold.models.graph import Model, is_tied, matrix_of
 from bitfold.models.load import best_device
 from bitfold.models.stream import Batches, BlockStream
-from bitfold.solve.backward import BackwardPass
+from bitfold.solve.backward import BackwardPass, is_narrow
 from bitfold.solve.budget import Costs, allot, measure_costs
 from bitfold.solve.curvature import Curvature
-from bitfold.solve.guided import best_gains, damp, guided, rescale
+from bitfold.solve.drift import Aim, DriftPass
+from bitfold.solve.guided import best_gains, damp, guided, rescale, stretched
 from bitfold.solve.hessians import hessians_by_block
 from bitfold.solve.journal import Entries, Journal
 from bitfold.solve.rounder import Rounder, Solved, gptq
 from bitfold.solve.routes import Routes, count_routes, topped_up
-from bitfold.solve.statistics import kept_statistics
+from bitfold.solve.statistics import Statistics, kept_statistics
 from bitfold.transforms.base import Transform
 from bitfold.transforms.equalize import Equalization, Fold, InputGroup, find_folds
 
@@ -59,11 +60,14 @@ def round_layers(
         shares = stack.enter_context(topped_up(model, run.routes(), len(batches)))
         if guiding:
             run.find_folds()
-        if budget and (guiding or unpriced):
+        if (guiding or unpriced) and (budget or run.drifts):
             folder = kept or scratch / "statistics/own"
             statistics = stack.enter_context(kept_statistics(folder, run.gather, run.device))
-            run.price(statistics.read("Costs", run.unpriced, with_outputs=False), shares)
-            run.allot(budget)
+            if budget:
+                run.price(statistics.read("Costs", run.unpriced, with_outputs=False), shares)
+                run.allot(budget)
+            if guiding and run.drifts:
+                run.round_drifting(statistics)
             if guiding:
                 run.round_guided(statistics.read("Guided", run.missing, with_outputs=True))
         elif budget:
@@ -102,11 +106,16 @@ class _Run:
             n for n in names if n not in self._journal.entries and n not in self._rounding.deferred
         ]
 
-    def _weight(self, name: str) -> Tensor:
+    @property
+    def drifts(self) -> bool:
+        """Under a budget, ask once that is allotted."""
+        return corrects_drift(self._rounding.drift, self.plan, self._rounding.targets)
+
+    def _weight(self, name: str, aim: Aim | None = None) -> Tensor:
         matrix = matrix_of(self._model.get_submodule(name)).to(self.device).contiguous()
         if not matrix.sum().isfinite():
             raise BitfoldError(f"{name} holds weights that are not finite")
-        return self._equalization.apply(name, matrix)
+        return self._equalization.apply(name, aim.moved(matrix) if aim else matrix)
 
     def _storage(self, name: str) -> PositionStorage:
         """No method moves the codes of the embeddings or the head."""
@@ -212,11 +221,42 @@ class _Run:
                 entries, retries = entries | solved, retries + more
             self._journal.add(entries, damping_retries=retries)
 
-    def _guided(self, curvature: Curvature) -> tuple[Entries, int]:
+    def round_drifting(self, statistics: Statistics) -> None:
+        """From the first block to the last, each on the outputs of the rounded ones."""
+        narrow = self._rounding.may_narrow and is_narrow(self._model, self._stream)
+        drift = DriftPass(self._model, self._stream, self._rounding, narrow, self._shipped)
+        with drift.stream:
+            for position, span in enumerate(progress(drift.stream.spans, "Drift", "block")):
+                targets = {n: t for n, t in self._rounding.targets.items() if t.block in span}
+                curvatures = statistics.of(self.missing(targets))
+                self._journal.add(self._damp_and_equalize(curvatures))
+                by_layer = {next(iter(own.heights)): own for own in curvatures}
+                del curvatures
+                for names, aim in drift.through(position, input_groups(targets)):
+                    curvature = by_layer.pop(names[0])
+                    curvature.inputs = stretched(aim.hessian, names[0], self._equalization)
+                    entries, retries = self._guided(curvature, aim)
+                    self._journal.add(entries, damping_retries=retries, drifted=len(entries))
+
+    def _start(self, name: str) -> LayerStart:
+        return LayerStart.from_tensors(self._journal.entries[name], self._storage(name))
+
+    def _shipped(self, name: str) -> Tensor | None:
+        """On the original's scale, so that the norms need not change."""
+        if self.missing([name]):
+            return None
+        start = self._start(name)
+        codes = round_to_codes(
+            start.first_positions(self._model.get_submodule(name)), self.plan[name]
+        )
+        return self._equalization.undo(name, start.grid.decode_(codes).to(self.device))
+
+    def _guided(self, curvature: Curvature, aim: Aim | None = None) -> tuple[Entries, int]:
         rounder = Rounder(curvature.inputs, 0.0, self._rounding.search, guided=True)
         if not (names := self.missing(curvature.heights)):
             return {}, 0
-        weights, schemes = {n: self._weight(n) for n in names}, {n: self.plan[n] for n in names}
+        weights = {name: self._weight(name, aim) for name in names}
+        schemes = {name: self.plan[name] for name in names}
         return self._compact(guided(weights, schemes, rounder, curvature.outputs)), rounder.retries
 
     def round_nearest(self) -> None:
@@ -254,9 +294,7 @@ class _Run:
     def result(self) -> Calibration:
         entries, rounding = self._journal.entries, self._rounding
         names = [name for name in self.plan if name not in rounding.deferred]
-        starts = {
-            name: LayerStart.from_tensors(entries[name], self._storage(name)) for name in names
-        }
+        starts = {name: self._start(name) for name in names}
         offers = self._costs() if rounding.budget else {}
         costs = {name: float(f"{own[self.plan[name]]:.4g}") for name, own in offers.items()}
         transforms: list[Transform] = [self._equalization] * bool(self._equalization.columns)

@@ -1,7 +1,7 @@
 """Curvatures on disk. A budget reads them twice, and another size need not gather them again."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -69,6 +69,11 @@ class Statistics:
         for block in progress(self._index(), work, "block"):
             if any(map(wanted, block)):
                 yield [self._read(heights, with_outputs) for heights in block]
+
+    def of(self, names: Collection[str]) -> list[Curvature]:
+        """Those of the block that has these layers."""
+        blocks = (own for own in self._index() if any(n in names for h in own for n in h))
+        return [self._read(heights, True) for heights in next(blocks, [])]
 
     def _read(self, heights: dict[str, int], with_outputs: bool) -> Curvature:
         tensors = load_file(self._file(heights))

@@ -19,7 +19,7 @@ class Schedule:
     ) -> None:
         self._rows, self._train, self._seed = rows, train, seed
         self.steps_per_epoch = math.ceil(math.ceil(len(rows) / train.batch_size) / train.grad_accum)
-        self.steps = train.epochs * self.steps_per_epoch if train.epochs else train.steps
+        self.steps = train.epochs * self.steps_per_epoch if train.epochs else train.steps or 0
         # In a short run, three validations would take half as long as the steps themselves.
         worthwhile = TRAINED_PER_VALIDATED * validation_rows / (train.batch_size * train.grad_accum)
         usual = math.ceil(max(self.steps / VALIDATIONS_PER_RUN, worthwhile))

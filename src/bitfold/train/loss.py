@@ -1,5 +1,6 @@
 """Cross-entropy and distillation, summed over tokens, with only a chunk of logits alive."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -40,8 +41,10 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | Non
     head = replace(head, **own)
     total = hidden.new_zeros((), dtype=torch.float32)
 
-    for start in range(0, len(hidden), head.tokens_per_chunk):
-        chunk = slice(start, start + head.tokens_per_chunk)
+    # Half the usual size, since the activations are alive too.
+    size = math.ceil(len(hidden) / math.ceil(2 * len(hidden) / head.tokens_per_chunk or 1)) or 1
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
         states = hidden[chunk].detach().requires_grad_("hidden" in trained)
         logits = head(states)
         with torch.no_grad():

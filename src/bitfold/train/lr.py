@@ -58,7 +58,7 @@ def choose_rates(prepared: Prepared) -> Rates:
     unit = dict.fromkeys(own, 1.0)
     if traits.lr_unit == "magnitude":  # which differs tenfold between models
         unit = dict.fromkeys(own, mean(float(p.abs().mean()) for p in own if p.ndim > 1))
-    elif in_steps:
+    elif in_steps and not guided:
         unit |= {p: max(coarseness[module], 1.0) for module in rounded for p in module.parameters()}
     lr |= {p: train.lr or traits.lr * unit[p] for p in own}
 
@@ -103,7 +103,8 @@ def parameter_groups(prepared: Prepared, rates: Rates) -> list[dict[str, Any]]:
 
 def rate_factors(train: TrainParams, steps: int) -> list[float]:
     """Each step's multiple of the peak rate. It would be 0 at step 0 and after the last one."""
-    peak = max(round(train.warmup * steps), 1)
+    warmup = round(train.warmup * steps) if train.warmup_steps is None else train.warmup_steps
+    peak = max(warmup, 1)
 
     def factor(step: int) -> float:
         if step < peak:

@@ -34,6 +34,7 @@ class Optimizer:
         self._optimizer = torch.optim.AdamW(
             [{**g, "params": [self._copies.get(p, p) for p in g["params"]]} for g in groups],
             betas=(train.betas[0], train.betas[1]),
+            eps=train.eps,
             fused=True,
         )
         self._updated = [p for group in self._optimizer.param_groups for p in group["params"]]

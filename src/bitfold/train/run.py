@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from bitfold.checkpoint.calibration import Calibration
-from bitfold.checkpoint.manifest import link_to
+from bitfold.checkpoint.manifest import link_to, read_manifest
 from bitfold.checkpoint.tensors import write_checkpoint
 from bitfold.config.jobs import TrainJob
 from bitfold.config.params import TrainParams
@@ -33,6 +33,7 @@ from bitfold.train.objective import Objective, Selection, Teacher
 from bitfold.train.optimizer import Optimizer
 from bitfold.train.sam import hessian_trace
 from bitfold.train.scoring import make_scorer
+from bitfold.train.settings import settled
 from bitfold.train.tracking import Tracker
 
 
@@ -49,13 +50,17 @@ def train_model(
     """Train, and write the best state to `folder`. Only a process that writes has a `scratch`."""
     train, calibration = job.train, link_to(inputs.calibration)
     rows = TokenRows(inputs.tokens.train)
+    distils = train.traits.rounds and rows.is_text if train.loss == "auto" else train.loss != "ce"
+    train = settled(job, read_manifest(inputs.calibration), distils)
+    if job.train.steps is None and train.steps == 0 and world.writes:
+        notice("at this width training adds little to the guided solver; set train.steps to train")
+    job = job.model_copy(update={"train": train})
     held_out = _validation_batches(TokenRows(inputs.tokens.validation), train)
     schedule = Schedule(rows, train, job.seed, sum(len(batch.indices) for batch in held_out))
     score = make_scorer(job, inputs.tokens)
 
     teacher = None
-    distils = train.traits.rounds and rows.is_text
-    if train.loss == "distill" or (train.loss == "auto" and distils):
+    if distils:
         needed = chain(chain.from_iterable(schedule.from_step(0)), held_out)
         teacher = Teacher(inputs.open_source(), needed, train.teacher, world)
     prepared, rates = _prepare(job, world, inputs)

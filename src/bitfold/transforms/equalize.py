@@ -47,6 +47,9 @@ class Equalization(Transform):
             matrix = matrix * self.rows[name].to(matrix.device)[:, None]
         return matrix
 
+    def undo(self, name: str, matrix: Tensor) -> Tensor:
+        return matrix / self.apply(name, torch.ones_like(matrix))
+
     def add(
         self, model: Model, layers: InputGroup, fold: Fold, gains: Tensor, dtype: torch.dtype
     ) -> None:

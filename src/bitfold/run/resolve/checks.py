@@ -126,11 +126,19 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
         and not train.parts & {"head", "embeddings"}
     ):
         yield "ptq.method", f"{with_method}, which leaves nothing in float; see calibrate.init"
+    if "guided" not in (params.calibrate.init if traits.rounds else None, params.ptq.method):
+        yield "calibrate.drift", "without the guided solver"
     for rule in ("sam", "nso"):
         if train.rule != rule:
             yield f"train.{rule}", f"unless train.rule is {rule}"
     if train.epochs:
         yield "train.steps", "when train.epochs is set"
+    if params.calibrate.storage == "integer" or train.adapter_init == "loftq":
+        yield "train.centring", "on integer storage or a LoftQ start"
+    elif train.method == "qat" and params.calibrate.init == "rtn":
+        yield "train.centring", "on qat from rtn, which trains the source's own weights"
+    if train.warmup_steps is not None:
+        yield "train.warmup", "when train.warmup_steps is set"
     if train.schedule == "constant":
         yield "train.final_lr_fraction", "on a constant schedule"
     if quant.target_bits:

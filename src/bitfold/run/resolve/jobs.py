@@ -1,7 +1,7 @@
 """The jobs of the stages that make the weights: calibrate, train and ptq."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from bitfold.checkpoint.manifest import MANIFEST, LayerEntry, link_to, read_manifest
 from bitfold.config.cluster import read_cluster
@@ -37,7 +37,8 @@ from bitfold.run.resolve.sources import missing
 SECTIONS_THAT_MAKE_WEIGHTS = {"seed", "model", "data", "quant", "calibrate", "train", "ptq"}
 # The parameters that decide each half of a calibration.
 ROUNDING_KEYS = (
-    *(f"calibrate.{key}" for key in ("samples", "init", "damping", "precision", "storage")),
+    *(f"calibrate.{key}" for key in ("samples", "init", "damping", "drift")),
+    *(f"calibrate.{key}" for key in ("precision", "storage")),
     *(f"quant.{key}" for key in ("range", "range_p", "percentile")),
 )
 MASKING_KEYS = tuple(
@@ -124,11 +125,18 @@ class WeightJobs:
             spans=self._layout.spans,
             search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn"),
             seed=self._params.seed,
-            damping=self._params.calibrate.damping,
+            damping=self._params.calibrate.damping_of(solver),
             may_narrow=self._params.calibrate.precision == "auto",
+            drift=solver == "guided" and self._drift(),
             budget=self._budget if self._budget and self._budget.options.keys() & plan else None,
             **storing,
         )
+
+    def _drift(self) -> bool | Literal["auto"]:
+        asked, obstacle = self._params.calibrate.drift, self._layout.drift_obstacle
+        if asked is True and obstacle:
+            raise BitfoldError(f"calibrate.drift cannot be corrected in a model {obstacle}")
+        return not obstacle and asked
 
     def _masking(self) -> Masking | None:
         settings = self._params.calibrate
@@ -271,6 +279,7 @@ class WeightJobs:
             "calibrate folder": earlier.parent == link_to(root / "calibrate"),
             "train.targets": earlier.targets == self._targets,
             "quant": self._follows_plan(earlier.layers, read_manifest(root / "calibrate").layers),
+            "train.centring": train.centring in (None, before.centring or 0),
             "activation setting": earlier.activations == self.train_activations,
             **{
                 f"train.{name}": getattr(before, name) == getattr(train, name)

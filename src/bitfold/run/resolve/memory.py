@@ -5,8 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bitfold.config.cluster import read_cluster
-from bitfold.config.jobs import LARGEST_AUTOMATIC_CACHE, LOGITS_PER_CHUNK, TOKENS_PER_BATCH
+from bitfold.config.jobs import (
+    LARGEST_AUTOMATIC_CACHE,
+    LOGITS_PER_CHUNK,
+    MOST_RECALLED,
+    TOKENS_PER_BATCH,
+    corrects_drift,
+)
 from bitfold.config.layout import Layout, Target, input_groups
+from bitfold.config.methods import STEPS
 from bitfold.config.params import Params
 from bitfold.machine import LARGE_MODEL
 from bitfold.run.resolve.plan import Plan
@@ -90,6 +97,10 @@ class Estimate:
         shapes = [(s, targets[n].rows, targets[n].columns) for n, s in plan.items()]
         self._packed = sum(scheme.nbytes(*shape) for scheme, *shape in shapes)
         self._scales = sum(math.prod(scheme.scale_shape(*shape)) for scheme, *shape in shapes)
+        # A budget may allot widths at which it is.
+        asked = params.calibrate.drift
+        asked = bool(asked) if params.quant.has_budget else asked
+        self._drifts = not layout.drift_obstacle and corrects_drift(asked, plan, targets)
         self._solves_later = bool(plan) and not self._traits.rounds
 
     @property
@@ -157,15 +168,20 @@ class Estimate:
             ):
                 peaks.append(left + 2 * inputs + outputs + 20 * sum(t.size for t in group))
                 left -= inputs + outputs
-        return max(peaks) + (3 if backward else 2) * self._states
+        states = (3 if backward else 2) * self._states
+        if solver == "guided" and self._drifts:
+            # Two streams, in and out, and what each group should keep as it is in the original.
+            signals = max(map(len, self._groups))
+            states = (4 + signals) * self._states + min(MOST_RECALLED, 8 * self._states)
+        return max(peaks) + states
 
     def _solver_disk(self, solver: str) -> float:
-        """Each block's outputs, and for a budget a triangle of each of its moments."""
+        """Each block's outputs, and for a budget or drift a triangle of each of its moments."""
         kept = sum(sum(map(sum, _moments(groups, solver))) for groups in self._groups) / 2
         outputs = (len(self._groups) + 2) * self._states * (solver == "guided")
         return (
             max(kept, outputs, len(self._groups) * self._states)
-            if self._params.quant.has_budget
+            if self._params.quant.has_budget or (self._drifts and solver == "guided")
             else outputs
         )
 
@@ -196,14 +212,14 @@ class Estimate:
         if cluster.sharded:
             whole = 4 * self._outer + 2 * (self._frozen + 8 * self._trained) / self._blocks
             model = model / cluster.num_processes + whole
-        work = activations + self._logits(tokens) + 4 * 4 * self._largest
+        work = activations + self._logits(2 * tokens) / 2 + 4 * 4 * self._largest
         # The best state; and beside a GPU, the model before it moves and a checkpoint.
         shards = cluster.num_processes if cluster.sharded else 1
         host = 4 * self._trained / shards
         if self._on_gpu:
             host += max(self._frozen + 4 * self._outer, 12 * self._trained) / shards
         if self._traits.rounds and train.loss != "ce":
-            rows = train.steps * train.grad_accum
+            rows = (train.steps or STEPS) * train.grad_accum
             cache = 4 * rows * tokens * self._layout.head.columns
             host += min(cache, LARGEST_AUTOMATIC_CACHE) if train.teacher == "auto" else 0
             host += cache if train.teacher == "cached" else 0

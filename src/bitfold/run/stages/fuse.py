@@ -21,7 +21,7 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
     from bitfold.checkpoint.calibration import Calibration
     from bitfold.methods.prepared import prepare
     from bitfold.methods.setup import Setup
-    from bitfold.methods.trained import fuse_trained
+    from bitfold.methods.trained import fuse_trained, moved_share
     from bitfold.models.activations import evidence
     from bitfold.models.graph import logit_error
     from bitfold.models.load import best_device, open_model
@@ -32,10 +32,12 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
     changes, expected = fuse_trained(
         prepare(open_model(job.model, workspace.models), setup), trained
     )
+    model = open_model(job.model, workspace.models)
+    metrics: Metrics = {"layers": len(manifest.targets)}
+    if manifest.train.moves_codes:
+        metrics["codes_moved"] = moved_share(setup, changes, model)
     transforms = setup.calibration.transforms
     del setup  # and with it the starts, which are a byte a weight
-
-    model = open_model(job.model, workspace.models)
     changes.measure_errors(model, transforms)
     found = evidence(changes.apply(model).to(best_device()))
     error = logit_error(found.pop("logits"), expected.pop("logits"), "the fused model")
@@ -44,4 +46,4 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
             "the fused model rounds its activations in another way than training did"
         )
     changes.write(workspace.output, job.model)
-    return {"max_logit_error": error, "layers": len(manifest.targets)}
+    return {"max_logit_error": error, **metrics}

@@ -1,0 +1,165 @@
+"""Drift correction and the refitted scales, against dense algebra on whole forward passes."""
+
+from copy import deepcopy
+from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bitfold.checkpoint.manifest import read_manifest
+from bitfold.config.layout import input_groups
+from bitfold.errors import BitfoldError
+from bitfold.formats.grid import quantize, round_to_codes
+from bitfold.formats.scheme import Scheme, Search
+from bitfold.models.describe import describe
+from bitfold.models.graph import block_layers, matrix_of, sample_inputs, trace_calls
+from bitfold.models.residual import residual_gains
+from bitfold.models.stream import BlockStream
+from bitfold.solve import drift, solve
+from bitfold.solve.gptq import refit
+from tests.test_guided import CPU, GUIDED, moments
+from tests.tiny import VOCABULARY, make_model, make_tokenizer
+
+LOW = GUIDED | {"quant.bits": 2, "export.formats": []}
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", {"o_proj": 1, "down_proj": 1}),
+        ("granite", {"o_proj": 0.6, "down_proj": 0.6}),
+        ("gpt_neox", {"dense": 1, "dense_4h_to_h": 1}),
+        ("gemma2", {}),
+    ],
+)
+def test_the_layers_that_add_to_the_residual_stream_are_found(family, expected):
+    model = make_model(family).requires_grad_(False)
+    name = describe(model, make_tokenizer()).spans[1][0]
+    block = model.get_submodule(name)
+    args, kwargs = trace_calls(model, {name: block})[0][name]
+    gains = residual_gains(block, lambda: block(*args, **kwargs))
+    assert {n.split(".")[-1]: gains[m] for n, m in block.named_modules() if m in gains} == expected
+
+
+def seen_by(model, layer, after, batches):
+    """A layer's inputs, and those of the norm that reads the residual stream `after` it."""
+    inputs, signals = [], []
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(lambda _, a, to=to: to.append(a[0]))
+        for name, to in ((layer, inputs), (after or layer, signals))
+    ]
+    for batch in batches:
+        model(**batch, use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return inputs, signals
+
+
+@pytest.mark.parametrize("room", [0, 1 << 30])
+def test_each_aim_is_the_ridge_regression_from_the_rounded_model_to_the_original(room, monkeypatch):
+    monkeypatch.setattr(drift, "MOST_RECALLED", room)
+    monkeypatch.setattr(drift, "LARGEST_DRIFT", 1e9)
+    model = make_model("granite").requires_grad_(False)
+    original, rounded, done = deepcopy(model), deepcopy(model), {}
+    layout, tokens = describe(model, make_tokenizer()), torch.randint(VOCABULARY, (2, 8, 32))
+    stream = BlockStream(model, layout.spans, [{"input_ids": own} for own in tokens], CPU)
+    run = drift.DriftPass(model, stream, SimpleNamespace(damping=0.0, seed=0), False, done.get)
+    for position, (block,) in enumerate(layout.spans):
+        following = "model.norm" if position else "model.layers.1.input_layernorm"
+        readers = {"o_proj": f"{block}.post_attention_layernorm", "down_proj": following}
+        groups = input_groups({n: t for n, t in layout.layers.items() if t.block == block})
+        for names, aim in run.through(position, groups[::-1]):
+            after, weight = (
+                readers.get(names[0].split(".")[-1]),
+                matrix_of(model.get_submodule(names[0])),
+            )
+            inputs, found = seen_by(rounded, names[0], after, run.stream.batches)
+            wanted = seen_by(original, names[0], after, run.stream.batches)[1]
+            x, found, wanted = (
+                torch.cat([t.flatten(0, 1) for t in own]).double()
+                for own in (inputs, found, wanted)
+            )
+            missed = (wanted - found) / 0.6 if after else (wanted - found) @ weight.double().T
+            sizes = sum(own[:, 1:].square().sum((0, 1)) for own in inputs)
+            ridge = (sizes + sizes.median()) / 2 * drift.RIDGE / len(x) ** 0.5
+            shift = torch.linalg.solve(x.T @ x + ridge.diag(), x.T @ missed).T
+            assert (aim.moved(weight) - weight - shift).norm() <= 2e-3 * shift.norm() + 1e-6
+            assert (aim.hessian - x.T @ x).norm() < 1e-3 * aim.hessian.norm()
+            for name in names:
+                matrix = matrix_of(rounded.get_submodule(name))
+                done[name] = matrix.copy_((8 * matrix).round() / 8)
+    assert done.keys() == block_layers(model).keys()
+    inputs = sample_inputs(model)
+    assert model(**inputs).logits.equal(original(**inputs).logits)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(2, 8), Scheme(3, None, False), Scheme(2, "tensor")])
+def test_refitted_scales_err_less_and_the_last_is_at_its_best(scheme):
+    torch.manual_seed(0)
+    weight, hessian = torch.randn(12, 32), moments(32)
+    before, positions = quantize(weight, scheme, Search())
+    after, codes = refit(weight, before, positions, hessian), round_to_codes(positions, scheme)
+
+    def loss(grid):
+        error = grid.decode(codes) - weight
+        return (error.double() @ hessian.double() * error).sum()
+
+    assert loss(after) < loss(before)
+    assert after.scale.equal(after.storable(after.scale))
+    for row, factor in product(range(len(after.scale)), (0.995, 1.005)):
+        scale = after.scale.clone()
+        scale[row, -1] *= factor
+        assert loss(replace(after, scale=scale)) > loss(after)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "t5"])
+def test_correcting_drift_lowers_the_kl_at_2_bits(new_project, family):
+    def kl(asked):
+        changes = {"calibrate": {"drift": asked, "samples": 128}, "perplexity.max_windows": 30}
+        return project.run(LOW | changes, "perplexity").metrics("perplexity")["kl"]
+
+    project = new_project(family)
+    assert kl("auto") < 0.97 * kl(False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "corrected"),
+    [
+        ({"quant.bits": 4}, False),
+        ({"quant.bits": 4, "calibrate.drift": True}, True),
+        ({"quant.target_bits": 3.0}, True),
+        ({"quant.type": "Q4_0", "quant.layers": [{"match": "mlp", "bits": 2}]}, True),
+    ],
+    ids=str,
+)
+def test_the_mean_width_decides(project, changes, corrected):
+    metrics = project.run(LOW | changes, "ptq").metrics("ptq")
+    assert metrics["drift_corrected_layers"] == 14 * corrected
+
+
+def test_experts_are_refused_only_if_it_is_asked_for(new_project):
+    project = new_project("mixtral")
+    assert project.run(LOW, "ptq").metrics("ptq")["drift_corrected_layers"] == 0
+    with pytest.raises(BitfoldError, match=r"calibrate.drift.*experts"):
+        project.run(LOW | {"calibrate.drift": True}, "resolve")
+
+
+def test_it_goes_on_at_its_layer_and_gives_the_same_bytes(new_project, monkeypatch):
+    changes = LOW | {"quant.layers": [{"match": "head", "bits": 8}]}
+    whole, project, calls = new_project(name="whole").run(changes, "ptq"), new_project(), []
+
+    def dying(*args, original=solve.guided):
+        calls.append(args)
+        if len(calls) == 7:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    monkeypatch.setattr(solve, "guided", dying)
+    with pytest.raises(KeyboardInterrupt):
+        project.run(changes, "ptq")
+    project.run(changes, "ptq")
+    assert len(calls) == 2 * 4 + 1 + 1
+    assert read_manifest(project.artifact("ptq")) == read_manifest(whole.artifact("ptq"))
+    assert project.metrics("ptq") == whole.metrics("ptq")
