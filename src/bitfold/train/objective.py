@@ -17,6 +17,7 @@ from bitfold.models.head import Head, hidden_states
 from bitfold.models.lazy import lazy_layers, to_device
 from bitfold.train.distributed import World
 from bitfold.train.loss import summed_loss
+from bitfold.train.recompute import recomputing_elementwise
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ class Objective:
     def summed(self, selection: Selection) -> Tensor:
         batch = self._batch(selection).to(self.world.accelerator.device)
         with self.world.accelerator.autocast():
-            hidden = hidden_states(self.model, batch.inputs)[batch.scored]
+            with recomputing_elementwise():
+                hidden = hidden_states(self.model, batch.inputs)[batch.scored]
             if self.teacher is None:
                 return summed_loss(hidden, Head.of(self.model), batch.targets[batch.scored])
             states = self.teacher.states(selection, batch)
