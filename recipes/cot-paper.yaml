@@ -1,4 +1,4 @@
-# Chain-of-thought fine-tuning (Ho et al. 2023) of flan-t5-base with LoRA, on GSM8K. Not run here.
+# Chain-of-thought fine-tuning (Ho et al. 2023) of flan-t5-base with LoRA, on GSM8K. Not run at this size.
 model: {name: google/flan-t5-base}
 data: {train: "hub:openai/gsm8k:main", test: "hub:openai/gsm8k:main", seq_len: 512}
 train:

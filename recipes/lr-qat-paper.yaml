@@ -1,4 +1,4 @@
-# LR-QAT's settings for Llama-2-7B (Bondarenko et al. 2024). Not run here.
+# LR-QAT's settings for Llama-2-7B (Bondarenko et al. 2024). Not run at this size.
 model: {name: meta-llama/Llama-2-7b-hf}
 data:
   train: hub:DKYoon/SlimPajama-6B

@@ -1,4 +1,4 @@
-# ParetoQ's settings for Llama-3.2-1B (Liu et al. 2025), with C4 as the text. Not run here.
+# ParetoQ's settings for Llama-3.2-1B (Liu et al. 2025), with C4 as the text. Not run at this size.
 model: {name: meta-llama/Llama-3.2-1B, add_bos: false}
 data:
   train: hub:allenai/c4:en

@@ -1,4 +1,4 @@
-# Sylva's settings for LLaMA-7B (Mu et al. 2024), chosen by 5-shot MMLU, on Guanaco. Not run here.
+# Sylva's settings for LLaMA-7B (Mu et al. 2024), chosen by 5-shot MMLU, on Guanaco. Not run at this size.
 model: {name: huggyllama/llama-7b}
 data:
   train: hub:timdettmers/openassistant-guanaco
