@@ -25,6 +25,7 @@ BRIEFLY = {
     "perplexity.seq_len": 128,
     "perplexity.max_windows": 2,
     "lm_eval.limit": 2,
+    "lm_eval.tasks": [],  # The default run has a task, and so does T5 below.
 }
 TEXT = (
     "A function is defined with the def statement, and returns a value to the code that calls it."
@@ -41,7 +42,7 @@ def python(folder, *arguments):
 
 def quantize(folder, model, *options):
     settings = [f"-S{key}={value}" for key, value in BRIEFLY.items()]
-    python(folder, "-m", "bitfold.commands", "quantize", model, "-o", "out", *options, *settings)
+    python(folder, "-m", "bitfold.commands", "quantize", model, "-o", "out", *settings, *options)
     return read_json(folder / "out/metrics.json")
 
 
@@ -59,9 +60,9 @@ def stock_kl(name, export):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("openai-community/gpt2", []),
-        ("EleutherAI/pythia-70m", ["--recipe", "best"]),
-        ("google/flan-t5-small", ["-S", "train.method=lora"]),
+        ("openai-community/gpt2", ["-S", "calibrate.init=gptq"]),
+        ("EleutherAI/pythia-70m", ["--recipe", "best", "-S", "calibrate.drift=true"]),
+        ("google/flan-t5-small", ["-Strain.method=lora", "-Slm_eval.tasks=[last_word]"]),
     ],
     ids=["gpt2", "pythia", "flan-t5"],
 )
