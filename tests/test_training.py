@@ -111,7 +111,7 @@ EFFECTS = {
         *each("train", {"schedule": "cosine"}, {"warmup": 0.5}, {"final_lr_fraction": 0.5}),
         *each("train", {"betas": [0.5, 0.5]}, {"weight_decay": 0.5}, {"clip": 1e-6}),
         *each("train", {"also": ["norms"]}, {"also": ["norms"], "also_lr": 0.01}),
-        *each("train", {"precision": "bfloat16"}, {"eps": 1e-3}, {"centring": 0.05}),
+        *each("train", {"precision": "bfloat16"}, {"eps": 1e-3}, {"centring": 0.1}),
     ],
     "lora": each("train", {"dropout": 0.5}, {"targets": ["mlp"]}, {"rule": "sam"}, {"rule": "nso"}),
     "sparse": [
