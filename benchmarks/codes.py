@@ -1,12 +1,10 @@
 """What moving codes adds to training the scales, at 2 bits: python -m benchmarks.codes"""
 
-import argparse
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from benchmarks.project import Project
-from benchmarks.tables import C4, WIKITEXT, Measurements, publish, standard_protocol
+from benchmarks.tables import Measurements, publish, standard_parser, standard_protocol
 from benchmarks.versus import OTHER_MODEL, OTHER_TEST
 from bitfold.config.params import ModelParams
 from bitfold.machine import prepare_process
@@ -33,10 +31,7 @@ def measure(project: Project, changes: dict[str, Any]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", default=C4)
-    parser.add_argument("--test", default=WIKITEXT)
-    parser.add_argument("--work", type=Path, default=Path("runs/codes"))
+    parser = standard_parser(__doc__, "runs/codes")
     options = parser.parse_args()
     prepare_process()
     rows = []

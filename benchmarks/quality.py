@@ -1,12 +1,10 @@
 """Our quantizers side by side on the standard protocol: python -m benchmarks.quality"""
 
-import argparse
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from benchmarks.project import ROOT, Project
-from benchmarks.tables import C4, WIKITEXT, Measurements, publish, standard_protocol
+from benchmarks.tables import Measurements, publish, standard_parser, standard_protocol
 from bitfold.config.reading import read_yaml
 from bitfold.machine import prepare_process
 
@@ -45,10 +43,7 @@ def measure(project: Project, settings: Settings) -> Settings:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", default=C4)
-    parser.add_argument("--test", default=WIKITEXT)
-    parser.add_argument("--work", type=Path, default=Path("runs/quality"))
+    parser = standard_parser(__doc__, "runs/quality")
     options = parser.parse_args()
     prepare_process()
     project = Project(options.work, standard_protocol(options.train, options.test))

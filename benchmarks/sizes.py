@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator
 
 from benchmarks.llama_cpp import CODE, PROSE, Runtime
 from benchmarks.project import ROOT, Project
-from benchmarks.tables import C4, WIKITEXT, publish, standard_protocol
+from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.reading import read_yaml
 from bitfold.machine import prepare_process
 from bitfold.report.charts import BLUE, GREY, STYLE
@@ -146,13 +146,10 @@ def tabulate(results: dict[str, list[File]], runtimes: dict[str, Runtime]) -> No
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", default=C4)
-    parser.add_argument("--test", default=WIKITEXT)
+    parser = standard_parser(__doc__, "runs/sizes")
     parser.add_argument("--code", type=Path, default=Path(argparse.__file__))
     parser.add_argument("--german", type=Path, default=Path("/usr/share/games/fortunes/de/witze"))
     parser.add_argument("--peer-python", type=Path, required=True)
-    parser.add_argument("--work", type=Path, default=Path("runs/sizes"))
     options = parser.parse_args()
     others = dict(zip(TEXTS[1:], (options.code.resolve(), options.german.resolve()), strict=True))
     if missing := [path for path in others.values() if not path.is_file()]:

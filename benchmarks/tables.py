@@ -1,5 +1,6 @@
 """Keeping measured rows, and writing them into docs/results.md."""
 
+import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,15 @@ def publish(name: str, header: list[str], rows: Table) -> None:
 def source(entry: str) -> str:
     """The benchmarks work in another folder, so a local path must be absolute."""
     return entry if entry.startswith(("hub:", "builtin:")) else str(Path(entry).resolve())
+
+
+def standard_parser(description: str | None, work: str) -> argparse.ArgumentParser:
+    """With the two texts of the standard protocol, and the work folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--train", default=C4)
+    parser.add_argument("--test", default=WIKITEXT)
+    parser.add_argument("--work", type=Path, default=Path(work))
+    return parser
 
 
 def standard_protocol(train: str, test: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """bitfold beside its peers, on the standard protocol: make bench"""
 
-import argparse
 import math
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import yaml
 from benchmarks import speeds
 from benchmarks.contest import Contest, Settings
 from benchmarks.project import ROOT
-from benchmarks.tables import C4, WIKITEXT, publish, standard_protocol
+from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.params import CalibrateParams, ModelParams
 from bitfold.machine import prepare_process
 
@@ -85,10 +84,7 @@ def own_text(contest: Contest) -> None:
 
 def main() -> None:
     parts = {"peers": quality, "gptq": gptq_and_budget, "speeds": speeds.measure, "self": own_text}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", default=C4)
-    parser.add_argument("--test", default=WIKITEXT)
-    parser.add_argument("--work", type=Path, default=Path("runs/peers"))
+    parser = standard_parser(__doc__, "runs/peers")
     parser.add_argument("--peer-python", type=Path, default=Path("runs/peers/env/bin/python"))
     parser.add_argument("--only", nargs="+", choices=[*parts, "other"], default=[*parts, "other"])
     options = parser.parse_args()

@@ -58,11 +58,12 @@ class LayerStart:
         positions.lerp_(round_to_codes(positions, self.grid.scheme), share)
         return replace(self, stored=self.storage.store(positions))
 
-    def first_positions(self, source: nn.Module) -> Tensor:
+    def first_codes(self, source: nn.Module) -> Tensor:
         """Those of training's first forward pass. `source` is the float layer."""
         if self.storage.kind == "none":
-            return self.grid.positions(matrix_of(source))
-        return self.positions() + (self.adapter[0] @ self.adapter[1] if self.adapter else 0)
+            return round_to_codes(self.grid.positions(matrix_of(source)), self.grid.scheme)
+        shift = self.adapter[0] @ self.adapter[1] if self.adapter else 0
+        return round_to_codes(self.positions() + shift, self.grid.scheme)
 
     def rounded(self) -> QuantizedWeight:
         """Positions that are stored as integers are the packed codes."""

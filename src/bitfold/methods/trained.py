@@ -14,7 +14,6 @@ from bitfold.checkpoint.manifest import LayerEntry, Manifest, Parent, read_manif
 from bitfold.checkpoint.tensors import by_layer, load_named, read_tensors, under
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, some
-from bitfold.formats.grid import round_to_codes
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import RoundedWeight
 from bitfold.layers.sharding import gather
@@ -94,8 +93,6 @@ def moved_share(setup: Setup, changes: Changes, source: Model) -> float:
     moved = count = 0
     for name in setup.targets:
         start, codes = setup.calibration.starts[name], changes.layers[name].codes()
-        before = round_to_codes(
-            start.first_positions(source.get_submodule(name)), start.grid.scheme
-        )
+        before = start.first_codes(source.get_submodule(name))
         moved, count = moved + int((codes != before).sum()), count + codes.numel()
     return moved / count

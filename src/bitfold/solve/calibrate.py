@@ -39,7 +39,7 @@ def calibrate(
     if job.activations:
         layers = {
             name: QuantizedWeight.from_positions(
-                start.first_positions(model.get_submodule(name)), start.grid
+                start.first_codes(model.get_submodule(name)), start.grid
             )
             for name, start in found.starts.items()
         }

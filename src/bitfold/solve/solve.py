@@ -13,7 +13,7 @@ from bitfold.config.jobs import Budget, Rounding, corrects_drift
 from bitfold.config.layout import input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError
-from bitfold.formats.grid import quantize, round_to_codes
+from bitfold.formats.grid import quantize
 from bitfold.formats.positions import PositionStorage
 from bitfold.formats.scheme import Scheme
 from bitfold.models.graph import Model, is_tied, matrix_of
@@ -246,9 +246,7 @@ class _Run:
         if self.missing([name]):
             return None
         start = self._start(name)
-        codes = round_to_codes(
-            start.first_positions(self._model.get_submodule(name)), self.plan[name]
-        )
+        codes = start.first_codes(self._model.get_submodule(name))
         return self._equalization.undo(name, start.grid.decode_(codes).to(self.device))
 
     def _guided(self, curvature: Curvature, aim: Aim | None = None) -> tuple[Entries, int]:

@@ -42,7 +42,8 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | Non
     total = hidden.new_zeros((), dtype=torch.float32)
 
     # Half the usual size, since the activations are alive too.
-    size = math.ceil(len(hidden) / math.ceil(2 * len(hidden) / head.tokens_per_chunk or 1)) or 1
+    chunks = max(1, math.ceil(2 * len(hidden) / head.tokens_per_chunk))
+    size = max(1, math.ceil(len(hidden) / chunks))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         states = hidden[chunk].detach().requires_grad_("hidden" in trained)
