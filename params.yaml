@@ -31,7 +31,7 @@ data:
 
 quant:
   bits: 4                      # 1, 1.58, 2 to 8; 16 leaves the model in float
-  type: null                   # one of llama.cpp's types in place of bits, such as IQ4_XS or Q4_K
+  type: null                   # in place of bits, such as IQ4_XS or Q4_K for gguf, or FP8 or NVFP4
   target_bits: null            # such as 3.5: a mean, under which each layer is allotted its width
   max_mb: null                 # the size of the first export, under which each matrix gets its type
   group_size: 64               # null: per output channel; tensor: one scale a layer
@@ -42,7 +42,9 @@ quant:
   percentile: 100
   layers: []                   # such as [{match: down_proj, bits: 8}, {match: embeddings, bits: 8}]
   act_bits: null
+  act_symmetric: auto
   kv_bits: null
+  kv_type: null                # FP8 is the only cache that vLLM takes
   queries: true
   act_range: dynamic           # dynamic | static | learned
 
@@ -118,6 +120,7 @@ train:
 
 ptq:
   method: gptq                 # rtn | gptq | guided
+  score_tuned: true            # after tuning in float, also score the model before it is rounded
 
 perplexity:
   seq_len: 512

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
+from benchmarks.contest import OTHER_MODEL, OTHER_TEST
 from benchmarks.project import Project
 from benchmarks.tables import Measurements, publish, standard_parser, standard_protocol
-from benchmarks.versus import OTHER_MODEL, OTHER_TEST
 from bitfold.config.params import ModelParams
 from bitfold.machine import prepare_process
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from safetensors.torch import load_file
 
-from benchmarks.project import Project, run_peer
+from benchmarks.project import ROOT, Clock, Project, run_peer
 from benchmarks.stock_scorer import StockScorer
 from benchmarks.tables import Measurements
 from bitfold.data.store import TokenRows
@@ -17,16 +18,21 @@ from bitfold.files import write_json
 
 Settings = dict[str, Any]
 
-CALIBRATION_WINDOWS = 64
+OTHER_MODEL, OTHER_TEST = "EleutherAI/pythia-70m", "builtin:python-docs"
+MOST_WINDOWS = 256
 TEST_SHAPE = 16, 512
 TIMED_STAGES = ["calibrate", "train", "fuse", "ptq"]
+PEER_PYTHON = Path("runs/peers/env/bin/python")
+
+
+def recipe(name: str) -> Settings:
+    return dict(yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_text()))
 
 
 class Contest:
-    def __init__(self, folder: Path, settings: Settings, peer_python: Path) -> None:
-        self.project, self.kept = Project(folder, settings), Measurements(folder)
+    def __init__(self, folder: Path, settings: Settings, clock: Clock = time.perf_counter) -> None:
+        self.project, self.kept = Project(folder, settings, clock), Measurements(folder)
         self.model: str = settings["model.name"]
-        self._peer_python = peer_python.absolute()
 
     @cached_property
     def _tokens(self) -> tuple[list[list[int]], list[int]]:
@@ -36,12 +42,14 @@ class Contest:
             for name in ("train", "test/test")
         )
         stream = [token for ids, _ in test.first(2) for token in ids]
-        return [ids for ids, _ in train.first(CALIBRATION_WINDOWS)], stream
+        return [ids for ids, _ in train.first(MOST_WINDOWS)], stream
 
-    def windows_file(self, split: str) -> Path:
+    def windows_file(self, split: str, count: int = 64) -> Path:
         """What our stages read, for a peer."""
         path = self.project.folder / f"{split}-windows.json"
-        write_json(path, self._tokens[0] if split == "train" else self._test_windows().tolist())
+        write_json(
+            path, self._tokens[0][:count] if split == "train" else self._test_windows().tolist()
+        )
         return path
 
     def _test_windows(self) -> torch.Tensor:
@@ -52,16 +60,16 @@ class Contest:
         return StockScorer(self.model, self._test_windows())
 
     def run_peer(self, program: str, *arguments: object) -> str:
-        return run_peer(self._peer_python, self.project.folder, program, *arguments)
+        return run_peer(PEER_PYTHON.absolute(), self.project.folder, program, *arguments)
 
-    def peer(self, peer: str, setting: str, bits: int) -> Settings:
-        name = f"{peer} {setting}, {bits} bits"
+    def peer(self, peer: str, setting: str, bits: int, count: int) -> Settings:
+        name = f"{peer} {setting}, {bits} bits, {count} windows"
         weights = self.project.folder / (re.sub(r"\W+", "-", name) + ".safetensors")
 
         def measure() -> Settings:
-            windows, started = self.windows_file("train"), time.perf_counter()
+            windows, started = self.windows_file("train", count), self.project.clock()
             self.run_peer("quantize", peer, setting, bits, self.model, windows, weights)
-            seconds = time.perf_counter() - started
+            seconds = self.project.clock() - started
             scores = self.scorer.score_weights(load_file(weights))
             weights.unlink()
             return scores | {"seconds": seconds}

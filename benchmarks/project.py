@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from bitfold.run.runner import run_stage, run_stale, stamp_file, upstream
 from bitfold.run.workspace import Workspace
 
 ROOT = Path(__file__).resolve().parents[1]
+Clock = Callable[[], float]
 
 
 def run_peer(python: Path, folder: Path, program: str, *arguments: object) -> str:
@@ -38,10 +39,13 @@ def run_peer(python: Path, folder: Path, program: str, *arguments: object) -> st
 
 
 class Project:
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], clock: Clock = time.perf_counter
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.settings = folder.resolve(), settings
         self.workspace = Workspace(self.folder, self.folder / ".bitfold")
+        self.clock = clock
         self.ran: list[str] = []
         self._seconds: dict[str, float] = {}
 
@@ -54,13 +58,13 @@ class Project:
         """Run `until` and what it depends on. The stages `alone` get a process each."""
 
         def run(name: str, workspace: Workspace) -> None:
-            started = time.perf_counter()
+            started = self.clock()
             if name in alone:
                 program = f"import bitfold.pipeline as pipeline; pipeline.main({name!r})"
                 subprocess.run([sys.executable, "-c", program], check=True)
             else:
                 run_stage(name, workspace)
-            self._seconds[name] = time.perf_counter() - started
+            self._seconds[name] = self.clock() - started
 
         write_json(
             self.workspace.params_file, overlay(nested(self.settings), nested(changes or {}))

@@ -26,7 +26,10 @@ class StockScorer:
             yield model(window[None]).logits[0, :-1].log_softmax(-1)
 
     def score_folder(self, folder: Path) -> dict[str, float]:
-        return self._score(AutoModelForCausalLM.from_pretrained(folder))
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        if hasattr(model, "ct_decompress_hook"):  # It unpacks FP4 to bfloat16, whatever is asked.
+            model.hf_quantizer.compressor.decompress_model(model)
+        return self._score(torch.nn.Module.float(model))
 
     def score_weights(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         model = self._load_original()

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from bitfold.config.params import LmEvalParams, QuantParams
+from bitfold.config.params import LmEvalParams, Params, QuantParams
 from bitfold.data.store import TokenRows
 from bitfold.errors import BitfoldError
 from bitfold.evaluation.answers import generate
@@ -231,7 +231,9 @@ def test_padded_cached_generation_with_a_quantized_cache_equals_one_prompt_at_a_
     layout = describe(make_model(family), tokenizer)
     prompts = [[5, 9, 200, 31, 7, 8], [77, 3]]
     unquantized = generate(model, tokenizer, prompts, 8)
-    attach_quantizers(model, make_activations(QuantParams(act_bits=4, kv_bits=2), layout, {}))
+    attach_quantizers(
+        model, make_activations(Params(quant=QuantParams(act_bits=4, kv_bits=2)), layout, {})
+    )
     batched = generate(model, tokenizer, prompts, 8)
     for prompt, (text, _) in zip(prompts, batched, strict=True):
         said = []

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, Ll
 
 from bitfold.errors import BitfoldError
 from bitfold.export.gguf.architectures import ARCHITECTURES
+from bitfold.export.gguf.read import decode
 from bitfold.export.gguf.tokenizer import SPLITTERS
-from bitfold.export.gguf.verify import decode
 from bitfold.formats.scheme import Scheme
 from bitfold.formats.uniform import Uniform
 from bitfold.formats.weight import QuantizedWeight

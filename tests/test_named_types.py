@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import bitfold
 from bitfold.formats.grid import fit, grouped, quantize, round_to_codes
-from bitfold.formats.scheme import TYPES, Scheme, Search
+from bitfold.formats.scheme import GGML_TYPES, Scheme, Search
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import Scales
@@ -27,14 +27,16 @@ from tests.test_guided import moments
 from tests.test_quant import random, seeds
 from tests.tiny import save_model
 
-SCALAR = [name for name, kind in TYPES.items() if not kind.codebook]
+SCALAR = [name for name, kind in GGML_TYPES.items() if not kind.codebook]
 SIZES = st.sampled_from([0.0, 1e-7, 1e-2, 50.0])
 LAYERS = [
     f"layers.{n}.*.{kind}_proj"
     for kind in ("q", "k", "v", "o", "gate", "up", "down")
     for n in range(3)
 ]
-every_type, scalar_types = (pytest.mark.parametrize("name", names) for names in (TYPES, SCALAR))
+every_type, scalar_types = (
+    pytest.mark.parametrize("name", names) for names in (GGML_TYPES, SCALAR)
+)
 
 
 def quantized(weight, name, importance=None):
@@ -44,7 +46,7 @@ def quantized(weight, name, importance=None):
 
 def solved(weight, name, hessian):
     scheme = Scheme.named(name)
-    grid, positions = solve_groups(weight, scheme, factorize_groups(hessian, 0.0, scheme))
+    grid, positions = solve_groups(weight, scheme, factorize_groups(hessian, 0.0, scheme), Search())
     return QuantizedWeight.from_positions(positions, grid)
 
 
@@ -84,7 +86,7 @@ def test_the_weights_at_some_positions_have_those_positions(name):
     assert round_to_codes(found, scheme).equal(round_to_codes(positions, scheme))
 
 
-@pytest.mark.parametrize("name", [name for name in TYPES if name not in SCALAR])
+@pytest.mark.parametrize("name", [name for name in GGML_TYPES if name not in SCALAR])
 def test_codes_that_no_codebook_holds_are_never_written(name):
     weight = quantized(random(0, 1, 256), name)
     with pytest.raises(bitfold.BitfoldError, match="not entries"):
@@ -120,7 +122,7 @@ def test_each_weight_is_rounded_from_its_best_value_given_those_before(name):
     torch.manual_seed(0)
     weight, hessian, scheme = torch.randn(16, 256), moments(256, 400), Scheme.named(name)
     feedback = factorize_groups(hessian, 0.0, scheme)
-    grid, positions = solve_groups(weight, scheme, feedback)
+    grid, positions = solve_groups(weight, scheme, feedback, Search())
     error = grid.decode(round_to_codes(positions, scheme)) - weight
     nearest = quantized(weight, name, hessian.diagonal()).dequantize() - weight
     assert (error @ hessian * error).sum() < 0.2 * (nearest @ hessian * nearest).sum()
@@ -150,9 +152,9 @@ def test_a_blocks_scale_has_the_gradient_that_autograd_gives(name):
     weight, inputs = quantized(random(0, 4, 512), name), random(1, 6, 512)
     layer = Linear(FrozenCodesWeight(Scales(weight.grid, "log"), weight), None)
     layer(inputs).square().sum().backward()
-    gains = torch.zeros(4, 512 // TYPES[name].block, 1, requires_grad=True)
+    gains = torch.zeros(4, 512 // GGML_TYPES[name].block, 1, requires_grad=True)
     flat = replace(weight.grid, scale=0 * weight.grid.scale).decode(weight.codes())
-    scaled = (weight.dequantize() - flat).view(4, -1, TYPES[name].block) * gains.exp()
+    scaled = (weight.dequantize() - flat).view(4, -1, GGML_TYPES[name].block) * gains.exp()
     (inputs @ (scaled.flatten(1) + flat).T).square().sum().backward()
     found = layer.matrix.scales.learned.grad
     torch.testing.assert_close(found, gains.grad[..., 0], atol=0.02, rtol=1e-3)
@@ -174,12 +176,15 @@ def all_at_once(model, names):
     ("names", "changes"),
     [
         *(
-            (TYPES, {"train.method": "none", "ptq.method": own})
+            (GGML_TYPES, {"train.method": "none", "ptq.method": own})
             for own in ("rtn", "gptq", "guided")
         ),
-        (TYPES, {"train.method": "lora"}),
-        (TYPES, {"train.method": "scales", "calibrate.init": "guided", "train.also": ["norms"]}),
-        (TYPES, {"train.method": "scales", "train.scales": "linear"}),
+        (GGML_TYPES, {"train.method": "lora"}),
+        (
+            GGML_TYPES,
+            {"train.method": "scales", "calibrate.init": "guided", "train.also": ["norms"]},
+        ),
+        (GGML_TYPES, {"train.method": "scales", "train.scales": "linear"}),
         *((SCALAR, {"train.method": method}) for method in ("lr_qat", "qat", "sparse_qat")),
         (SCALAR, {"train.method": "qat", "calibrate.init": "rtn"}),
     ],
@@ -202,7 +207,7 @@ def test_every_solver_and_method_ships_what_was_measured(
 
 @needs_llama_cpp
 def test_llama_cpp_unpacks_every_type_as_the_gguf_package_does(project, wide_model, tmp_path):
-    project.run(all_at_once(wide_model, TYPES) | {"train.method": "none"}, "export")
+    project.run(all_at_once(wide_model, GGML_TYPES) | {"train.method": "none"}, "export")
     file = project.artifact("export/gguf/model.gguf")
     llama("llama-quantize", "--allow-requantize", file, tmp_path / "f32.gguf", "F32", 1)
     unpacked = {t.name: t.data for t in gguf.GGUFReader(tmp_path / "f32.gguf").tensors}

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GROUP_SIZE = 64
+HEADS = ["lm_head", "embed_out"]
 
 
 def auto_round(model: Any, tokenizer: Any, windows: torch.Tensor, options: Any) -> None:
@@ -35,8 +36,6 @@ def auto_round(model: Any, tokenizer: Any, windows: torch.Tensor, options: Any) 
 
 
 def llm_compressor(model: Any, tokenizer: Any, windows: torch.Tensor, options: Any) -> None:
-    from datasets import Dataset
-    from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
 
     weights = {
@@ -48,15 +47,24 @@ def llm_compressor(model: Any, tokenizer: Any, windows: torch.Tensor, options: A
         "observer": options.setting,
     }
     groups = {"blocks": {"targets": ["Linear"], "weights": weights}}
+    run_recipe(model, tokenizer, windows, [GPTQModifier(config_groups=groups, ignore=HEADS)], 4)
+
+
+def run_recipe(
+    model: Any, tokenizer: Any, windows: torch.Tensor, recipe: list[Any], batch_size: int
+) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+
     rows = {"input_ids": windows.tolist(), "attention_mask": torch.ones_like(windows).tolist()}
     oneshot(
         model=model,
         processor=tokenizer,
         dataset=Dataset.from_dict(rows),
-        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head", "embed_out"]),
+        recipe=recipe,
         num_calibration_samples=len(windows),
         max_seq_length=windows.shape[1],
-        batch_size=4,
+        batch_size=batch_size,
     )
 
 

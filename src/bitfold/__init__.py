@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from bitfold.errors import BitfoldError
 
 if TYPE_CHECKING:
-    from bitfold.api import FinalModel, Trainable, load, prepare, quantize
+    from bitfold.api import FinalModel, Trainable, evaluate, load, prepare, quantize
 
-__all__ = ["BitfoldError", "FinalModel", "Trainable", "load", "prepare", "quantize"]
+__all__ = ["BitfoldError", "FinalModel", "Trainable", "evaluate", "load", "prepare", "quantize"]
 
 
 def __getattr__(name: str) -> Any:

@@ -21,7 +21,7 @@ from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenRow
 from bitfold.errors import BitfoldError, some
 from bitfold.export.base import ExportInput
-from bitfold.export.card import model_card
+from bitfold.export.card import Origin, model_card
 from bitfold.export.exporters import EXPORTERS, export
 from bitfold.export.gguf.architectures import obstacle
 from bitfold.export.rules import check_formats
@@ -36,6 +36,7 @@ from bitfold.models.head import hidden_states
 from bitfold.models.hub import cached_snapshot
 from bitfold.models.lazy import materialize
 from bitfold.run import quantize as one_process
+from bitfold.run.judge import judge
 from bitfold.run.resolve.checks import check_combinations, effective
 from bitfold.run.resolve.jobs import WeightJobs
 from bitfold.run.resolve.sources import described
@@ -87,17 +88,18 @@ class FinalModel:
             plan = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
             check_formats([format], self._params, layout, plan, final.changes.activations)
             with atomic_folder(path) as draft:
-                _, widening = export(ExportInput(final, layout), format, draft)
-                remarks = [f"{widening}."] * bool(widening.layers)
+                _, remarks = export(ExportInput(final, layout), format, draft)
                 stated = self._params.model_dump(exclude_unset=True)
-                card = model_card(format, final.ref, layout.seq2seq, stated, remarks)
-                write_text(draft / "README.md", card)
+                origin = Origin(stated, self._params.train.tunes_in_float)
+                write_text(draft / "README.md", model_card(format, final, remarks, origin))
         finally:
             join_experts(final.model).to(device)
 
     def _layout(self, format: ExportFormat) -> Layout:
         layout = describe(self.model, self.tokenizer)
-        found = obstacle(self.model, self.tokenizer) if format == "gguf" else None
+        found = (
+            obstacle(self.model, self.tokenizer, self._final.source) if format == "gguf" else None
+        )
         return layout.model_copy(update={"gguf_obstacle": found})
 
 
@@ -137,7 +139,7 @@ class Trainable:
         changes = changes.then(
             quantize_rest(model, self._rest.after(done), self._rows, Journal())[0]
         )
-        source = Path(ref.name) if Path(ref.name).is_dir() else None
+        source = Path(ref.name) if Path(ref.name, "config.json").is_file() else None
         if not source and ref.revision:
             source = cached_snapshot(ref.name, ref.revision)
         final = Standalone(ref, model, replace(changes, floats={}), self._tokenizer, source)
@@ -210,6 +212,24 @@ def quantize(
         )
     with torch.random.fork_rng(devices=[]):
         return one_process.quantize(fspath(model), Path(output), params or {})
+
+
+def evaluate(
+    original: str | PathLike[str],
+    candidate: str | PathLike[str],
+    params: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """As the command `bitfold eval --json`, for one candidate.
+
+    `params` is laid out as params.yaml, and may hold the keys that decide a score.
+    """
+    for given in original, candidate:
+        if not isinstance(given, str | PathLike):
+            raise BitfoldError(
+                f"a model should be a hub id or a path, not a {type(given).__name__}"
+            )
+    with torch.random.fork_rng(devices=[]):
+        return judge(fspath(original), [fspath(candidate)], params or {}).records()[0]
 
 
 def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> FinalModel:

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -60,6 +61,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
+        for file in draft.rglob("*.safetensors"):  # Its writer ignores the umask.
+            file.chmod(draft.stat().st_mode & 0o666)
         shutil.rmtree(path, ignore_errors=True)
         draft.rename(path)
     finally:
@@ -79,6 +82,17 @@ def explaining_full_disk(stage: str, rerun: str) -> Iterator[None]:
             f"the disk filled up during {stage}. Free space and run {rerun}: finished stages "
             "and the last checkpoint are kept."
         ) from None
+
+
+def publishable(value: Any, key: str) -> Any:
+    """Round away the digits that only dirty a diff, and refuse what JSON cannot say."""
+    if isinstance(value, dict):
+        return {name: publishable(inner, f"{key}.{name}") for name, inner in value.items()}
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise BitfoldError(f"{key} came out as {value}: the model's outputs are not finite")
+        return float(f"{value:.6g}")
+    return value
 
 
 def write_text(path: Path, text: str) -> None:

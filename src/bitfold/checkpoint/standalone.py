@@ -1,6 +1,5 @@
 """A finished model that needs nothing from its source."""
 
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,14 @@ from transformers.initialization import no_init_weights
 
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import read_manifest
+from bitfold.checkpoint.settings import write_settings
 from bitfold.config.jobs import ModelRef
+from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, some
 from bitfold.models.experts import split_experts, split_tensors
 from bitfold.models.graph import Model, block_layers, distinct_tensors, is_tied
 from bitfold.models.lazy import can_be_lazy, make_lazy
 from bitfold.models.load import auto_class
-
-PROCESSOR_FILES = "*processor_config.json", "chat_template.json"
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Standalone:
     model: Model  # on the CPU, with the changes applied
     changes: Changes
     tokenizer: Any
-    source: Path | None = None  # a folder with the files of a vision model's processor
+    source: Path | None = None  # the folder that the model came from
 
     def float_tensors(self) -> dict[str, torch.Tensor]:
         """Everything but the quantized weights."""
@@ -41,17 +40,10 @@ class Standalone:
         everything.write(folder, self.ref)
         self.save_settings(folder)
 
-    def save_settings(self, folder: Path) -> None:
+    def save_settings(self, folder: Path, dtype: StoredDtype = "float32") -> None:
         """All but the weights."""
-        self.model.config.save_pretrained(folder)
-        self.model.generation_config.to_json_file(folder / "generation_config.json")
-        self.save_processing(folder)
-
-    def save_processing(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
-        for pattern in PROCESSOR_FILES:
-            for file in self.source.glob(pattern) if self.source else ():
-                shutil.copyfile(file, folder / file.name)
+        trust = self.ref.trust_remote_code
+        write_settings(folder, self.model, self.tokenizer, self.source, trust, dtype)
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> "Standalone":

@@ -32,7 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
     repeatable("--format", help="compressed-tensors (the default), gguf, dense, peft or bitfold")
     size = quantize.add_mutually_exclusive_group()
     size.add_argument("--bits", type=_number, metavar="N", help="1, 1.58, or 2 to 8; default: 4")
-    size.add_argument("--type", type=str.upper, help="one of llama.cpp's, such as IQ4_XS or Q4_K")
+    size.add_argument("--type", type=str.upper, help="such as IQ4_XS, Q4_K, FP8 or NVFP4")
     size.add_argument(
         "--max-mb", type=_number, metavar="MB", help="the best file of this many million bytes"
     )
@@ -42,6 +42,16 @@ def make_parser() -> argparse.ArgumentParser:
         help="text to calibrate and train on: a file, a folder, hub:NAME or self",
     )
     repeatable("-S", "--set-param", metavar="KEY=VALUE", help="set any key of params.yaml")
+
+    judge = command("eval", "eval", "score anyone's files of a model against the original")
+    judge.add_argument("original", metavar="ORIGINAL", help="a hub id or a folder")
+    judge.add_argument(
+        "candidate", nargs="+", metavar="CANDIDATE", help="a folder, a hub id or a GGUF file"
+    )
+    repeatable = partial(judge.add_argument, action="append", default=[])
+    repeatable("--data", metavar="SOURCE", help="text to score: a file, a folder or hub:NAME")
+    repeatable("-S", "--set-param", metavar="KEY=VALUE", help="such as perplexity.max_windows=32")
+    judge.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     init = command("project", "init", "make a git and DVC project that runs the pipeline")
     init.add_argument("folder", type=Path, metavar="DIR")

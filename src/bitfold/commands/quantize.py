@@ -44,19 +44,25 @@ def quantize(
         "quant.max_mb": max_mb,
         "data.train": data[0] if len(data) == 1 else data or None,
     }
+    overlay(params, settings_from(flags, set_param))
+    prepare_process()
+    try:
+        metrics = one_process.quantize(model, output, params, _tune_memory)
+    except KeyboardInterrupt:
+        sys.exit("error: interrupted. Run the same command again to go on.")
+    print(f"\n{summary_table(metrics)}\n")
+    print(f"Model:  {output}\nReport: {output / one_process.REPORT}")
+
+
+def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]:
+    """Laid out as params.yaml. `flags` are by key, and None where they were not given."""
     chosen = {key: value for key, value in flags.items() if value is not None}
     for key, value in flatten(nested(dict(map(_assignment, set_param)))).items():
         if chosen.setdefault(key, value) != value:
             raise BitfoldError(
                 f"-S sets {key} to {value}, but the command also gives {chosen[key]}"
             )
-    prepare_process()
-    try:
-        metrics = one_process.quantize(model, output, overlay(params, nested(chosen)), _tune_memory)
-    except KeyboardInterrupt:
-        sys.exit("error: interrupted. Run the same command again to go on.")
-    print(f"\n{summary_table(metrics)}\n")
-    print(f"Model:  {output}\nReport: {output / one_process.REPORT}")
+    return nested(chosen)
 
 
 def _tune_memory(stage: str, workspace: Workspace) -> None:

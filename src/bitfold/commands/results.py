@@ -8,6 +8,7 @@ from typing import Any
 from bitfold.checkpoint.manifest import MANIFEST, read_manifest
 from bitfold.commands.tools import git
 from bitfold.config.reading import flatten, read_params
+from bitfold.console import notice
 from bitfold.errors import BitfoldError
 from bitfold.machine import prepare_process
 from bitfold.models.hub import load_tokenizer
@@ -44,14 +45,12 @@ def generate(prompt: str, max_new_tokens: int, chat: bool) -> None:
         raise BitfoldError(f"--chat: {ref.name} has no chat template")
     model = open_final(ref, workspace)
     encoder = Encoder(tokenizer, ref.add_bos, model.config.is_encoder_decoder)
-    ids = encoder.prompt(prompt)
-    if chat:
-        turn = [{"role": "user", "content": prompt}]
-        (ids,) = encoder.plain(
-            [tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)]
-        )
+    ids = encoder.asked(prompt) if chat else encoder.prompt(prompt)
     ((text, _),) = answers.generate(model, tokenizer, [ids], max_new_tokens)
     print(printable(text))
+    if not text.strip():
+        hint = " It is a chat model: try --chat." if tokenizer.chat_template and not chat else ""
+        notice(f"the model ended its text at once.{hint}")
 
 
 def gate(revision: str) -> None:

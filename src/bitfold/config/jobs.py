@@ -134,6 +134,14 @@ class Activations(Strict):
     query_bits: int | None
     kv_bits: int | None
     range: Literal["dynamic", "static", "learned"]
+    symmetric: bool = False  # of the inputs that are integers
+    types: dict[str, str] = {}  # of the inputs that are floats
+    float_cache: bool = False  # whether keys and values are FP8
+
+    @property
+    def observes(self) -> bool:
+        """Whether some range comes from the calibration text."""
+        return self.range != "dynamic" or self.float_cache or "NVFP4" in self.types.values()
 
 
 class Masking(Strict):
@@ -174,6 +182,7 @@ class ModelJob(Job):
 
 class ScoringJob(ModelJob):
     memory_gb: float | None = None  # The model is held in float32 only if it fits in this.
+    tuned: bool = False  # whether to score the tuned model too, as it was before PTQ
 
 
 class TokenizeJob(ModelJob):
@@ -227,6 +236,7 @@ class PtqJob(ModelJob):
     activations: Activations | None
     weights: int  # more than the source has, if training untied the head
     block_weights: dict[str, int]
+    narrows_beside: list[str] = []  # If any: the quantized layers. All else becomes bfloat16.
 
     def after(self, done: Mapping[str, Scheme]) -> "PtqJob":
         """Calibration may have rounded the embeddings, and spent a part of the budget."""
@@ -259,4 +269,5 @@ class ExportJob(ModelJob):
 class ReportJob(ModelJob):
     targets: dict[str, Target]
     floats: dict[str, int]  # the bytes of each kind of tensor that is not quantized
+    test: list[Source]
     params: dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
 
 from bitfold.config.methods import METHODS, Method, Part
-from bitfold.formats.scheme import TERNARY, TYPES, RangeRule
+from bitfold.formats.scheme import FLOAT_TYPES, TERNARY, TYPES, RangeRule
 
 FLOAT_BITS = 16
 NARROWEST_ALLOTTED, WIDEST_ALLOTTED = 2, 6  # under quant.target_bits
@@ -111,13 +111,19 @@ class QuantParams(Strict):
     percentile: Annotated[float, Field(gt=50, le=100)] = 100
     layers: list[LayerRule] = []
     act_bits: ActivationBits | None = None
+    act_symmetric: bool | Literal["auto"] = "auto"
     kv_bits: ActivationBits | None = None
+    kv_type: Literal["FP8"] | None = None
     queries: bool = True
     act_range: Literal["dynamic", "static", "learned"] = "dynamic"
 
     @property
     def has_budget(self) -> bool:
         return bool(self.target_bits or self.max_mb)
+
+    @property
+    def has_float_cache(self) -> bool:
+        return bool(self.kv_type) or (self.kv_bits == 8 and self.type in FLOAT_TYPES)
 
 
 class CalibrateParams(Strict):
@@ -214,6 +220,10 @@ class TrainParams(Strict):
         return self.method != "none" or bool(self.also)
 
     @property
+    def tunes_in_float(self) -> bool:
+        return self.trains_anything and not self.traits.rounds
+
+    @property
     def moves_codes(self) -> bool:
         return self.traits.rounds and self.traits.trains is not None
 
@@ -228,6 +238,7 @@ class TrainParams(Strict):
 
 class PtqParams(Strict):
     method: Solver = "gptq"
+    score_tuned: bool = True
 
 
 class ExtraPerplexity(Strict):

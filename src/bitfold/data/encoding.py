@@ -7,8 +7,7 @@ from bitfold.data.formats import Example, reasoning_prompt
 from bitfold.data.grading import MARKER
 from bitfold.data.store import IGNORED
 from bitfold.errors import BitfoldError, first_line
-
-STAND_IN = "\ue000turn\ue001"
+from bitfold.models.chat import STAND_IN
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,12 @@ class Encoder:
     def prompt(self, text: str) -> list[int]:
         """As training sees it, and so as generation must."""
         return self.bos + self.plain([text])[0] + (self.eos if self.seq2seq else [])
+
+    def asked(self, question: str) -> list[int]:
+        """A chat's first turn, up to where the model answers."""
+        turns = [{"role": "user", "content": question}]
+        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        return self.plain([text])[0]
 
     def supervised(self, example: Example, with_rationale: bool, seq_len: int) -> Encoded:
         if example.format == "chat":

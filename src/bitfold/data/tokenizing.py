@@ -29,6 +29,13 @@ def write_splits(
     encoder = Encoder(tokenizer, job.model.add_bos, job.seq2seq)
     train = Split(job, encoder, "data.train", job.train, job.rows, sampled)
     metrics, trained_on = _write_training(job, train, files)
+    return metrics | write_tests(job, encoder, files, trained_on)
+
+
+def write_tests(
+    job: TokenizeJob, encoder: Encoder, files: TokenFiles, trained_on: set[str]
+) -> Metrics:
+    metrics: Metrics = {}
     for name, sources in job.tests.items():
         key = "data.test" if name == MAIN_TEST else f"perplexity.extra {name}"
         split = Split(job, encoder, key, sources)

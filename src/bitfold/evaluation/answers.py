@@ -8,15 +8,13 @@ from transformers import GenerationConfig
 
 from bitfold.config.params import AnswersParams
 from bitfold.console import progress
-from bitfold.data.encoding import Encoder
 from bitfold.data.grading import MARKER, detect_kind, grade
 from bitfold.errors import BitfoldError
 from bitfold.files import Metrics, hash_values
+from bitfold.models.chat import stop_tokens
 from bitfold.models.graph import Model, device_of
 
 Record = dict[str, Any]
-
-SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 4, 24, 24  # for the report
 
 
 @torch.no_grad()
@@ -31,8 +29,7 @@ def generate(
             raise BitfoldError(f"a prompt of {longest} tokens fills the model's {room} positions")
         max_new_tokens = min(max_new_tokens, room - longest)
     own = model.generation_config
-    own_ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-    ends = sorted({tokenizer.eos_token_id, *own_ends} - {None})
+    ends = sorted(stop_tokens(own, tokenizer))
 
     def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
         gaps = [[filler] * (longest - len(row)) for row in rows]
@@ -58,17 +55,6 @@ def generate(
         end = next((index for index, token in enumerate(tokens) if token in ends), None)
         results.append((tokenizer.decode(tokens[:end], skip_special_tokens=True), end is not None))
     return results
-
-
-def continue_passages(model: Model, encoder: Encoder, passages: list[Record]) -> list[Record]:
-    """A few of the test text's passages, each cut short and continued."""
-    chosen = passages[:: max(1, len(passages) // SAMPLES)][:SAMPLES]
-    if not chosen:
-        return []
-    starts = encoder.plain([passage["context"] for passage in chosen])
-    texts = [encoder.tokenizer.decode(ids[:PROMPT_TOKENS]) for ids in starts]
-    said = generate(model, encoder.tokenizer, list(map(encoder.prompt, texts)), NEW_TOKENS)
-    return [{"prompt": text, "completion": own} for text, (own, _) in zip(texts, said, strict=True)]
 
 
 def answer_questions(

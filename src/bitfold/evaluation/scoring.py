@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -128,7 +129,7 @@ def score(
 ) -> Metrics:
     """Score a model, and either record its hidden states or compare it with recorded ones."""
     head = Head.of(model)
-    means = [Mean() for _ in range(3 if reference else 1)]
+    means = [Mean() for _ in range(4 if reference else 1)]
     rows = progress(test, "Perplexity", "window", len(test))
     for batch in inference_batches(rows, model.config, device_of(model)):
         hidden, targets = (
@@ -152,6 +153,11 @@ def score(
         metrics[name] = mean.value
         if len(test) > 1:
             metrics[f"{name}_stderr"] = mean.stderr
+    if reference:  # Token by token, so its error leaves out how hard each window is.
+        ratio = float(torch.tensor(means[3].value, dtype=torch.float64).exp())
+        metrics["perplexity_change"] = ratio - 1
+        if len(test) > 1:
+            metrics["perplexity_change_stderr"] = ratio * means[3].stderr
     return metrics | {"tokens": int(means[0].tokens), "seq_len": test.seq_len}
 
 
@@ -161,9 +167,31 @@ def _per_token(logits: Tensor, targets: Tensor, reference: Reference | None) -> 
     if reference:
         original = reference.log_probs(len(targets))
         agrees = original.max(-1).indices == log_probs.max(-1).indices
+        lost = figures[0] + original.gather(1, targets[:, None])[:, 0]
         divergence = log_probs.neg_().add_(original).mul_(original.exp_()).sum(-1)
-        figures += [divergence, agrees.float()]
+        figures += [divergence, agrees.float(), lost]
     return torch.stack(figures)
+
+
+def score_recording(model: Model, tests: list[TestSet], states: Path) -> dict[str, Metrics]:
+    """By test set. The model's hidden states go into the folder `states`."""
+    states.mkdir(exist_ok=True)
+    figures = {}
+    for test in tests:
+        with (states / f"{test.name}.f32").open("wb") as record:
+            figures[test.name] = score(model, test, record)
+    return figures
+
+
+def score_against(
+    model: Model, tests: list[TestSet], head: Head, states: Path
+) -> dict[str, Metrics]:
+    """By test set. `head` and `states` are those of the model to compare with."""
+    figures = {}
+    for test in tests:
+        with (states / f"{test.name}.f32").open("rb") as recorded:
+            figures[test.name] = score(model, test, reference=Reference(head, recorded))
+    return figures
 
 
 def nest(by_name: dict[str, Metrics]) -> Metrics:

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.checkpoint.tensors import by_layer, read_tensors
-from bitfold.export.base import ExportInput, Widening, weight_error
+from bitfold.export.base import ExportInput, Written, weight_error
 from bitfold.files import read_json, write_json
 from bitfold.methods.lora import ADAPTER, lora_config
 from bitfold.methods.qlora import nf4_rounded
@@ -17,7 +17,7 @@ from bitfold.models.graph import Weights, matrix_of
 from bitfold.models.load import load_model, open_model
 
 
-def write_adapter(given: ExportInput, folder: Path) -> Widening:
+def write_adapter(given: ExportInput, folder: Path) -> Written:
     assert given.trained, "only the pipeline offers this format"
     manifest, ref = read_manifest(given.trained), given.final.ref
     assert manifest.train, "resolve allows this format only after training"
@@ -35,7 +35,7 @@ def write_adapter(given: ExportInput, folder: Path) -> Widening:
         for key, tensor in by_layer(read_tensors(given.trained, manifest))[""].items()
     }
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    return Widening()
+    return Written()
 
 
 def verify_adapter(given: ExportInput, folder: Path) -> float:

@@ -40,6 +40,17 @@ class Widening:
         )
 
 
+@dataclass
+class Written:
+    widening: Widening = field(default_factory=Widening)
+    remarks: list[str] = field(default_factory=list)  # sentences, on how runtimes will take it
+    passes_vllm_rules: bool | None = None  # None: the format is not for vLLM
+
+    @property
+    def sentences(self) -> list[str]:
+        return [f"{self.widening}."] * bool(self.widening.layers) + self.remarks
+
+
 def weight_error(loaded: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
     """The largest difference. Anything but 0 is an error."""
     errors = {}

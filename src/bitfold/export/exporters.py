@@ -8,8 +8,8 @@ from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.params import ExportFormat
 from bitfold.console import notice
 from bitfold.export.adapter import verify_adapter, write_adapter
-from bitfold.export.base import ExportInput, Widening, weight_error
-from bitfold.export.compressed import write_compressed
+from bitfold.export.base import ExportInput, Written, weight_error
+from bitfold.export.compressed.write import write_compressed
 from bitfold.export.gguf.model import write_gguf
 from bitfold.export.gguf.verify import verify_gguf
 from bitfold.export.transformers_folder import verify_folder, write_dense
@@ -19,13 +19,13 @@ from bitfold.models.graph import Weights
 
 @dataclass(frozen=True)
 class Exporter:
-    write: Callable[[ExportInput, Path], Widening]
+    write: Callable[[ExportInput, Path], Written]
     verify: Callable[[ExportInput, Path], float]  # loads it back with the format's own reader
 
 
-def _write_own(given: ExportInput, folder: Path) -> Widening:
+def _write_own(given: ExportInput, folder: Path) -> Written:
     given.final.save(folder)
-    return Widening()
+    return Written()
 
 
 def _verify_own(given: ExportInput, folder: Path) -> float:
@@ -42,16 +42,19 @@ EXPORTERS: dict[ExportFormat, Exporter] = {
 }
 
 
-def export(given: ExportInput, name: ExportFormat, folder: Path) -> tuple[Metrics, Widening]:
-    widening = EXPORTERS[name].write(given, folder)
-    if widening.layers:
-        notice(f"{name}: {widening}")
+def export(given: ExportInput, name: ExportFormat, folder: Path) -> tuple[Metrics, list[str]]:
+    """Its metrics, and what its user should know."""
+    written = EXPORTERS[name].write(given, folder)
+    for sentence in written.sentences:
+        notice(f"{name}: {sentence}")
     error = EXPORTERS[name].verify(given, folder)
     files = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".gguf")]
     metrics = {
         "bytes": sum(path.stat().st_size for path in files),
         "max_weight_error": error,
-        "widened_layers": widening.layers,
-        "widening_bytes": widening.extra_bytes,
+        "widened_layers": written.widening.layers,
+        "widening_bytes": written.widening.extra_bytes,
     }
-    return metrics, widening
+    if written.passes_vllm_rules is not None:
+        metrics["passes_vllm_rules"] = written.passes_vllm_rules
+    return metrics, written.sentences

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from bitfold.config.jobs import Activations
+from bitfold.config.jobs import Activations, Budget
 from bitfold.config.layout import Layout
 from bitfold.config.params import ExportFormat, Params
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
-from bitfold.formats.scheme import TYPES, Scheme, types_near
+from bitfold.export.compressed import vllm
+from bitfold.export.compressed.config import quantization_config
+from bitfold.formats.scheme import TYPES, Scheme, needs_bfloat16, types_near
 
 GGUF_BLOCK = 32
 
@@ -27,7 +29,6 @@ def check_formats(
             obstacle = _peft(params)
         elif name == "compressed-tensors":
             obstacle = _types(name, plan) or _compressed_tensors(params, layout, plan, activations)
-            _note_split_fusions(layout, plan)
         elif name != "bitfold" and activations:
             obstacle = (
                 "it has no way to say that activations are quantized, so it would not be the "
@@ -55,14 +56,19 @@ def _types(name: str, plan: dict[str, Scheme]) -> str | None:
     return None
 
 
-def _note_split_fusions(layout: Layout, plan: dict[str, Scheme]) -> None:
-    for target in layout.layers.values():
-        if len({plan.get(name) for name in target.fused_with}) > 1:
-            notice(
-                f"{some(target.fused_with)} have different schemes. transformers loads that, but "
-                "a server that fuses them may not."
-            )
-            return
+def note_vllm(
+    layout: Layout, plan: dict[str, Scheme], activations: Activations | None, budget: Budget | None
+) -> None:
+    """Say before the work what vLLM will make of a compressed-tensors file."""
+    narrowest = {name: own[0] for name, own in budget.options.items()} if budget else {}
+    linear = [*layout.layers, layout.head.name]
+    for own in plan | narrowest, plan:
+        verdict = vllm.judge(quantization_config(layout, own, activations, linear), layout)
+        if verdict.obstacles:
+            break
+    # Cautions about widths must wait until those are allotted.
+    for sentence in verdict.sentences() if verdict.obstacles or not budget else ():
+        notice(f"compressed-tensors: {sentence}")
 
 
 def _peft(params: Params) -> str | None:
@@ -86,6 +92,18 @@ def _compressed_tensors(
             return f"transformers would expect the experts to be packed too. {instead}"
         if not scheme.symmetric:
             return f"transformers drops the zero points of experts. Set quant.symmetric. {instead}"
+    floats = {scheme.label for scheme in plan.values() if scheme.is_float}
+    if floats and layout.unpacks_on_load:
+        return f"transformers cannot run {some(sorted(floats))} in {layout.model_type}. {instead}"
+    if needs_bfloat16(plan.values()) and (
+        others := sorted(n for n in plan if not plan[n].is_float)
+    ):
+        return (
+            f"beside FP4, transformers would round {some(others)} to bfloat16. Give those type "
+            f"FP8, or 16 bits. {instead}"
+        )
+    if any(plan[name].type == "NVFP4" for name in plan.keys() & layout.experts):
+        return f"transformers drops the global scales of experts in NVFP4. {instead}"
     if params.quant.has_budget and layout.unpacks_on_load:
         budget = "quant.max_mb" if params.quant.max_mb else "quant.target_bits"
         return (
@@ -101,7 +119,7 @@ def _compressed_tensors(
             "it gives queries, keys and values one width. Set quant.queries: false, or make "
             f"quant.act_bits and quant.kv_bits equal. {instead}"
         )
-    if activations.kv_bits and activations.range != "dynamic":
+    if activations.kv_bits and not activations.float_cache and activations.range != "dynamic":
         return f"its static KV ranges have no zero point. Set quant.act_range: dynamic. {instead}"
     return None
 

@@ -5,7 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from bitfold.config.jobs import Activations
 from bitfold.config.layout import Target
+from bitfold.export.compressed.config import INT8, storage
 from bitfold.formats.scheme import GGML_SIZES, SCALE_BYTES, Scheme
 
 GGUF_ALIGNMENT = 32
@@ -16,6 +18,7 @@ SAFETENSORS_PREAMBLE = 48  # its length, its metadata and its padding
 class FileSizes:
     format: Literal["gguf", "compressed-tensors"]
     limit: int  # of the whole file, which bounds the digits of an offset
+    activations: Activations | None = None
 
     def floats(self, key: str, shape: list[int], width: int) -> int:
         return self._tensor(key, shape, math.prod(shape) * width)
@@ -28,7 +31,8 @@ class FileSizes:
             return parts * self._tensor("", [], rows // parts * (columns // block) * size)
         width = scheme.symmetric_width if scheme.symmetric else scheme.width
         groups, words = scheme.scale_shape(rows, columns), math.ceil(columns * width / 32)
-        scale = SCALE_BYTES if target.expert is None else 4
+        wide = target.expert is not None or storage(target.name, scheme, self.activations) == INT8
+        scale = 4 if wide or scheme.type == "FP8" else SCALE_BYTES
         tensors = {"packed": ((rows, words), 4), "scale": (groups, scale), "shape": ((2,), 8)}
         if not scheme.symmetric:
             tensors["zero_point"] = (math.ceil(groups[0] * width / 32), groups[1]), 4

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from bitfold.checkpoint.standalone import Standalone
+from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, first_line
-from bitfold.export.base import ExportInput, Widening, weight_error
+from bitfold.export.base import ExportInput, Written, weight_error
 from bitfold.files import read_json, write_json
 from bitfold.models.experts import join_tensors, split_tensors
 from bitfold.models.graph import Model, Weights, distinct_tensors, logit_error, sample_logits
@@ -27,19 +31,25 @@ def stock_tensors(model: Model) -> Weights:
 
 
 def write_folder(
-    final: Standalone, folder: Path, tensors: Mapping[str, Tensor], quantization: Any = None
+    final: Standalone,
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    quantization: Any = None,
+    dtype: StoredDtype = "float32",
 ) -> None:
     state = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-    final.model.save_pretrained(folder, state_dict=join_tensors(final.model, state))
-    final.save_processing(folder)
+    # It refuses to save some generation configs that it loads. The source's is copied anyway.
+    with patch.object(final.model, "generation_config", GenerationConfig()):
+        final.model.save_pretrained(folder, state_dict=join_tensors(final.model, state))
+    final.save_settings(folder, dtype)
     if quantization:
         config = read_json(folder / "config.json")
         write_json(folder / "config.json", config | {"quantization_config": quantization})
 
 
-def write_dense(given: ExportInput, folder: Path) -> Widening:
+def write_dense(given: ExportInput, folder: Path) -> Written:
     write_folder(given.final, folder, stock_tensors(given.final.model))
-    return Widening()
+    return Written()
 
 
 def verify_folder(given: ExportInput, folder: Path) -> float:
@@ -50,6 +60,8 @@ def verify_folder(given: ExportInput, folder: Path) -> float:
     with contextlib.redirect_stderr(io.StringIO()):
         try:
             loaded = load_folder(folder, final.ref.trust_remote_code, dtype="auto")
+            if loaded.dtype != torch.float32:  # Only in float32 can its logits be checked closely.
+                torch.nn.Module.float(loaded)
             with _unpacking_by_layer(loaded, expected, errors):
                 logits = sample_logits(loaded)
         except (AttributeError, KeyError, RuntimeError, ValueError) as error:
@@ -75,13 +87,14 @@ def _unpacking_by_layer(
 
     def unpack(key: str, layer: Any, _: Any) -> None:
         decompress_module(layer)
+        layer.weight.data = layer.weight.float()
         errors[key] = weight_error({key: layer.weight.detach()}, {key: expected[key]})
 
     def drop(layer: Any, *_: Any) -> None:
         layer.weight.data = layer.weight.new_empty(0)
 
     loaded.ct_decompress_hook.remove()
-    packed = {f"{n}.weight": m for n, m in loaded.named_modules() if hasattr(m, "weight_packed")}
+    packed = {f"{n}.weight": m for n, m in loaded.named_modules() if hasattr(m, "weight_scale")}
     for key, layer in packed.items():
         layer.register_forward_pre_hook(partial(unpack, key))
         layer.register_forward_hook(drop)

@@ -55,8 +55,11 @@ class Blocks(Grid):
     # The search.
 
     @classmethod
-    def frame(cls, weight: Tensor, scheme: Scheme) -> Self:
-        """The blocks' float16s, which leave each group room for its trials."""
+    def frame(cls, weight: Tensor, scheme: Scheme, largest: float) -> Self:
+        """The blocks' float16s, which leave each group room for its trials.
+
+        `largest` is for a type with a scale that all rows share, those of other layers too.
+        """
         scale, minimum = cls.usual(grouped(weight, scheme)[..., None], scheme)
         grid = cls(scheme, scale[..., 0], minimum=None if minimum is None else minimum[..., 0])
         if cls.factors is None:
@@ -108,11 +111,11 @@ class Blocks(Grid):
     def quantize(
         cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
     ) -> tuple[Grid, Tensor]:
-        size = TYPES[scheme.type or ""].group_size
+        size, largest = group_size(scheme), largest_of(weight, search)
         costs = weight.new_ones(weight.shape[1]) if importance is None else importance
         grids, positions = list[Grid](), []
         for rows in weight.split(cls.rows_at_once(size * 4, weight.device)):
-            frame, found = cls.frame(rows, scheme).map(lambda field: field.T), []
+            frame, found = cls.frame(rows, scheme, largest).map(lambda field: field.T), []
             groups, each = rows.T.reshape(-1, size, len(rows)), costs.view(-1, size)
             step = max(1, cls.rows_at_once(size, weight.device) // len(rows))
             for part in (slice(at, at + step) for at in range(0, len(groups), step)):
@@ -202,10 +205,18 @@ class Blocks(Grid):
         }
 
 
+def group_size(scheme: Scheme) -> int:
+    assert isinstance(scheme.group_size, int)
+    return scheme.group_size
+
+
+def largest_of(weight: Tensor, search: Search) -> float:
+    return search.largest or float(torch.linalg.vector_norm(weight, torch.inf))
+
+
 def _sharing(scheme: Scheme) -> int:
     """The groups of a block."""
-    kind = TYPES[scheme.type or ""]
-    return kind.block // kind.group_size
+    return TYPES[scheme.type or ""].block // group_size(scheme)
 
 
 @cache

@@ -6,7 +6,7 @@ Matrices are [out, in].
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Self, TypeVar
@@ -135,6 +135,25 @@ def stack(grids: list[G], heights: list[int] | None = None) -> G:
     pairs = list(zip(grids, heights or [-1] * len(grids), strict=True))
     fields = {
         name: torch.cat([grid.fields()[name].expand(height, -1) for grid, height in pairs])
+        for name in grids[0].fields()
+    }
+    return replace(grids[0], **fields)  # type: ignore[arg-type]
+
+
+def least_error(
+    weight: Tensor, candidates: Iterable[G], power: float, importance: Tensor | None = None
+) -> G:
+    """For each group, the candidate with the least error."""
+    grids, errors = list(candidates), []
+    for grid in grids:
+        error = grid.nearest(weight).sub_(weight)
+        error = error.square_() if power == 2 else error.abs_().pow_(power)
+        if importance is not None:
+            error *= importance
+        errors.append(grouped(error, grid.scheme).sum(-1))
+    winner = torch.stack(errors, -1).argmin(-1, keepdim=True)
+    fields = {
+        name: torch.stack([grid.fields()[name] for grid in grids], -1).gather(-1, winner)[..., 0]
         for name in grids[0].fields()
     }
     return replace(grids[0], **fields)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Which format a matrix is stored in, and what that costs. No torch import."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,15 +15,15 @@ RangeRule = Literal["auto", "minmax", "lp", "signed", "paretoq"]
 class NamedType:
     grid: str  # its class, as module.Class in this package
     bits: int  # of a code
-    group_size: int  # weights that share a scale
+    group_size: int | None  # weights that share a scale; None: a row
     block: int  # a row's length must be a multiple of this
     block_bytes: int
     codebook: bool = False  # Its weights are rounded in vectors, so no code can move alone.
     exports: tuple[str, ...] = ("gguf",)  # that hold it, besides dense and bitfold
 
 
-# The values of quant.type, from the smallest.
-TYPES = {
+# llama.cpp's types, from the smallest.
+GGML_TYPES = {
     "IQ2_XXS": NamedType("codebooks.Iq2Xxs", 2, 32, 256, 66, codebook=True),
     "IQ2_XS": NamedType("codebooks.Iq2Xs", 2, 16, 256, 74, codebook=True),
     "IQ2_S": NamedType("codebooks.Iq2S", 2, 16, 256, 82, codebook=True),
@@ -41,17 +42,25 @@ TYPES = {
     "Q6_K": NamedType("scalar.Q6_K", 6, 16, 256, 210),
     "Q8_0": NamedType("scalar.Q8_0", 8, 32, 32, 34),
 }
+# Those of GPU servers.
+_SERVED = ("compressed-tensors",)
+FLOAT_TYPES = {
+    "MXFP4": NamedType("floats.Mxfp4", 4, 32, 32, 17, exports=_SERVED),
+    "NVFP4": NamedType("floats.Nvfp4", 4, 16, 16, 9, exports=_SERVED),
+    "FP8": NamedType("floats.Fp8", 8, None, 1, 1, exports=_SERVED),
+}
+TYPES = GGML_TYPES | FLOAT_TYPES  # the values of quant.type
 # The weights and bytes of a block. Only uniform grids are written as the first two.
 GGML_SIZES = {
     "Q1_0": (128, 18),
     "TQ1_0": (256, 54),
-    **{name: (kind.block, kind.block_bytes) for name, kind in TYPES.items()},
+    **{name: (kind.block, kind.block_bytes) for name, kind in GGML_TYPES.items()},
 }
 
 
 def types_near(bits: float, columns: int) -> list[str]:
     """Of the types that such rows can take, those nearest to a width."""
-    fitting = {name: kind.bits for name, kind in TYPES.items() if not columns % kind.block}
+    fitting = {name: kind.bits for name, kind in GGML_TYPES.items() if not columns % kind.block}
     nearest = min(fitting.values(), key=lambda own: abs(own - bits), default=None)
     return [name for name, own in fitting.items() if own == nearest]
 
@@ -76,6 +85,15 @@ class Scheme:
     @property
     def has_codebook(self) -> bool:
         return bool(self.type and TYPES[self.type].codebook)
+
+    @property
+    def is_float(self) -> bool:
+        return self.type in FLOAT_TYPES
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether its scales are chosen by trial, a group at a time."""
+        return bool(self.type and self.group_size)
 
     @property
     def label(self) -> str:
@@ -135,7 +153,8 @@ class Scheme:
     def nbytes(self, rows: int, columns: int) -> int:
         """Codes, scales and zeros of one matrix. For a named type, its blocks."""
         if self.type:
-            return rows * columns // TYPES[self.type].block * TYPES[self.type].block_bytes
+            kind = TYPES[self.type]
+            return rows * (columns // kind.block * kind.block_bytes + (0 if self.in_blocks else 4))
         groups = math.prod(self.scale_shape(rows, columns))
         zeros = 0 if self.symmetric else self.packed_bytes(groups)
         return self.packed_bytes(rows * columns) + SCALE_BYTES * groups + zeros
@@ -152,6 +171,11 @@ class Scheme:
         return "Q8_0" if self.symmetric_width > 5 else f"Q{max(self.symmetric_width, 4)}_0"
 
 
+def needs_bfloat16(schemes: Iterable[Scheme]) -> bool:
+    """compressed-tensors unpacks FP4 to bfloat16, so the rest of the model must be that too."""
+    return any(scheme.is_float and scheme.bits == 4 for scheme in schemes)
+
+
 @dataclass(frozen=True)
 class Search:
     """How a uniform grid's scales are chosen. A named type has a search of its own."""
@@ -160,3 +184,5 @@ class Search:
     power: float = 2.4  # of lp
     percentile: float = 100  # of minmax
     feedback: bool = True  # whether a solver will pass the rounding errors on
+    positive: bool = False  # whether `auto` keeps to positive scales
+    largest: float = 0.0  # magnitude in all the layers that share an input, if that is known

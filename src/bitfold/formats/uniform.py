@@ -4,13 +4,13 @@ The zero is 0 on a symmetric grid, -1/2 on a midrise one (which has no level at 
 integer a group on an asymmetric one. 11 bits of scale times 9 of code fit a float32 exactly.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from bitfold.formats.grid import LARGEST_SCALE, Grid, grouped
+from bitfold.formats.grid import LARGEST_SCALE, Grid, grouped, least_error
 from bitfold.formats.packing import bit_fields, nibbles, pack, unpack
 from bitfold.formats.scheme import GGML_SIZES, Scheme, Search
 
@@ -30,6 +30,8 @@ class Uniform(Grid):
         cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
     ) -> Grid:
         rule = search.rule
+        if rule == "auto" and search.feedback and search.positive and scheme.symmetric:
+            return positive_search(weight, scheme, importance)
         if rule == "auto" and search.feedback:
             rule = "signed" if scheme.symmetric else "lp"
         elif rule == "auto" and (scheme.midrise or scheme.levels == 3):
@@ -104,7 +106,7 @@ def lp_search(weight: Tensor, scheme: Scheme, power: float) -> Uniform:
     """The shrunk range with the least sum of |w - ŵ|^power."""
     low, high = _extremes(weight, scheme)
     candidates = (_spanning(low * f, high * f, scheme) for f in _shrink_factors(1.0, scheme))
-    return _best(weight, candidates, power)
+    return least_error(weight, candidates, power)
 
 
 def signed_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Uniform:
@@ -114,7 +116,15 @@ def signed_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = No
     if scheme.midrise or scheme.lo == -scheme.hi:
         start = start.abs()  # These grids are their own mirror image.
     candidates = (Uniform(scheme, storable_scale(start * f)) for f in _shrink_factors(1.1, scheme))
-    return _best(weight, candidates, 2, importance)
+    return least_error(weight, candidates, 2, importance)
+
+
+def positive_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Uniform:
+    """For kernels that multiply integers, some of which take no negative scale."""
+    (low, high), shift = _extremes(weight, scheme), 0.5 if scheme.midrise else 0.0
+    start = torch.maximum(low / (scheme.lo + shift), high / (scheme.hi + shift))
+    candidates = (Uniform(scheme, storable_scale(start * f)) for f in _shrink_factors(1.0, scheme))
+    return least_error(weight, candidates, 2, importance)
 
 
 def paretoq_start(weight: Tensor, scheme: Scheme) -> Uniform:
@@ -124,25 +134,6 @@ def paretoq_start(weight: Tensor, scheme: Scheme) -> Uniform:
     else:
         alpha = magnitudes.amax(-1) / (1 if scheme.is_stretched else scheme.hi)
     return Uniform(scheme, storable_scale(alpha / scheme.steps_per_alpha))
-
-
-def _best(
-    weight: Tensor, candidates: Iterable[Uniform], power: float, importance: Tensor | None = None
-) -> Uniform:
-    """For each group, the candidate with the least error."""
-    grids, errors = list(candidates), []
-    for grid in grids:
-        error = grid.nearest(weight).sub_(weight)
-        error = error.square_() if power == 2 else error.abs_().pow_(power)
-        if importance is not None:
-            error *= importance
-        errors.append(grouped(error, grid.scheme).sum(-1))
-    winner = torch.stack(errors, -1).argmin(-1, keepdim=True)
-    fields = {
-        name: torch.stack([grid.fields()[name] for grid in grids], -1).gather(-1, winner)[..., 0]
-        for name in grids[0].fields()
-    }
-    return Uniform(grids[0].scheme, **fields)
 
 
 def _spanning(low: Tensor, high: Tensor, scheme: Scheme) -> Uniform:

@@ -1,12 +1,13 @@
-"""Asymmetric quantizers for activations, queries, keys and values."""
+"""Quantizers for activations, queries, keys and values, which round as compressed-tensors does."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bitfold.formats.floats import E2M1, E4M3, SMALLEST_SCALE, binade
 from bitfold.formats.grid import round_to_codes
-from bitfold.formats.scheme import Scheme
+from bitfold.formats.scheme import FLOAT_TYPES, Scheme
 from bitfold.layers.linear import straight_through
 from bitfold.layers.rounded import gate
 
@@ -15,18 +16,33 @@ RANGE_MOMENTUM = 0.9
 
 def _scale_and_zero(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     low, high = low.clamp(max=0), high.clamp(min=0)
-    # A tensor as divisor: CUDA would turn division by a number into a product.
-    scale = (high - low) / low.new_full((), scheme.hi - scheme.lo)
+    span = 2 * torch.maximum(-low, high) if scheme.symmetric else high - low
+    scale = _divided(span, scheme.hi - scheme.lo)
     scale = scale.masked_fill(scale == 0, torch.finfo(torch.float32).eps)
+    if scheme.symmetric:
+        return scale, torch.zeros_like(scale)
     return scale, round_to_codes(scheme.lo - low / scale, scheme)
 
 
-class DynamicQuantizer(nn.Module):
+def _divided(values: Tensor, number: float) -> Tensor:
+    """CUDA would turn division by a number into a product."""
+    return values / values.new_full((), number)
+
+
+class Quantizer(nn.Module):
+    observing = False  # If it has a range to find, it then only looks.
+
+    def stored(self) -> dict[str, Tensor]:
+        """What it found, by the ends of the names that compressed-tensors has for that."""
+        return {}
+
+
+class DynamicQuantizer(Quantizer):
     """Each vector along the last dimension gets its own range, so nothing is clipped."""
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, symmetric: bool = False) -> None:
         super().__init__()
-        self.scheme = Scheme(bits, symmetric=False)
+        self.scheme = Scheme(bits, symmetric=symmetric)
 
     def forward(self, inputs: Tensor) -> Tensor:
         values = inputs.detach().float()
@@ -57,21 +73,25 @@ class _LearnedStep(torch.autograd.Function):
         return inside, grad_scale, None, None
 
 
-class StaticQuantizer(nn.Module):
+class StaticQuantizer(Quantizer):
     """One range for the whole tensor: a running min-max, whose step may then be learned."""
 
     extremes: Tensor
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, symmetric: bool = False) -> None:
         super().__init__()
-        self.scheme = Scheme(bits, "tensor", symmetric=False)
-        self.observing = False
+        self.scheme = Scheme(bits, "tensor", symmetric=symmetric)
         self.register_buffer("extremes", torch.zeros(2))
         self.log_gain = nn.Parameter(torch.zeros(1), requires_grad=False)
 
     def scale_and_zero(self) -> tuple[Tensor, Tensor]:
         scale, zero = _scale_and_zero(self.extremes[:1], self.extremes[1:], self.scheme)
         return scale * self.log_gain.double().exp().float(), zero
+
+    def stored(self) -> dict[str, Tensor]:
+        scale, zero = self.scale_and_zero()
+        zeros = {} if self.scheme.symmetric else {"zero_point": zero.to(torch.int8)}
+        return {"scale": scale, **zeros}
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.observing:
@@ -80,3 +100,46 @@ class StaticQuantizer(nn.Module):
             return inputs
         rounded = _LearnedStep.apply(inputs.float(), *self.scale_and_zero(), self.scheme)
         return rounded.to(inputs.dtype)
+
+
+class FloatQuantizer(Quantizer):
+    """FP8, with a scale for each token or one for all; or FP4, with one for each group."""
+
+    largest: Tensor
+
+    def __init__(self, kind: str, static: bool) -> None:
+        super().__init__()
+        self.kind, self.observes = kind, static or kind == "NVFP4"
+        if self.observes:
+            self.register_buffer("largest", torch.zeros(1))
+
+    def stored(self) -> dict[str, Tensor]:
+        """Values of bfloat16, which a server may load them as."""
+        if not self.observes:
+            return {}
+        largest = self.largest.clamp(min=SMALLEST_SCALE)
+        if self.kind == "FP8":
+            return {"scale": _divided(largest, E4M3.largest).bfloat16().float()}
+        return {"global_scale": (E4M3.largest * E2M1.largest / largest).bfloat16().float()}
+
+    def _scale(self, groups: Tensor) -> Tensor:
+        stored = self.stored()
+        if "scale" in stored:
+            return stored["scale"]
+        peaks = groups.abs().amax(-1, keepdim=True).clamp_(min=SMALLEST_SCALE)
+        if self.kind == "FP8":
+            return _divided(peaks, E4M3.largest)
+        if self.kind == "MXFP4":  # A mantissa of 1.75 or more goes to the next power.
+            return binade(peaks + binade(peaks) / 4) / 4
+        scale = E4M3.nearest(stored["global_scale"] * _divided(peaks, E2M1.largest))
+        return scale.masked_fill_(scale == 0, 1) / stored["global_scale"]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values = inputs.detach().float()
+        if self.observing and self.observes:
+            self.largest.copy_(self.largest.maximum(values.abs().max()))
+            return inputs
+        groups = values.unflatten(-1, (-1, FLOAT_TYPES[self.kind].group_size or values.shape[-1]))
+        scale, element = self._scale(groups), E4M3 if self.kind == "FP8" else E2M1
+        rounded = element.nearest(groups / scale).mul_(scale).flatten(-2)
+        return straight_through(rounded.to(inputs.dtype), inputs)

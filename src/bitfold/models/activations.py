@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from bitfold.config.jobs import Activations
-from bitfold.layers.activations import DynamicQuantizer, StaticQuantizer
+from bitfold.layers.activations import DynamicQuantizer, FloatQuantizer, Quantizer, StaticQuantizer
 from bitfold.models.graph import Model, sample_inputs, sample_logits
 from bitfold.models.head import hidden_states
 
@@ -24,18 +25,27 @@ def attach_quantizers(model: Model, plan: Activations) -> None:
     kind = DynamicQuantizer if plan.range == "dynamic" else StaticQuantizer
     for name, bits in plan.inputs.items():
         layer = model.get_submodule(name)
-        layer.input_quantizer = kind(bits)
+        if name in plan.types:
+            layer.input_quantizer = FloatQuantizer(plan.types[name], plan.range != "dynamic")
+        else:
+            layer.input_quantizer = kind(bits, plan.symmetric)
         layer.register_forward_pre_hook(_quantize_input)
     widths = (plan.query_bits, plan.kv_bits, plan.kv_bits)
     for name in plan.attention:
         for attribute, width in zip(ATTENTION_QUANTIZERS, widths, strict=True):
             if width:
-                model.get_submodule(name).add_module(attribute, kind(width))
+                own = FloatQuantizer("FP8", static=True) if plan.float_cache else kind(width)
+                model.get_submodule(name).add_module(attribute, own)
     if plan.attention:
         _route_attention(model)
 
 
+def quantizers(model: Model) -> dict[str, Quantizer]:
+    return {n: m for n, m in model.named_modules() if isinstance(m, Quantizer)}
+
+
 def static_quantizers(model: Model) -> dict[str, StaticQuantizer]:
+    """Those whose step can be learned."""
     return {n: m for n, m in model.named_modules() if isinstance(m, StaticQuantizer)}
 
 
@@ -43,19 +53,18 @@ def range_tensors(model: Model) -> dict[str, Tensor]:
     """The static ranges, under their names in the state dict."""
     return {
         key: tensor.cpu()
-        for name, quantizer in static_quantizers(model).items()
+        for name, quantizer in quantizers(model).items()
         for key, tensor in quantizer.state_dict(prefix=f"{name}.").items()
     }
 
 
 @torch.no_grad()
 def observe_ranges(model: Model, batches: Iterable[dict[str, Tensor]]) -> None:
-    quantizers = static_quantizers(model).values()
-    for quantizer in quantizers:
+    for quantizer in quantizers(model).values():
         quantizer.observing = True
     for inputs in batches:
         hidden_states(model, inputs)
-    for quantizer in quantizers:
+    for quantizer in quantizers(model).values():
         quantizer.observing = False
 
 
@@ -70,13 +79,13 @@ def evidence(model: Model) -> dict[str, Tensor]:
     values = (torch.arange(-40.0, 57.0) / 16) ** 3
 
     def bypass(quantizer: nn.Module, args: tuple[Tensor, ...], _: Tensor) -> Tensor:
-        responses.append(quantizer.forward(values.to(args[0].device)).cpu())
+        whole_groups = pad(values, (0, -len(values) % 32)).to(args[0].device)
+        responses.append(quantizer.forward(whole_groups)[: len(values)].cpu())
         return args[0]
 
     with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, DynamicQuantizer | StaticQuantizer):
-                hooks.enter_context(module.register_forward_hook(bypass))
+        for module in quantizers(model).values():
+            hooks.enter_context(module.register_forward_hook(bypass))
         logits = sample_logits(model)
     return {"logits": logits} | ({"quantizers": torch.stack(responses)} if responses else {})
 

@@ -8,7 +8,9 @@ from bitfold.config.jobs import ModelRef
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, first_line
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "README.md"]
+SMALL_FILES += ["LICEN[CS]E*", "NOTICE*"]
+TEMPLATES = "additional_chat_templates/*.jinja"
 OTHER_LAYOUTS = ["*/*", "consolidated*"]
 
 
@@ -24,6 +26,23 @@ def load_tokenizer(ref: ModelRef) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(model_folder(ref), trust_remote_code=ref.trust_remote_code)
+
+
+def licence_of(folder: Path | None) -> dict[str, Any]:
+    """What a model's card says of its licence, under the Hub's keys."""
+    from huggingface_hub import metadata_load
+    from yaml import YAMLError
+
+    if not folder or not (folder / "README.md").is_file():
+        return {}
+    try:
+        stated = metadata_load(folder / "README.md") or {}
+    except (ValueError, YAMLError) as error:
+        notice(f"the licence in {folder / 'README.md'} cannot be read: {first_line(error)}")
+        return {}
+    return {
+        key: stated[key] for key in ("license", "license_name", "license_link") if stated.get(key)
+    }
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
@@ -58,11 +77,14 @@ def _fetch(name: str, revision: str | None, with_code: bool) -> Path:
     # The weights come last, so that a copy with all of them is whole.
     first, *rest = [
         file
-        for wanted in (small, "*.safetensors" if safe else "pytorch_model*.bin")
+        for wanted in (
+            small,
+            "*.safetensors" if safe else ["pytorch_model*.bin", "adapter_model.bin"],
+        )
         for file in filter_repo_objects(names, allow_patterns=wanted, ignore_patterns=OTHER_LAYOUTS)
     ] or ["config.json"]
     folder = Path(hf_hub_download(name, first, revision=revision)).parent
-    for file in rest:
+    for file in *filter_repo_objects(names, allow_patterns=TEMPLATES), *rest:
         hf_hub_download(name, file, revision=folder.name)  # one commit, even if the branch moves
     return folder
 

@@ -15,7 +15,7 @@ from bitfold.config.layout import Target
 from bitfold.report.matrices import by_kind
 from bitfold.report.summary import Figure
 
-GREY, BLUE = "#8b95a1", "#1f6feb"
+GREY, PALE, BLUE = "#8b95a1", "#9ec5fe", "#1f6feb"
 STYLE: Any = {
     "text.parse_math": False,
     "svg.hashsalt": "bitfold",
@@ -47,12 +47,16 @@ def bars(figures: list[Figure]) -> Canvas:
     canvas = Canvas(figsize=(9, 1.9 * rows))
     for index, figure in enumerate(figures, 1):
         axes = canvas.add_subplot(rows, columns, index, title=figure.label)
-        for label, value, colour in (
-            ("Original", figure.original, GREY),
-            ("Final", figure.final, BLUE),
-        ):
+        for (label, value), colour in zip(figure.values.items(), (GREY, PALE, BLUE), strict=True):
             if value:
-                axes.bar(label, value.number, 0.6, yerr=value.stderr, color=colour, capsize=4)
+                axes.bar(
+                    label.partition(",")[0],
+                    value.number,
+                    0.6,
+                    yerr=value.stderr,
+                    color=colour,
+                    capsize=4,
+                )
         if "%" in figure.pattern:
             axes.yaxis.set_major_formatter(PercentFormatter(1.0))
     return canvas

@@ -1,5 +1,6 @@
 """Self-contained HTML pages. Every value that goes in is escaped."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jinja2 import Environment, StrictUndefined
@@ -30,6 +31,8 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: white;
 h1 { font-size: 1.5em; overflow-wrap: anywhere }
 h2 { font-size: 1.15em; margin: 1.4em 0 .3em; display: inline-block }
 p { color: #57606a; margin: 0 0 .6em }
+ul { font-size: 1.1em; background: #f3f6fa; border-radius: 6px; padding: .8em 1em .8em 2em;
+     overflow-wrap: anywhere }
 img { width: 100% }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0;
@@ -38,6 +41,7 @@ th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0;
 .prose td { white-space: pre-wrap; overflow-wrap: anywhere }
 </style>
 <h1>{{ title }}</h1>
+{% if opening %}<ul>{% for sentence in opening %}<li>{{ sentence }}</li>{% endfor %}</ul>{% endif %}
 {% for section in sections %}
 <details{{ "" if section.folded else " open" }}>
 <summary><h2>{{ section.title }}</h2></summary>
@@ -57,6 +61,6 @@ th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0;
 """
 
 
-def page(title: str, sections: list[Section]) -> str:
+def page(title: str, sections: list[Section], opening: Sequence[str] = ()) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    return environment.from_string(_PAGE).render(title=title, sections=sections)
+    return environment.from_string(_PAGE).render(title=title, sections=sections, opening=opening)

@@ -7,6 +7,7 @@ from bitfold.files import Metrics
 from bitfold.report.text import plain_table
 
 SUMMARIZED = ("baseline", "ptq", "perplexity", "lm_eval", "answers", "export")
+COLUMNS = "Original", "Tuned, in float", "Final"
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,19 @@ class Figure:
     original: Value | None
     final: Value
     pattern: str
+    tuned: Value | None = None
 
-    def cells(self) -> list[str]:
-        return [self.label, self._show(self.original), self._show(self.final)]
+    @property
+    def values(self) -> dict[str, Value | None]:
+        return dict(zip(COLUMNS, (self.original, self.tuned, self.final), strict=True))
 
-    def _show(self, value: Value | None) -> str:
+    def show(self, number: float) -> str:
+        return self.pattern.format(number)
+
+    def cell(self, value: Value | None) -> str:
         if value is None:
             return ""
-        error = f" ± {self.pattern.format(value.stderr)}" if value.stderr else ""
-        return self.pattern.format(value.number) + error
+        return self.show(value.number) + (f" ± {self.show(value.stderr)}" if value.stderr else "")
 
 
 def _value(figures: Metrics, key: str) -> Value | None:
@@ -38,38 +43,59 @@ def _value(figures: Metrics, key: str) -> Value | None:
 
 def _pair(label: str, before: Metrics, after: Metrics, key: str, pattern: str) -> Iterator[Figure]:
     if after.get(key) is not None:
-        final = Value(after[key], after.get(f"{key}_stderr"))
-        yield Figure(label, _value(before, key), final, pattern)
+        final, tuned = Value(after[key], after.get(f"{key}_stderr")), after.get("tuned", {})
+        yield Figure(label, _value(before, key), final, pattern, _value(tuned, key))
 
 
 def summary(metrics: dict[str, Metrics]) -> list[Figure]:
-    baseline, final, ptq = metrics["baseline"], metrics["perplexity"], metrics["ptq"]
+    ptq = metrics["ptq"]
     sizes = {
         f"Size as {name.replace('_', '-')}, MB": own for name, own in metrics["export"].items()
     }
-    figures = [
-        Figure(label, Value(ptq["original_bytes"] / 1e6), Value(own["bytes"] / 1e6), "{:.1f}")
-        for label, own in (sizes or {"Size, MB": ptq}).items()
+    return [
+        *(
+            Figure(label, Value(ptq["original_bytes"] / 1e6), Value(own["bytes"] / 1e6), "{:.1f}")
+            for label, own in (sizes or {"Size, MB": ptq}).items()
+        ),
+        *_pair("Bits per block weight", {}, ptq, "bits_per_weight", "{:.2f}"),
+        *on_text(metrics["baseline"], metrics["perplexity"]),
+        *scores(metrics),
     ]
-    figures += _pair("Bits per block weight", {}, ptq, "bits_per_weight", "{:.2f}")
-    figures += _pair("Perplexity", baseline, final, "perplexity", "{:.2f}")
-    figures += _pair("KL from the original", {"kl": 0}, final, "kl", "{:.3f}")
-    figures += _pair("Top-1 agreement", {"top1_agreement": 1}, final, "top1_agreement", "{:.1%}")
+
+
+def on_text(baseline: Metrics, final: Metrics) -> Iterator[Figure]:
+    yield from _pair("Perplexity", baseline, final, "perplexity", "{:.2f}")
+    yield from _pair("KL from the original", {"kl": 0}, final, "kl", "{:.3f}")
+    if "rounding" in final:
+        rounding = final["rounding"] | {"tuned": {"kl": 0}}
+        yield from _pair("KL from the tuned model", {}, rounding, "kl", "{:.3f}")
+    yield from _pair("Top-1 agreement", {"top1_agreement": 1}, final, "top1_agreement", "{:.1%}")
     for name, own in final.get("extra", {}).items():
-        figures += _pair(
-            f"Perplexity, {name}", baseline["extra"][name], own, "perplexity", "{:.2f}"
-        )
-        figures += _pair(f"KL, {name}", {"kl": 0}, own, "kl", "{:.3f}")
-    for task, scores in metrics["lm_eval"].items():
-        keys = [key for key in scores if key != "protocol" and not key.endswith("_stderr")]
+        before = baseline["extra"][name]
+        yield from _pair(f"Perplexity, {name}", before, own, "perplexity", "{:.2f}")
+        yield from _pair(f"KL, {name}", {"kl": 0}, own, "kl", "{:.3f}")
+
+
+def scores(metrics: dict[str, Metrics]) -> Iterator[Figure]:
+    """Of harness tasks and graded answers."""
+    baseline = metrics["baseline"]
+    for task, own in metrics["lm_eval"].items():
+        keys = [k for k in own if k not in ("protocol", "tuned") and not k.endswith("_stderr")]
         shares = [key for key in keys if key.startswith(("acc", "exact_match"))]
         for key in shares or keys:
             pattern = "{:.1%}" if shares else "{:.3f}"
-            figures += _pair(f"{task} {key}", baseline["lm_eval"][task], scores, key, pattern)
-    answers = metrics["answers"]
-    figures += _pair("Answer accuracy", baseline.get("answers", {}), answers, "accuracy", "{:.1%}")
-    return figures
+            yield from _pair(f"{task} {key}", baseline["lm_eval"][task], own, key, pattern)
+    answers = metrics.get("answers", {})
+    yield from _pair("Answer accuracy", baseline.get("answers", {}), answers, "accuracy", "{:.1%}")
+
+
+def table(figures: list[Figure]) -> list[list[str]]:
+    """With its header. The middle column is there only after tuning in float."""
+    columns = [name for name in COLUMNS if any(figure.values[name] for figure in figures)]
+    rows = ([own.label, *(own.cell(own.values[name]) for name in columns)] for own in figures)
+    return [["", *columns], *rows]
 
 
 def summary_table(metrics: dict[str, Metrics]) -> str:
-    return plain_table(["", "Original", "Final"], [figure.cells() for figure in summary(metrics)])
+    header, *rows = table(summary(metrics))
+    return plain_table(header, rows)

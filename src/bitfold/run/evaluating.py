@@ -1,6 +1,5 @@
 """What the evaluation stages share. Each scores the final model as `baseline` does the original."""
 
-from pathlib import Path
 from typing import Any
 
 from bitfold.config.jobs import ModelRef
@@ -12,22 +11,20 @@ from bitfold.run.workspace import Workspace
 
 # In the folder of the stage that writes them.
 COMPLETIONS, SAMPLES, TASK_SCORES = "completions.jsonl", "samples.jsonl", "lm_eval.json"
+STATES = "states"
+TUNED = "tuned-"  # before the name of a file that is the tuned model's
 
 
-def states_file(baseline: Path, test: str) -> Path:
-    return baseline / "states" / f"{test}.f32"
-
-
-def open_final(ref: ModelRef, workspace: Workspace, memory_gb: float | None = None) -> Any:
-    """The model that the pipeline ends with, on the device."""
+def open_final(
+    ref: ModelRef, workspace: Workspace, memory_gb: float | None = None, stage: str = "ptq"
+) -> Any:
+    """The model as a stage leaves it, on the device. After `fuse` it is the tuned one."""
     from bitfold.checkpoint.changes import Changes
     from bitfold.models.lazy import to_device
     from bitfold.models.load import best_device, open_model
 
-    changes = Changes.read(workspace.folder("ptq"))
-    return to_device(
-        changes.apply(open_model(ref, workspace.models)), best_device(), memory_gb=memory_gb
-    )
+    model = Changes.read(workspace.folder(stage)).apply(open_model(ref, workspace.models))
+    return to_device(model, best_device(), memory_gb=memory_gb)
 
 
 def read_questions(workspace: Workspace, limit: int | None = None) -> list[dict[str, Any]]:
@@ -35,22 +32,22 @@ def read_questions(workspace: Workspace, limit: int | None = None) -> list[dict[
 
 
 def write_answers(
-    model: Any, ref: ModelRef, settings: AnswersParams, workspace: Workspace
+    model: Any, ref: ModelRef, settings: AnswersParams, workspace: Workspace, prefix: str = ""
 ) -> Metrics:
     from bitfold.evaluation.answers import answer_questions, protocol, summarize
 
     questions = read_questions(workspace, settings.limit)
     records = answer_questions(model, load_tokenizer(ref), questions, settings)
-    write_json_lines(workspace.output / COMPLETIONS, records)
+    write_json_lines(workspace.output / f"{prefix}{COMPLETIONS}", records)
     return summarize(records) | {"protocol": protocol(questions, settings)}
 
 
-def write_samples(model: Any, ref: ModelRef, workspace: Workspace) -> None:
+def write_samples(model: Any, ref: ModelRef, workspace: Workspace, prefix: str = "") -> None:
     """For the report, which then needs no model. It shows answers instead, if there are any."""
     from bitfold.data.encoding import Encoder
-    from bitfold.evaluation.answers import continue_passages
+    from bitfold.evaluation.samples import answer_samples
 
-    passages = read_json_lines(TokenFiles(workspace.folder("tokenize")).last_word)
+    files = TokenFiles(workspace.folder("tokenize"))
     encoder = Encoder(load_tokenizer(ref), ref.add_bos, model.config.is_encoder_decoder)
-    samples = [] if read_questions(workspace) else continue_passages(model, encoder, passages)
-    write_json_lines(workspace.output / SAMPLES, samples)
+    samples = [] if read_questions(workspace) else answer_samples(model, encoder, files)
+    write_json_lines(workspace.output / f"{prefix}{SAMPLES}", samples)

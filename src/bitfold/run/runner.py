@@ -1,14 +1,12 @@
 """The table of stages, what surrounds each run of one, and running several without DVC."""
 
 import gc
-import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +17,7 @@ from bitfold.files import (
     atomic_folder,
     explaining_full_disk,
     hash_values,
+    publishable,
     read_json,
     visible_files,
     write_json,
@@ -70,7 +69,7 @@ def run_stage(name: str, workspace: Workspace) -> None:
                     job, replace(workspace, draft=draft)
                 )
                 timing = metrics.pop("timing", {}) if metrics else {}
-                figures = _publishable(metrics, name)
+                figures = publishable(metrics, name)
                 _check_params_unchanged(workspace, draft if name == "resolve" else None)
             if figures is not None:
                 write_json(workspace.metrics_file(name), figures)
@@ -100,17 +99,6 @@ def _check_params_unchanged(workspace: Workspace, resolved: Path | None = None) 
             f"params.yaml has changed since resolve read it. Run {workspace.rerun}: calibration "
             "and training that the change does not reach go on where they stopped."
         )
-
-
-def _publishable(value: Any, key: str) -> Any:
-    """Round away the digits that only dirty a diff, and refuse what JSON cannot say."""
-    if isinstance(value, dict):
-        return {name: _publishable(inner, f"{key}.{name}") for name, inner in value.items()}
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise BitfoldError(f"{key} came out as {value}: the model's outputs are not finite")
-        return float(f"{value:.6g}")
-    return value
 
 
 @cache

@@ -1,6 +1,9 @@
 """What happens around the rounding: before training, and after it."""
 
+from collections.abc import Iterable
 from pathlib import Path
+
+from torch import Tensor
 
 from bitfold.checkpoint.calibration import Calibration
 from bitfold.checkpoint.changes import Changes
@@ -10,7 +13,7 @@ from bitfold.data.store import TokenRow
 from bitfold.files import Metrics, hash_values
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import observe_ranges, range_tensors
-from bitfold.models.graph import Model
+from bitfold.models.graph import Model, distinct_tensors
 from bitfold.models.load import best_device, source_dtype
 from bitfold.models.stream import Batches
 from bitfold.solve.journal import Journal
@@ -65,10 +68,26 @@ def quantize_rest(
     )
     changes.measure_errors(model, found.transforms)
     changes.apply(model)
-    if job.activations and job.activations.range != "dynamic":
+    if job.narrows_beside:
+        narrowed = _in_bfloat16(model, job.narrows_beside)
+        Changes(floats=narrowed).apply(model)
+        changes.floats |= narrowed
+    if job.activations and job.activations.observes:
         observe_ranges(model.to(best_device()), batches)
         changes.floats |= range_tensors(model.cpu())
     return changes, _metrics(job.rounding, found, rows, journal)
+
+
+def _in_bfloat16(model: Model, quantized: Iterable[str]) -> dict[str, Tensor]:
+    """The float tensors that this changes."""
+    floats = distinct_tensors(model).without({f"{name}.weight" for name in quantized})
+    return {
+        key: narrow.cpu()
+        for key, tensor in floats.items()
+        if tensor.is_floating_point()
+        and "_quantizer." not in key
+        and not (narrow := tensor.bfloat16().float()).equal(tensor)
+    }
 
 
 def _batches(rows: list[TokenRow], model: Model) -> Batches:

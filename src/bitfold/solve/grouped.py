@@ -1,4 +1,4 @@
-"""GPTQ for ggml's types: a group at a time, with its scale chosen by trial.
+"""GPTQ for ggml's types and FP4: a group at a time, with its scale chosen by trial.
 
 Scales that are fixed beforehand suit weights that the feedback has since moved. Here each of a
 group's trial scales goes through the feedback, and the one with the least true error is kept.
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from bitfold.formats.blocks import Blocks
+from bitfold.formats.blocks import Blocks, group_size, largest_of
 from bitfold.formats.grid import Grid, format_of, stack
-from bitfold.formats.scheme import TYPES, Scheme
+from bitfold.formats.scheme import Scheme, Search
 from bitfold.solve.gptq import Feedback, factorize
 
 PANEL = 8  # weights of a group that meet the earlier ones in one product; a codebook's vector
@@ -45,7 +45,7 @@ def group_order(costs: Tensor, *sizes: int) -> Tensor:
 
 
 def factorize_groups(hessian: Tensor, damping: float, scheme: Scheme) -> GroupFeedback:
-    size, vector = TYPES[scheme.type or ""].group_size, blocks_of(scheme).vector
+    size, vector = group_size(scheme), blocks_of(scheme).vector
     columns = factorize(hessian, damping, group_order(hessian.diagonal(), size, vector))
     between, own = _by_block(columns.weights, size)
     steps, vectors = _by_block(own, vector)
@@ -62,17 +62,24 @@ def _by_block(lower: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return solve_triangular(own, bands, upper=False).contiguous(), own.contiguous()
 
 
-def solve_groups(weight: Tensor, scheme: Scheme, feedback: GroupFeedback) -> tuple[Grid, Tensor]:
+def solve_groups(
+    weight: Tensor, scheme: Scheme, feedback: GroupFeedback, search: Search
+) -> tuple[Grid, Tensor]:
     """The grid, and the positions just before their rounding."""
     limit = 2 * blocks_of(scheme).rows_at_once(feedback.costs.shape[1], weight.device)
     parts = weight.tensor_split(-(-len(weight) // limit))
-    grids, positions = zip(*(_solve(rows, scheme, feedback) for rows in parts), strict=True)
+    largest = largest_of(weight, search)
+    grids, positions = zip(
+        *(_solve(rows, scheme, feedback, largest) for rows in parts), strict=True
+    )
     return stack(list(grids)), torch.cat(positions)
 
 
-def _solve(weight: Tensor, scheme: Scheme, feedback: GroupFeedback) -> tuple[Grid, Tensor]:
+def _solve(
+    weight: Tensor, scheme: Scheme, feedback: GroupFeedback, largest: float
+) -> tuple[Grid, Tensor]:
     kind, order, size = blocks_of(scheme), feedback.columns.order, feedback.costs.shape[1]
-    frame = kind.frame(weight, scheme).map(lambda field: field.T.contiguous())
+    frame = kind.frame(weight, scheme, largest).map(lambda field: field.T.contiguous())
     columns, groups = weight.T[order].contiguous(), order[::size] // size
     errors, grids = torch.empty_like(columns), []
     with torch.inference_mode():

@@ -30,7 +30,7 @@ class Rounder:
         return self._by_group[key]
 
     def feedback(self, scheme: Scheme) -> Feedback:
-        if scheme.type:
+        if scheme.in_blocks:
             return self._groups(scheme).columns
         self._by_column = self._by_column or factorize(self._hessian, self._damping)
         return self._by_column
@@ -41,8 +41,9 @@ class Rounder:
         return max((own.retries for own in used if own), default=0)
 
     def solve(self, matrices: list[Tensor], scheme: Scheme) -> list[Solution]:
-        if scheme.type:
-            grid, positions = solve_groups(torch.cat(matrices), scheme, self._groups(scheme))
+        if scheme.in_blocks:
+            stacked = torch.cat(matrices)
+            grid, positions = solve_groups(stacked, scheme, self._groups(scheme), self._search)
             return split(grid, positions, list(map(len, matrices)))
         feedback = self.feedback(scheme)
         costs = importance(feedback.variances if self._guided else self._hessian.diagonal())

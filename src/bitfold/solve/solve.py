@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,9 +14,10 @@ from bitfold.config.jobs import Budget, Rounding, corrects_drift
 from bitfold.config.layout import input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError
+from bitfold.formats.blocks import largest_of
 from bitfold.formats.grid import quantize
 from bitfold.formats.positions import PositionStorage
-from bitfold.formats.scheme import Scheme
+from bitfold.formats.scheme import Scheme, Search
 from bitfold.models.graph import Model, is_tied, matrix_of
 from bitfold.models.load import best_device
 from bitfold.models.stream import Batches, BlockStream
@@ -116,6 +118,11 @@ class _Run:
         if not matrix.sum().isfinite():
             raise BitfoldError(f"{name} holds weights that are not finite")
         return self._equalization.apply(name, aim.moved(matrix) if aim else matrix)
+
+    def _search(self, weights: dict[str, Tensor]) -> Search:
+        """For layers that share an input. A server gives those one global scale."""
+        search = self._rounding.search
+        return replace(search, largest=max(largest_of(own, search) for own in weights.values()))
 
     def _storage(self, name: str) -> PositionStorage:
         """No method moves the codes of the embeddings or the head."""
@@ -250,25 +257,27 @@ class _Run:
         return self._equalization.undo(name, start.grid.decode_(codes).to(self.device))
 
     def _guided(self, curvature: Curvature, aim: Aim | None = None) -> tuple[Entries, int]:
-        rounder = Rounder(curvature.inputs, 0.0, self._rounding.search, guided=True)
         if not (names := self.missing(curvature.heights)):
             return {}, 0
         weights = {name: self._weight(name, aim) for name in names}
         schemes = {name: self.plan[name] for name in names}
+        rounder = Rounder(curvature.inputs, 0.0, self._search(weights), guided=True)
         return self._compact(guided(weights, schemes, rounder, curvature.outputs)), rounder.retries
 
     def round_nearest(self) -> None:
         """This is also GPTQ's answer for embeddings that are only looked up."""
-        targets, search = self._rounding.targets, self._rounding.search
         apart = not is_tied(self._model)
-        names = [
-            name
-            for name in self.missing(self.plan)
-            if self._rounding.solver == "rtn" or (targets[name].role == "embedding" and apart)
-        ]
-        for name in progress(names, "Rounding", "layer") if names else ():
-            solution = quantize(self._weight(name), self.plan[name], search)
-            self._journal.add(self._compact({name: solution}))
+        targets = {
+            name: target
+            for name, target in self._rounding.targets.items()
+            if self.missing([name])
+            and (self._rounding.solver == "rtn" or (target.role == "embedding" and apart))
+        }
+        for names in progress(input_groups(targets), "Rounding", "input") if targets else ():
+            weights = {name: self._weight(name) for name in names}
+            search = self._search(weights)
+            solved = {name: quantize(own, self.plan[name], search) for name, own in weights.items()}
+            self._journal.add(self._compact(solved))
 
     def round_by_block(self) -> None:
         """Plain GPTQ."""
@@ -285,8 +294,8 @@ class _Run:
     def _gptq(self, names: list[str], hessian: Tensor) -> tuple[Entries, int]:
         tied = self._rounding.targets[names[0]].role == "embedding"
         damping = max(self._rounding.damping, TIED_DAMPING * tied)
-        rounder = Rounder(hessian, damping, self._rounding.search, guided=False)
         weights, schemes = {n: self._weight(n) for n in names}, {n: self.plan[n] for n in names}
+        rounder = Rounder(hessian, damping, self._search(weights), guided=False)
         return self._compact(gptq(weights, schemes, rounder)), rounder.retries
 
     def result(self) -> Calibration:

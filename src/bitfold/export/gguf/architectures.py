@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -10,7 +11,7 @@ from gguf import MODEL_ARCH
 
 from bitfold.errors import BitfoldError, some
 from bitfold.export.gguf.rope import rope_obstacle
-from bitfold.export.gguf.tokenizer import splitter
+from bitfold.export.gguf.tokenizer import rules_of, splitter
 from bitfold.models.graph import Model, Weights, distinct_tensors
 
 WRAPPED = "model.language_model."  # the text model, in a vision model
@@ -144,7 +145,7 @@ def architecture_of(model: Model) -> Architecture:
     return ARCHITECTURES[model.config.get_text_config().model_type]
 
 
-def obstacle(model: Model, tokenizer: Any) -> str | None:
+def obstacle(model: Model, tokenizer: Any = None, source: Path | None = None) -> str | None:
     """Why llama.cpp would not compute what this model does."""
     config = model.config.get_text_config()
     if not (architecture := ARCHITECTURES.get(config.model_type)):
@@ -156,7 +157,8 @@ def obstacle(model: Model, tokenizer: Any) -> str | None:
     if found := own or rope_obstacle(config, architecture.rope_types):
         return found
     try:
-        splitter(tokenizer)
+        if tokenizer:
+            splitter(rules_of(tokenizer, source))
         file_tensors(model)
     except BitfoldError as error:
         return str(error)

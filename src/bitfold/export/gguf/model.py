@@ -3,6 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,20 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from bitfold.checkpoint.standalone import Standalone
-from bitfold.export.base import ExportInput, Widening
+from bitfold.export.base import ExportInput, Widening, Written
 from bitfold.export.gguf.architectures import (
     Architecture,
     FileTensor,
     architecture_of,
     file_tensors,
 )
+from bitfold.export.gguf.ollama import modelfile
 from bitfold.export.gguf.rope import head_width, write_rope
-from bitfold.export.gguf.tokenizer import write_tokenizer
+from bitfold.export.gguf.tokenizer import model_name, write_tokenizer
+from bitfold.files import write_text
+from bitfold.models.chat import stop_tokens
 from bitfold.models.graph import distinct_tensors
+from bitfold.models.hub import licence_of
 from bitfold.models.load import narrow_if_exact, source_dtype
 
 FILE = "model.gguf"
@@ -68,14 +73,20 @@ def _encoded(given: ExportInput, widening: Widening) -> Iterator[tuple[str, str,
         yield name, kind, torch.stack(rows) if "_exps" in name else rows[0]
 
 
-def write_gguf(given: ExportInput, folder: Path) -> Widening:
+def write_gguf(given: ExportInput, folder: Path) -> Written:
     folder.mkdir(parents=True, exist_ok=True)
-    writer, widening, in_blocks = _start(given.final, folder), Widening(), Counter[str]()
-    for name, kind, rows in _encoded(given, widening):
+    final, written, in_blocks = given.final, Written(), Counter[str]()
+    writer, written.remarks = _start(final, folder)
+    for name, kind, rows in _encoded(given, written.widening):
         writer.add_tensor(name, rows.numpy(), raw_dtype=Type[kind])
         in_blocks[kind] += rows.nbytes * (name.startswith("blk.") and rows.ndim > 1)
     _finish(writer, in_blocks.most_common(1)[0][0])
-    return widening
+    if "TQ1_0" in in_blocks:
+        written.remarks.append("llama.cpp multiplies TQ1_0 only on a CPU, and Ollama lacks it.")
+    write_text(
+        folder / "Modelfile", modelfile(FILE, final.model.generation_config, final.tokenizer)
+    )
+    return written
 
 
 def header_bytes(final: Standalone) -> int:
@@ -83,7 +94,7 @@ def header_bytes(final: Standalone) -> int:
     tensors, stand_in = distinct_tensors(final.model), torch.zeros(gguf.GGUF_DEFAULT_ALIGNMENT)
     names = file_tensors(final.model)
     with tempfile.TemporaryDirectory() as scratch:
-        writer = _start(final, Path(scratch))
+        writer, _ = _start(final, Path(scratch))
         for name, own in names.items():
             axes = tensors[own.keys[0]].ndim + ("_exps" in name)
             writer.add_tensor(name, stand_in.view(*[1] * (axes - 1), -1).numpy())
@@ -91,7 +102,8 @@ def header_bytes(final: Standalone) -> int:
         return Path(scratch, FILE).stat().st_size - stand_in.nbytes * len(names)
 
 
-def _start(final: Standalone, folder: Path) -> gguf.GGUFWriter:
+def _start(final: Standalone, folder: Path) -> tuple[gguf.GGUFWriter, list[str]]:
+    """A writer with all the keys, and where llama.cpp will differ from transformers."""
     architecture, config = architecture_of(final.model), final.model.config.get_text_config()
     writer = gguf.GGUFWriter(folder / FILE, gguf.MODEL_ARCH_NAMES[architecture.name])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -99,8 +111,7 @@ def _start(final: Standalone, folder: Path) -> gguf.GGUFWriter:
     write_rope(writer, config)
     if architecture.keys:
         architecture.keys(writer, config)
-    _write_metadata(writer, final)
-    return writer
+    return writer, _write_metadata(writer, final)
 
 
 def _finish(writer: gguf.GGUFWriter, usual: str) -> None:
@@ -114,14 +125,17 @@ def _finish(writer: gguf.GGUFWriter, usual: str) -> None:
     writer.close()
 
 
-def _write_metadata(writer: gguf.GGUFWriter, final: Standalone) -> None:
+def _write_metadata(writer: gguf.GGUFWriter, final: Standalone) -> list[str]:
     """The gguf package reads a model's folder, and goes by its name too."""
     config, name = final.model.config.get_text_config(), Path(final.ref.name).resolve().name
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, name)
         final.save_settings(folder)
-        gguf.Metadata.load(None, folder, name, final.ref.weights).set_gguf_meta_model(writer)
-        write_tokenizer(writer, final.tokenizer, folder, config.vocab_size, final.ref.add_bos)
+        shown = model_name(name, final.tokenizer)
+        metadata = gguf.Metadata.load(None, folder, shown, final.ref.weights)
+        replace(metadata, **licence_of(final.source)).set_gguf_meta_model(writer)
+        stops, rows = stop_tokens(final.model.generation_config, final.tokenizer), config.vocab_size
+        return write_tokenizer(writer, final.tokenizer, folder, rows, final.ref.add_bos, stops)
 
 
 def _write_shape(writer: gguf.GGUFWriter, config: Any, architecture: Architecture) -> None:

@@ -25,6 +25,10 @@ def _parameters(config: Any) -> dict[str, Any]:
     return dict(config.rope_parameters.get("full_attention", config.rope_parameters))
 
 
+def rope_base(config: Any) -> float:
+    return float(_parameters(config)["rope_theta"])
+
+
 def rope_obstacle(config: Any, types: Collection[str]) -> str | None:
     rope = _parameters(config)
     if rope["rope_type"] not in types:
@@ -37,7 +41,7 @@ def rope_obstacle(config: Any, types: Collection[str]) -> str | None:
 
 def write_rope(writer: gguf.GGUFWriter, config: Any) -> None:
     rope = _parameters(config)
-    kind, theta = rope["rope_type"], float(rope["rope_theta"])
+    kind, theta = rope["rope_type"], rope_base(config)
     width = int(head_width(config) * rope.get("partial_rotary_factor", 1.0))
     writer.add_rope_dimension_count(width)
     writer.add_rope_freq_base(theta)

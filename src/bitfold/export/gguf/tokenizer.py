@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter, SpecialVocab, TokenType
+from tokenizers import Tokenizer
 
-from bitfold.errors import BitfoldError
+from bitfold.errors import BitfoldError, some
+from bitfold.models.chat import end_of_turn
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -33,19 +36,26 @@ SPLITTERS = {
 }
 SENTENCEPIECE = "default"
 NEVER_MERGED = -1e9
+NO_SPLITTER = "llama.cpp has no tokenizer that splits text as this model's does"
+STOP_KEYS = "eos", "eot", "eom"
+PROBE = "It's 2048\n\n1. Größe:    3.14 ± 中文, русский\t\n"
 
 
-def _description(tokenizer: Any) -> dict[str, Any]:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    return json.loads(backend.to_str()) if backend else {"model": {"type": None}}
+def rules_of(tokenizer: Any, folder: Path | None) -> Tokenizer:
+    """Those of tokenizer.json, which the model was trained with. transformers may rebuild them."""
+    if folder and (folder / "tokenizer.json").is_file():
+        return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        return backend
+    raise BitfoldError(NO_SPLITTER)
 
 
 def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return part.get(key, [part]) if part else []
 
 
-def splitter(tokenizer: Any) -> str:
-    description = _description(tokenizer)
+def splitter(rules: Tokenizer) -> str:
+    description = json.loads(rules.to_str())
     if description["model"]["type"] == "BPE":
         if description["model"].get("byte_fallback"):
             return SENTENCEPIECE
@@ -61,14 +71,15 @@ def splitter(tokenizer: Any) -> str:
                 SPLITTERS[found] == "llama-bpe" and not description["model"]["ignore_merges"]
             )
             return "dbrx" if merges_all else SPLITTERS[found]
-    raise BitfoldError("llama.cpp has no tokenizer that splits text as this model's does")
+    raise BitfoldError(NO_SPLITTER)
 
 
 def write_tokenizer(
-    writer: GGUFWriter, tokenizer: Any, folder: Path, rows: int, add_bos: bool
-) -> None:
-    """`folder` holds the tokenizer's files."""
-    description, kind = _description(tokenizer), splitter(tokenizer)
+    writer: GGUFWriter, tokenizer: Any, folder: Path, rows: int, add_bos: bool, stops: list[int]
+) -> list[str]:
+    """`folder` holds the tokenizer's files. Returns where llama.cpp will differ."""
+    rules = rules_of(tokenizer, folder)
+    description, kind = json.loads(rules.to_str()), splitter(rules)
     known = {index: token for token, index in tokenizer.get_vocab().items()}
     tokens = [known.get(index, f"[PAD{index}]") for index in range(rows)]
     merges = description["model"]["merges"]
@@ -96,4 +107,44 @@ def write_tokenizer(
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
     special = SpecialVocab(folder, load_merges=kind != SENTENCEPIECE, n_vocab=rows)
     special.add_special_token |= {"bos": add_bos, "eos": False}  # as the model was measured
+    ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "unk", "pad")}
+    special.special_token_ids |= {name: own for name, own in ids.items() if own is not None}
+    stops = sorted(
+        stops, key=lambda own: (own != tokenizer.eos_token_id, own != end_of_turn(tokenizer))
+    )
+    special.special_token_ids |= zip(STOP_KEYS, stops, strict=False)
+    special.chat_template = template = tokenizer.chat_template
+    if isinstance(template, dict):
+        special.chat_template = [{"name": name, "template": own} for name, own in template.items()]
     special.add_to_gguf(writer, quiet=True)
+    return list(_differences(tokenizer, rules, stops[len(STOP_KEYS) :]))
+
+
+def _differences(tokenizer: Any, rules: Tokenizer, more_stops: list[int]) -> Iterator[str]:
+    if more_stops:
+        listed = some(tokenizer.convert_ids_to_tokens(more_stops))
+        yield (
+            f"GGUF names three stop tokens. llama.cpp stops on {listed} only if it knows that "
+            "spelling; the Modelfile lists them all."
+        )
+    plain = {"add_special_tokens": False}
+    if rules.encode(PROBE, **plain).ids != tokenizer.encode(PROBE, **plain):
+        yield (
+            "transformers splits some text otherwise than this model's tokenizer.json does. "
+            "llama.cpp follows tokenizer.json."
+        )
+    if tokenizer.tokenize("a")[0].startswith("▁"):
+        if not tokenizer.tokenize(f"{tokenizer.eos_token}a")[-1].startswith("▁"):
+            yield "llama.cpp puts a space after a special token, where transformers does not."
+    elif rules.normalizer and rules.normalizer.normalize_str("e\u0301") != "e\u0301":
+        yield "llama.cpp does not normalize Unicode, as this tokenizer does. Give it text in NFC."
+
+
+def model_name(name: str, tokenizer: Any) -> str:
+    """llama.cpp goes by the name to know Phi-3's tokenizer, whose markers swallow spaces."""
+    added = {own.content: own for own in tokenizer.added_tokens_decoder.values()}
+    usual = added.keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+    plain = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
+    if usual and added["</s>"].rstrip:
+        return f"{name} (phi3)" if plain == name else name
+    return plain

@@ -11,7 +11,7 @@ from bitfold.console import notice
 from bitfold.errors import BitfoldError
 from bitfold.export.rules import check_stacks, stacked_with
 from bitfold.export.sizes import SAFETENSORS_PREAMBLE, FileSizes
-from bitfold.formats.scheme import TYPES, Scheme
+from bitfold.formats.scheme import GGML_TYPES, Scheme
 from bitfold.run.resolve.plan import Plan, allotted
 
 Offers = dict[tuple[str, ...], dict[Scheme, int]]  # layers that share a scheme, and each one's size
@@ -31,12 +31,18 @@ def _widths(scheme: Scheme, widest: int) -> list[Scheme]:
     return [replace(scheme, bits=bits) for bits in range(NARROWEST_ALLOTTED, widest + 1)]
 
 
-def _stacks(
-    params: Params, layout: Layout, plan: Plan, free: list[str]
-) -> dict[str, tuple[str, ...]]:
-    """Experts that must be allotted together."""
+def _units(
+    params: Params, layout: Layout, plan: Plan, free: list[str], fuses: bool
+) -> list[tuple[str, ...]]:
+    """Layers that get one scheme: a stack of experts, or those that a server `fuses`."""
     check_stacks(params.export.formats, layout, {name: plan[name] for name in free})
-    return stacked_with(params.export.formats, layout)
+    stacks, targets = stacked_with(params.export.formats, layout), layout.targets
+
+    def unit(name: str) -> tuple[str, ...]:
+        fused = targets[name].fused_with if fuses else []
+        return tuple(n for n in fused or [name] if n in free and plan[n] == plan[name])
+
+    return list(dict.fromkeys(stacks.get(name) or unit(name) for name in free))
 
 
 def bit_budget(params: Params, layout: Layout, plan: Plan) -> Budget:
@@ -52,13 +58,14 @@ def bit_budget(params: Params, layout: Layout, plan: Plan) -> Budget:
             f"quant.target_bits is {mean:g}, but with the widths in quant.layers the "
             f"mean is at least {least:.3f}"
         )
-    stacks = _stacks(params, layout, plan, free)
+    # A continued run keeps its widths, which the first release allotted layer by layer.
+    units = _units(params, layout, plan, free, fuses=not params.train.start_from)
     offers: Offers = {
         names: {
             own: own.width * sum(sizes[name] for name in names)
             for own in _widths(plan[names[0]], WIDEST_ALLOTTED)
         }
-        for names in dict.fromkeys(stacks.get(name, (name,)) for name in free)
+        for names in units
     }
     return _budget(offers, math.floor(mean * sum(sizes.values()) - fixed))
 
@@ -78,29 +85,22 @@ def byte_budget(
 ) -> Budget:
     first, limit = params.export.formats[0], most_bytes(params) or 0
     assert first == "gguf" or first == "compressed-tensors"
-    sizes, targets = FileSizes(first, limit), layout.targets
+    sizes, targets = FileSizes(first, limit, activations), layout.targets
     if not (free := allotted(params.quant, layout, plan)):
         raise BitfoldError("quant.max_mb has nothing to allot: quant.layers sets every layer")
 
     def schemes(name: str) -> list[Scheme]:
         if first != "gguf":
             return _widths(plan[name], plan[name].width)
-        fitting = (own for own, kind in TYPES.items() if not targets[name].columns % kind.block)
+        fitting = (
+            own for own, kind in GGML_TYPES.items() if not targets[name].columns % kind.block
+        )
         moves_codes = params.train.moves_codes and name in layout.layers
         return [s for s in map(Scheme.named, fitting) if not (s.has_codebook and moves_codes)]
 
-    stacks = _stacks(params, layout, plan, free)
-
-    def unit(name: str) -> tuple[str, ...]:
-        """A server multiplies these as one matrix, where llama.cpp keeps them apart."""
-        if name in stacks:
-            return stacks[name]
-        fused = targets[name].fused_with if first != "gguf" else []
-        return tuple(n for n in fused or [name] if n in free and plan[n] == plan[name])
-
     offers: Offers = {
         names: {s: sum(sizes.quantized(targets[n], s) for n in names) for s in schemes(names[0])}
-        for names in dict.fromkeys(map(unit, free))
+        for names in _units(params, layout, plan, free, fuses=first != "gguf")
     }
     fixed = sum(sizes.quantized(targets[n], scheme) for n, scheme in plan.items() if n not in free)
     fixed += _float_bytes(params, layout, outline, plan, activations, tied, sizes)
@@ -130,8 +130,12 @@ def _float_bytes(
     if layout.tied and not tied:
         shapes[layout.head.parameter] = [layout.head.rows, layout.head.columns]
         total += GGUF_TENSOR_ENTRY
-    for name in activations.inputs if activations and activations.range != "dynamic" else ():
-        shapes |= {f"{name}.input_scale": [1], f"{name}.input_zero_point": [1]}
+    if activations and activations.observes:
+        for name in activations.inputs:
+            total += sum(
+                sizes.floats(f"{name}.input_{end}", [1], 4) for end in ("scale", "zero_point")
+            )
+        total += sum(2 * sizes.floats(f"{name}.k_scale", [1], 4) for name in activations.attention)
     changes_matrices = train.traits.trains and not train.traits.rounds
     routers = {
         t.parameter for t in (*layout.layers.values(), *layout.uncovered) if t.role == "router"

@@ -9,6 +9,7 @@ from bitfold.config.params import FLOAT_BITS, Params, TrainParams
 from bitfold.config.reading import flatten
 from bitfold.console import notice
 from bitfold.errors import BitfoldError
+from bitfold.formats.scheme import FLOAT_TYPES
 
 METHOD_KEYS = {key for traits in METHODS.values() for key in traits.reads}
 
@@ -61,6 +62,10 @@ def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
     yield (
         quant.act_range == "learned" and not traits.rounds,
         f"quant.act_range: learned needs a quantization-aware method, not {train.method}",
+    )
+    yield (
+        bool(quant.kv_type) and quant.kv_bits not in (None, 8),
+        f"quant.kv_type: FP8 has 8 bits, but quant.kv_bits is {quant.kv_bits}",
     )
     yield (
         bool(quant.type and quant.target_bits),
@@ -148,15 +153,20 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
         named = quant.type or params.export.formats[:1] == ["gguf"]
         if named and all(rule.bits in (None, FLOAT_BITS) for rule in quant.layers):
             for key in ("group_size", "symmetric", "grid", "range"):
-                yield f"quant.{key}", f"on llama.cpp's types, which {chooser} asks for"
+                yield f"quant.{key}", f"on the named types that {chooser} asks for"
     if quant.range != "lp" and quant.symmetric:
         yield "quant.range_p", "unless quant.range is lp"
     if quant.range != "minmax":
         yield "quant.percentile", "unless quant.range is minmax"
-    if not (quant.act_bits or quant.kv_bits):
-        yield "quant.act_range", "without quant.act_bits or quant.kv_bits"
-    if not (quant.act_bits and quant.kv_bits):
-        yield "quant.queries", "without both quant.act_bits and quant.kv_bits"
+    integer_cache = quant.kv_bits and not quant.has_float_cache
+    if not (quant.act_bits or integer_cache):
+        yield "quant.act_range", "without quant.act_bits or an integer KV cache"
+    if not (quant.act_bits and integer_cache):
+        yield "quant.queries", "without both quant.act_bits and an integer KV cache"
+    if not quant.act_bits or (quant.type in FLOAT_TYPES and not quant.layers):
+        yield "quant.act_symmetric", "without integer activations"
+    if not train.tunes_in_float:
+        yield "ptq.score_tuned", with_method
     if not params.data.samples_itself:
         yield "data.self_tokens", "unless data.train is self"
     if params.data.validation is not None:

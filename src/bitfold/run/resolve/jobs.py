@@ -21,11 +21,12 @@ from bitfold.config.reading import flatten
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_file
-from bitfold.formats.scheme import Search
+from bitfold.formats.scheme import Search, needs_bfloat16
 from bitfold.run.resolve.budget import bit_budget, byte_budget
 from bitfold.run.resolve.memory import position_storage, recomputes
 from bitfold.run.resolve.plan import (
     Plan,
+    aims_at_server,
     check_divides,
     left_in_float,
     make_activations,
@@ -72,10 +73,10 @@ class WeightJobs:
         if self.plan and (layout.uncovered or layout.idle_blocks or layout.experts):
             listed = (f"{kind} ({size:,} bytes)" for kind, size in self.floats.items())
             notice(f"left in float: {', '.join(listed)}")
-        self.activations = make_activations(params.quant, layout, self.plan)
-        self._budget = bit_budget(params, layout, self.plan) if params.quant.target_bits else None
+        self.activations = make_activations(params, layout, self.plan)
+        self.budget = bit_budget(params, layout, self.plan) if params.quant.target_bits else None
         if outline:
-            self._budget = byte_budget(
+            self.budget = byte_budget(
                 params, layout, outline, self.plan, self.activations, self.tied
             )
         self._trained_plan: Plan = {}
@@ -118,17 +119,20 @@ class WeightJobs:
         quant, targets = self._params.quant, self._layout.targets
         if not plan:
             return None
+        positive = aims_at_server(self._params) or bool(
+            quant.act_bits and quant.act_symmetric is True
+        )
         return Rounding(
             plan=plan,
             solver=solver,
             targets={name: targets[name] for name in plan},
             spans=self._layout.spans,
-            search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn"),
+            search=Search(quant.range, quant.range_p, quant.percentile, solver != "rtn", positive),
             seed=self._params.seed,
             damping=self._params.calibrate.damping_of(solver),
             may_narrow=self._params.calibrate.precision == "auto",
             drift=solver == "guided" and self._drift(),
-            budget=self._budget if self._budget and self._budget.options.keys() & plan else None,
+            budget=self.budget if self.budget and self.budget.options.keys() & plan else None,
             **storing,
         )
 
@@ -181,7 +185,7 @@ class WeightJobs:
             storage="none" if keeps_source else position_storage(params, self._layout),
             loftq_rank=train.adapter_rank if loftq else None,
         )
-        static = self.activations and self.activations.range != "dynamic" and rounding
+        static = self.activations and self.activations.observes and rounding
         return CalibrateJob(
             model=self._ref,
             seed=params.seed,
@@ -256,6 +260,7 @@ class WeightJobs:
             rounding=self._rounding(rest, self._params.ptq.method),
             activations=activations,
             weights=layout.weights + new_head,
+            narrows_beside=list(self.plan) if needs_bfloat16(self.plan.values()) else [],
             block_weights={
                 name: target.size
                 for name, target in layout.layers.items()
@@ -274,6 +279,9 @@ class WeightJobs:
             raise missing(key, train.start_from, "a copy of artifacts/, with calibrate/ and train/")
         earlier = read_manifest(state)
         before = earlier.train or TrainParams(method="none")
+        if earlier.activations and self.activations and self._params.quant.act_symmetric == "auto":
+            kept = {"symmetric": earlier.activations.symmetric}
+            self.activations = self.activations.model_copy(update=kept)
         same = {
             "model": earlier.model.fingerprint == self._ref.fingerprint,
             "calibrate folder": earlier.parent == link_to(root / "calibrate"),
@@ -295,12 +303,16 @@ class WeightJobs:
 
     def _follows_plan(self, trained: dict[str, LayerEntry], starts: dict[str, LayerEntry]) -> bool:
         schemes = {name: entry.scheme for name, entry in (starts | trained).items()}
-        options = self._budget.options if self._budget else {}
+        options = self.budget.options if self.budget else {}
         return (
             trained.keys() == self._trained_plan.keys()
             and all(own in options.get(n, [self.plan.get(n)]) for n, own in schemes.items())
-            and (self._budget is None or self._budget.after(schemes).can_be_met)
+            and (self.budget is None or self.budget.after(schemes).can_be_met)
         )
+
+    @property
+    def rounds_after_tuning(self) -> bool:
+        return self._params.train.tunes_in_float and bool(self.plan or self.activations)
 
     @property
     def train_activations(self) -> Activations | None:

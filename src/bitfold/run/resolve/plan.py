@@ -12,6 +12,7 @@ from bitfold.config.layout import Layout, Target
 from bitfold.config.params import FLOAT_BITS, LayerRule, Params, QuantParams
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
+from bitfold.export.compressed.config import is_int8
 from bitfold.formats.scheme import TYPES, Scheme, types_near
 
 Plan = dict[str, Scheme]
@@ -173,7 +174,8 @@ def _check_groups(plan: Plan, targets: dict[str, Target]) -> None:
         if scheme.type:
             block = TYPES[scheme.type].block
             if unfit := [f"{name} ({width})" for name, width in widths.items() if width % block]:
-                others = types_near(scheme.bits, math.gcd(*widths.values()))
+                common = math.gcd(*widths.values())
+                others = ["FP8"] if scheme.is_float else types_near(scheme.bits, common)
                 raise BitfoldError(
                     f"quant.type: {scheme.type}'s blocks of {block} do not divide the rows of "
                     f"{some(unfit, 3)}. Give those a rule in quant.layers"
@@ -193,14 +195,16 @@ def check_divides(size: int, widths: dict[str, int], key: str, what: str) -> Non
         )
 
 
-def make_activations(quant: QuantParams, layout: Layout, plan: Plan) -> Activations | None:
+def make_activations(params: Params, layout: Layout, plan: Plan) -> Activations | None:
     """Inputs are quantized where weights are, or everywhere in the blocks if no weight is."""
-    if not (quant.act_bits or quant.kv_bits):
+    quant = params.quant
+    kv_bits = 8 if quant.has_float_cache else quant.kv_bits
+    if not (quant.act_bits or kv_bits):
         return None
-    if quant.kv_bits and not layout.attention:
+    if kv_bits and not layout.attention:
         raise BitfoldError(
-            f"quant.kv_bits: {layout.model_type} does not use transformers' attention interface, "
-            "so its keys and values cannot be reached"
+            f"quant.{'kv_type' if quant.kv_type else 'kv_bits'}: {layout.model_type} does not use "
+            "transformers' attention interface, so its keys and values cannot be reached"
         )
     if quant.act_bits and plan.keys() & layout.experts:
         raise BitfoldError(
@@ -209,13 +213,44 @@ def make_activations(quant: QuantParams, layout: Layout, plan: Plan) -> Activati
         )
     layers = [name for name in layout.layers if name in plan]
     layers = layers or [name for name in layout.layers if name not in layout.experts]
+    inputs = dict.fromkeys(layers, quant.act_bits) if quant.act_bits else {}
+    types = {n: _input_type(quant, plan[n]) for n in inputs if n in plan and plan[n].is_float}
+    symmetric = quant.act_symmetric
+    if symmetric == "auto":  # vLLM takes zero points only beside 8-bit rows.
+        schemes = [plan[name] for name in inputs if name in plan and name not in types]
+        symmetric = aims_at_server(params) and quant.act_range == "dynamic"
+        symmetric &= any(
+            quant.has_budget or not is_int8(scheme, quant.act_bits) for scheme in schemes
+        )
+    integer_cache = kv_bits and not quant.has_float_cache
     return Activations(
-        inputs=dict.fromkeys(layers, quant.act_bits) if quant.act_bits else {},
-        attention=layout.attention if quant.kv_bits else [],
-        query_bits=quant.act_bits if quant.kv_bits and quant.queries else None,
-        kv_bits=quant.kv_bits,
+        inputs=inputs,
+        attention=layout.attention if kv_bits else [],
+        query_bits=quant.act_bits if integer_cache and quant.queries else None,
+        kv_bits=kv_bits,
         range=quant.act_range,
+        symmetric=symmetric,
+        types=types,
+        float_cache=quant.has_float_cache,
     )
+
+
+def aims_at_server(params: Params) -> bool:
+    """Whether activations are quantized, in a file that vLLM could load."""
+    quant = params.quant
+    usual = quant.act_bits in (4, 8) and (quant.has_float_cache or not quant.kv_bits)
+    return usual and "compressed-tensors" in params.export.formats
+
+
+def _input_type(quant: QuantParams, weights: Scheme) -> str:
+    """Beside float weights, the inputs are floats too."""
+    if quant.act_bits not in (8, weights.bits):
+        widths = " or ".join(map(str, sorted({weights.bits, 8})))
+        raise BitfoldError(f"quant.act_bits: beside {weights.label} weights it can be {widths}")
+    kind = "FP8" if quant.act_bits == 8 else weights.label
+    if quant.act_range not in (ranges := ("dynamic", "static") if kind == "FP8" else ("dynamic",)):
+        raise BitfoldError(f"quant.act_range: for {kind} inputs it can be {' or '.join(ranges)}")
+    return kind
 
 
 def left_in_float(layout: Layout, plan: Plan, tied: bool) -> dict[str, int]:

@@ -12,6 +12,7 @@ from bitfold.config.jobs import ModelRef
 from bitfold.config.layout import Layout, Outline
 from bitfold.errors import BitfoldError, first_line
 from bitfold.files import hash_values, read_json, write_json
+from bitfold.models.hub import licence_of, load_tokenizer, model_folder
 from bitfold.run.resolve.code import code_fingerprint
 from bitfold.run.workspace import Workspace
 
@@ -33,7 +34,6 @@ def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
 def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
     from bitfold.export.gguf.architectures import obstacle
     from bitfold.models.describe import describe
-    from bitfold.models.hub import load_tokenizer, model_folder
     from bitfold.models.load import open_model, stored_dtype
 
     try:
@@ -50,7 +50,7 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
     if not any((model_folder(ref) / name).is_file() for name in _vocabulary_files(tokenizer)):
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
     layout = describe(model, tokenizer, stored_dtype(ref))
-    return layout.model_dump() | {"gguf_obstacle": obstacle(model, tokenizer)}
+    return layout.model_dump() | {"gguf_obstacle": obstacle(model, tokenizer, model_folder(ref))}
 
 
 def _vocabulary_files(tokenizer: Any) -> list[str]:
@@ -66,15 +66,15 @@ def model_outline(ref: ModelRef, as_gguf: bool, workspace: Workspace) -> Outline
         from bitfold.export.gguf.architectures import text_tensors
         from bitfold.export.gguf.model import header_bytes
         from bitfold.models.graph import distinct_tensors
-        from bitfold.models.hub import load_tokenizer
         from bitfold.models.load import open_model
 
-        final = Standalone(ref, open_model(ref, workspace.models), Changes(), load_tokenizer(ref))
+        model, source = open_model(ref, workspace.models), model_folder(ref)
+        final = Standalone(ref, model, Changes(), load_tokenizer(ref), source)
         tensors = text_tensors(final.model) if as_gguf else distinct_tensors(final.model)
         shapes = {key: list(tensor.shape) for key, tensor in tensors.items()}
         return {"shapes": shapes, "gguf_header": header_bytes(final) if as_gguf else 0}
 
-    key = ref.model_dump(), as_gguf, version("gguf")
+    key = ref.model_dump(), as_gguf, version("gguf"), licence_of(model_folder(ref))
     return Outline.model_validate(_remembered(workspace, ask, "outline", *key))
 
 

@@ -14,7 +14,7 @@ from bitfold.data.readers import READABLE_KINDS, cached_commit
 from bitfold.data.textfiles import file_kind, read_lines
 from bitfold.errors import BitfoldError, first_line, some, suggest
 from bitfold.files import hash_values, visible_files
-from bitfold.models.hub import download, weight_files
+from bitfold.models.hub import TEMPLATES, download, weight_files
 from bitfold.run.resolve.probe import model_layout
 from bitfold.run.workspace import Workspace
 
@@ -31,9 +31,8 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
             raise BitfoldError(f"model.revision is for hub models, and {name} is a folder")
         workspace.check_outside(folder, "model.name")
         name = str(folder)
-        files = [
-            f for f in sorted(folder.glob("[!.]*")) if f.is_file() and f.suffix not in NOT_LOADED
-        ]
+        found = sorted([*folder.glob("[!.]*"), *folder.glob(TEMPLATES)])
+        files = [file for file in found if file.is_file() and file.suffix not in NOT_LOADED]
         fingerprint = hash_values({file.name: workspace.hash(file) for file in files})
     elif name.startswith((".", "/", "~")) or folder.exists():
         raise missing("model.name", name, "a folder")

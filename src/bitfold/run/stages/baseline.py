@@ -5,14 +5,14 @@ import time
 from bitfold.config.jobs import BaselineJob
 from bitfold.data.store import TokenFiles
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
-from bitfold.evaluation.scoring import TestSet, nest, score
+from bitfold.evaluation.scoring import TestSet, nest, score_recording
 from bitfold.files import Metrics, write_json
 from bitfold.models.lazy import to_device
 from bitfold.models.load import best_device, open_model
 from bitfold.run.evaluating import (
+    STATES,
     TASK_SCORES,
     read_questions,
-    states_file,
     write_answers,
     write_samples,
 )
@@ -28,12 +28,10 @@ def run(job: BaselineJob, workspace: Workspace) -> Metrics:
         open_model(job.model, workspace.models), best_device(), memory_gb=job.memory_gb
     )
 
-    figures, started = {}, time.perf_counter()
+    started = time.perf_counter()
+    figures = score_recording(model, tests, workspace.output / STATES)
     for test in tests:
-        path = states_file(workspace.output, test.name)
-        path.parent.mkdir(exist_ok=True)
-        with path.open("wb") as record:
-            figures[test.name] = score(model, test, record) | {"protocol": test.protocol(job.model)}
+        figures[test.name]["protocol"] = test.protocol(job.model)
     metrics = nest(figures) | {"timing": {"perplexity_seconds": time.perf_counter() - started}}
     scores = evaluate_tasks(model, job.model, job.harness, tasks) if tasks else {}
     write_json(workspace.output / TASK_SCORES, scores)

@@ -18,8 +18,13 @@ def run(job: LmEvalJob, workspace: Workspace) -> Metrics:
         from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 
         tasks = load_tasks(job.harness, TokenFiles(workspace.folder("tokenize")).last_word)
-        scores = evaluate_tasks(
-            open_final(job.model, workspace, job.memory_gb), job.model, job.harness, tasks
-        )
+
+        def scored(stage: str) -> Metrics:
+            model = open_final(job.model, workspace, job.memory_gb, stage)
+            return evaluate_tasks(model, job.model, job.harness, tasks)
+
+        scores = scored("ptq")
+        for task, own in scored("fuse").items() if job.tuned else ():
+            scores[task]["tuned"] = {key: own[key] for key in own if key != "protocol"}
     write_json(workspace.output / "scores.json", scores)
     return scores

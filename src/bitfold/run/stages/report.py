@@ -10,33 +10,44 @@ from safetensors import safe_open
 from bitfold.checkpoint.manifest import SEPARATOR, TENSORS, layer_entries, read_chain, read_manifest
 from bitfold.config.jobs import ReportJob
 from bitfold.config.reading import flatten
-from bitfold.files import read_json_lines, write_text
+from bitfold.files import Metrics, read_json_lines, write_text
 from bitfold.report import charts
 from bitfold.report.matrices import kinds_table, matrices_table, routes_table
 from bitfold.report.pages import Section, page
-from bitfold.report.summary import SUMMARIZED, summary
-from bitfold.run.evaluating import COMPLETIONS, SAMPLES
+from bitfold.report.summary import COLUMNS, SUMMARIZED, summary, table
+from bitfold.report.verdict import verdict
+from bitfold.run.evaluating import COMPLETIONS, SAMPLES, TUNED
 from bitfold.run.workspace import Workspace
 
 SHOWN = 4
+SERVED = "The compressed-tensors file passes vLLM's rules for loading. vLLM itself was not run."
+NOT_SERVED = "vLLM will not load the compressed-tensors file. Its README.md says why."
 
 
 def run(job: ReportJob, workspace: Workspace) -> None:
-    sections = list(_sections(job, workspace))
-    write_text(
-        workspace.output / workspace.report_file.name, page(f"bitfold: {job.model.name}", sections)
-    )
-
-
-def _sections(job: ReportJob, workspace: Workspace) -> Iterator[Section]:
     metrics = workspace.read_metrics("train", *SUMMARIZED)
+    opening = verdict(metrics, job.test)
+    if (
+        passes := metrics["export"].get("compressed_tensors", {}).get("passes_vllm_rules")
+    ) is not None:
+        opening.append(SERVED if passes else NOT_SERVED)
+    html = page(f"bitfold: {job.model.name}", list(_sections(job, workspace, metrics)), opening)
+    write_text(workspace.output / workspace.report_file.name, html)
+
+
+def _sections(job: ReportJob, workspace: Workspace, metrics: Metrics) -> Iterator[Section]:
     figures = summary(metrics)
     yield Section(
         "Original against final",
-        "Error bars and ± are one standard error.",
+        "Error bars and ± are one standard error. Noise, above, is two of them. A change of "
+        "perplexity is known better than either perplexity, as both models read the same text.",
         charts.bars([figure for figure in figures if figure.original]),
-        [["", "Original", "Final"], *(figure.cells() for figure in figures)],
+        table(figures),
     )
+    if samples := _samples(workspace):
+        yield Section(
+            "Samples", "Greedy decoding. … marks a text that was cut.", table=samples, prose=True
+        )
     if (train := metrics["train"])["steps"]:
         yield Section(
             "Training",
@@ -71,9 +82,6 @@ def _sections(job: ReportJob, workspace: Workspace) -> Iterator[Section]:
             "Dark squares trained. Each tile is one matrix, the first block's at the left."
         )
         yield Section("Masks", explanation, charts.masks(masks, job.targets))
-    if samples := _samples(workspace):
-        table = [["Prompt", "Original", "Final"], *samples]
-        yield Section("Samples", "Greedy decoding.", table=table, prose=True)
     protocols = {
         k: v for k, v in flatten(metrics).items() if ".protocol." in k and "baseline" not in k
     }
@@ -97,16 +105,24 @@ def _masks(workspace: Workspace) -> dict[str, Any]:
 
 
 def _samples(workspace: Workspace) -> list[list[str]]:
-    """Answers if the test data has questions, and otherwise continued passages."""
+    """With their header: graded answers if the test data has questions, or else free ones."""
     stage, file = "answers", COMPLETIONS
     if not read_json_lines(workspace.folder(stage) / file):
         stage, file = "perplexity", SAMPLES
-    original, final = (read_json_lines(workspace.folder(s) / file) for s in ("baseline", stage))
-    return [
+    own = workspace.folder(stage)
+    paths = workspace.folder("baseline") / file, own / f"{TUNED}{file}", own / file
+    said = {
+        name: read_json_lines(path)[:SHOWN]
+        for name, path in zip(COLUMNS, paths, strict=True)
+        if path.exists()
+    }
+    rows = [
         [
-            after.get("prompt") or f"{after['question']}\n\nAnswer: {after['answer']}",
-            before["completion"],
-            after["completion"],
+            row[0]["prompt"]
+            if file == SAMPLES
+            else "{question}\n\nAnswer: {answer}".format(**row[0]),
+            *(record["completion"] + ("" if record["stopped"] else " …") for record in row),
         ]
-        for before, after in zip(original, final[:SHOWN], strict=False)
+        for row in zip(*said.values(), strict=True)
     ]
+    return [["Prompt", *said], *rows] if rows else []

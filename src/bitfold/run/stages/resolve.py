@@ -3,16 +3,15 @@
 from pathlib import Path
 
 from bitfold.config import jobs
-from bitfold.config.layout import Layout
 from bitfold.config.params import Params
 from bitfold.config.reading import read_params
 from bitfold.console import notice
-from bitfold.errors import BitfoldError
-from bitfold.export.rules import check_formats, check_gguf_is_smaller
+from bitfold.export.rules import check_formats, check_gguf_is_smaller, note_vllm
 from bitfold.files import write_json, write_text
 from bitfold.run.resolve.budget import most_bytes
 from bitfold.run.resolve.checks import check_combinations, effective
 from bitfold.run.resolve.code import code_fingerprint
+from bitfold.run.resolve.data import resolve_tests, resolve_windows, tokenize_job
 from bitfold.run.resolve.fit import check_fit
 from bitfold.run.resolve.jobs import WeightJobs
 from bitfold.run.resolve.probe import model_outline
@@ -45,29 +44,19 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
     validation = data.validation and resolve_sources(
         data.validation, "data.validation", "validation", workspace
     )
-    tests = {"test": resolve_sources(data.test, "data.test", "test", workspace)}
-    for extra in params.perplexity.extra:
-        if extra.data:
-            tests[extra.name] = resolve_sources(
-                extra.data, f"perplexity.extra {extra.name}", "test", workspace
-            )
-    rows = resolve_rows(data.rows)
+    tests, rows = resolve_tests(params, workspace), resolve_rows(data.rows)
 
     ref, layout = resolve_model(params.model, workspace)
-    if layout.seq2seq and data.samples_itself:
-        raise BitfoldError("data.train: self is for decoder-only models")
-    windows = _windows(params, layout)
-    _check_length("data.seq_len", data.seq_len, layout)
-    if params.model.add_bos and not layout.has_bos:
-        raise BitfoldError(
-            f"model.add_bos is true, but the tokenizer of {ref.name} has no BOS token"
-        )
+    windows = resolve_windows(params, layout)
+    tokenize = tokenize_job(params, ref, layout, tests, train, validation or None, rows)
     # What an export refuses whatever the plan comes first: there would be no file to size.
     check_formats(params.export.formats, params, layout, {}, None)
     first = params.export.formats[:1]
     outline = model_outline(ref, first == ["gguf"], workspace) if params.quant.max_mb else None
     weights = WeightJobs(params, ref, layout, outline)
     check_formats(params.export.formats, params, layout, weights.plan, weights.activations)
+    if "compressed-tensors" in params.export.formats:
+        note_vllm(layout, weights.plan, weights.activations, weights.budget)
     if "gguf" in params.export.formats and layout.idle_blocks:
         notice("a GGUF file holds only the text model, without the blocks that text never reaches")
     if first == ["gguf"]:
@@ -82,23 +71,9 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
         training = training.model_copy(update={"harness": judge})
 
     stated, memory = weights.stated(), params.resources.memory_gb
+    tuned = weights.rounds_after_tuning and params.ptq.score_tuned
     return {
-        "tokenize": jobs.TokenizeJob(
-            model=ref,
-            seed=params.seed,
-            seq2seq=layout.seq2seq,
-            train=train,
-            validation=validation or None,
-            tests=tests,
-            format=data.format,
-            seq_len=data.seq_len,
-            validation_fraction=data.validation_fraction,
-            max_tokens=data.max_tokens,
-            rows=rows,
-            preset=data.preset,
-            columns=data.columns,
-            self_tokens=data.self_tokens if data.samples_itself else 0,
-        ),
+        "tokenize": tokenize,
         "baseline": jobs.BaselineJob(
             model=ref, memory_gb=memory, windows=windows, harness=harness, answers=params.answers
         ),
@@ -106,9 +81,11 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
         "train": training,
         "fuse": jobs.ModelJob(model=ref),
         "ptq": weights.ptq(),
-        "perplexity": jobs.PerplexityJob(model=ref, memory_gb=memory, windows=windows),
-        "lm_eval": jobs.LmEvalJob(model=ref, memory_gb=memory, harness=harness),
-        "answers": jobs.AnswersJob(model=ref, memory_gb=memory, answers=params.answers),
+        "perplexity": jobs.PerplexityJob(model=ref, memory_gb=memory, tuned=tuned, windows=windows),
+        "lm_eval": jobs.LmEvalJob(model=ref, memory_gb=memory, tuned=tuned, harness=harness),
+        "answers": jobs.AnswersJob(
+            model=ref, memory_gb=memory, tuned=tuned, answers=params.answers
+        ),
         "export": jobs.ExportJob(
             model=ref,
             layout=layout,
@@ -119,28 +96,10 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
             data={"train": train, "validation": validation or [], **tests},
         ),
         "report": jobs.ReportJob(
-            model=ref, targets=layout.targets, floats=weights.floats, params=stated
+            model=ref,
+            targets=layout.targets,
+            floats=weights.floats,
+            params=stated,
+            test=tests["test"],
         ),
     }
-
-
-def _windows(params: Params, layout: Layout) -> dict[str, jobs.Windows]:
-    main = params.perplexity.model_dump(exclude={"extra"})
-    windows = {"test": jobs.Windows(**main)}
-    for extra in params.perplexity.extra:
-        own = extra.model_dump(include=set(main), exclude_unset=True)
-        own["seq_len"] = extra.seq_len or main["seq_len"]
-        windows[extra.name] = jobs.Windows(**(main | own))
-    for name, cut in windows.items():
-        key = "perplexity" if name == "test" else f"perplexity.extra.{name}"
-        _check_length(f"{key}.seq_len", cut.seq_len, layout)
-        if cut.stride and cut.stride > cut.seq_len:
-            raise BitfoldError(f"{key}.stride is more than its seq_len, which would skip text")
-        if cut.stride and layout.seq2seq:
-            raise BitfoldError(f"{key}.stride is for decoder-only models")
-    return windows
-
-
-def _check_length(key: str, length: int, layout: Layout) -> None:
-    if length > (layout.max_positions or length):
-        raise BitfoldError(f"{key} is {length}, but the model has {layout.max_positions} positions")

@@ -1,0 +1,56 @@
+"""Quantize a model to FP8 or FP4 with llm-compressor, and save its folder."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
+from llmcompressor.modifiers.autoround import AutoRoundModifier
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.qad import QADModifier
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform.awq import AWQModifier
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.peers.quantize import HEADS, run_recipe
+
+
+def modifiers(recipe: str, preset: str) -> list[Any]:
+    name, _, weights_only = preset.partition(" ")
+    scheme = preset_name_to_scheme(name, ["Linear"])
+    if weights_only:
+        scheme.input_activations = None
+    if "GPTQ" in recipe:  # Its searches for a scale, which weigh each column by its inputs.
+        scheme.weights.observer = "nvfp4_expanded_imatrix" if "FP4" in name else "imatrix_mse"
+    own = {"config_groups": {"blocks": scheme}, "ignore": HEADS}
+    known = {
+        "nearest": lambda: QuantizationModifier(**own),
+        "GPTQ": lambda: GPTQModifier(**own),
+        "AWQ": AWQModifier,
+        "QAD": QADModifier,
+        "AutoRound": lambda: AutoRoundModifier(**own, batch_size=2, enable_torch_compile=False),
+    }
+    return [known[step]() for step in recipe.split(" + ")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe", help="such as 'AWQ + GPTQ'")
+    parser.add_argument("preset", help="of compressed-tensors, with ' weights' for those alone")
+    parser.add_argument("model")
+    parser.add_argument("windows", type=Path)
+    parser.add_argument("output", type=Path)
+    options = parser.parse_args()
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    windows = torch.tensor(json.loads(options.windows.read_text()))
+    batch_size = 1 if options.recipe == "AutoRound" else 4  # It makes batches of its own.
+    run_recipe(model, tokenizer, windows, modifiers(options.recipe, options.preset), batch_size)
+    model.save_pretrained(options.output, save_compressed=True)
+    tokenizer.save_pretrained(options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""bitfold eval"""
+
+from json import dumps
+
+from bitfold.commands.quantize import settings_from
+from bitfold.files import Metrics
+from bitfold.machine import prepare_process
+from bitfold.report.summary import Figure, Value, on_text, scores
+from bitfold.report.text import plain_table
+
+
+def eval(
+    original: str, candidate: list[str], data: list[str], set_param: list[str], json: bool
+) -> None:
+    params = settings_from({"data.test": data[0] if len(data) == 1 else data or None}, set_param)
+    prepare_process()
+
+    from bitfold.run.judge import judge
+
+    found = judge(original, candidate, params)
+    if json:
+        print(dumps(found.records(), indent=2))
+        return
+    rows = [_figures(found.original, own) for own in found.candidates]
+    cells = [[original, *(figure.cell(figure.original) for figure in rows[0])]]
+    cells += [
+        [name, *(f.cell(f.final) for f in row)] for name, row in zip(candidate, rows, strict=True)
+    ]
+    print(plain_table(["", *(figure.label for figure in rows[0])], cells))
+    print(f"\nOn {found.original['tokens']:,} tokens. ± is one standard error.")
+
+
+def _figures(original: Metrics, own: Metrics) -> list[Figure]:
+    size = Figure("MB", Value(original["bytes"] / 1e6), Value(own["bytes"] / 1e6), "{:.2f}")
+    tasks = scores({"baseline": original, "lm_eval": own.get("lm_eval", {})})
+    return [size, *on_text(original, own), *tasks]

@@ -1,0 +1,102 @@
+"""A compressed-tensors folder, written from our own codes."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from bitfold.export.base import ExportInput, Written
+from bitfold.export.compressed import vllm
+from bitfold.export.compressed.config import (
+    INT8,
+    Arguments,
+    quantization_config,
+    storage,
+    stored_in_float,
+    weight_arguments,
+)
+from bitfold.export.transformers_folder import stock_tensors, write_folder
+from bitfold.formats.floats import Floats
+from bitfold.formats.scheme import needs_bfloat16
+from bitfold.formats.uniform import Uniform
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.models.activations import quantizers
+from bitfold.models.load import narrow_if_exact, source_dtype
+from bitfold.models.stored import expert_names
+
+
+def write_compressed(given: ExportInput, folder: Path) -> Written:
+    from compressed_tensors.quantization import QuantizationConfig
+
+    model, changes, layout, written = (
+        given.final.model,
+        given.final.changes,
+        given.layout,
+        Written(),
+    )
+    plan = {name: weight.grid.scheme for name, weight in changes.layers.items()}
+    arguments, unpacked = weight_arguments(layout, plan), stored_in_float(layout, plan)
+    narrow = needs_bfloat16(plan.values())
+    dtype = torch.bfloat16 if narrow else source_dtype(given.final.ref)
+    floats = stock_tensors(model).without({f"{name}.weight" for name in arguments})
+    tensors = {key: narrow_if_exact(tensor, dtype) for key, tensor in floats.items()}
+    experts, by_layer = layout.experts, dict[str, dict[str, Tensor]]()
+    for name, weight in changes.layers.items():
+        scheme, reason = plan[name], unpacked.get(name)
+        if reason:
+            size = tensors[f"{name}.weight"].nbytes
+        else:
+            as_bytes = storage(name, scheme, changes.activations) == INT8
+            by_layer[name] = own = _pack(weight, arguments[name], as_bytes)
+            if not scheme.type and (layout.unpacks_on_load or name in experts):
+                own["weight_scale"] = own["weight_scale"].float()  # It multiplies in this type.
+                if name in experts:
+                    reason = "transformers needs the scales of experts in float32"
+            size = sum(tensor.nbytes for key, tensor in own.items() if key != "weight_shape")
+            if (bits := arguments[name]["num_bits"]) != scheme.bits:
+                reason = f"{scheme.levels} levels are stored in {bits} bits"
+        if reason:
+            written.widening.add(reason, size - scheme.nbytes(*weight.shape))
+    for name, quantizer in quantizers(model).items():
+        module, _, subject = name.removesuffix("_quantizer").rpartition(".")
+        for key, tensor in quantizer.stored().items():
+            by_layer.setdefault(module, {})[f"{subject}_{key}"] = tensor
+    projections = expert_names(model)
+    for name, own in by_layer.items():
+        module, _, last = name.rpartition(".")
+        stored = f"{module}.{projections[last]}" if name in experts else name
+        tensors |= {f"{stored}.{key}": tensor for key, tensor in own.items()}
+
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    if config := quantization_config(layout, plan, changes.activations, linear):
+        config = QuantizationConfig.model_validate(config).model_dump(mode="json")
+        config |= {"dequantize": True} if layout.unpacks_on_load else {}
+    verdict = vllm.judge(config, layout, by_layer)
+    written.remarks, written.passes_vllm_rules = verdict.sentences(), not verdict.obstacles
+    write_folder(given.final, folder, tensors, config, "bfloat16" if narrow else "float32")
+    return written
+
+
+def _pack(weight: QuantizedWeight, arguments: Arguments, as_bytes: bool) -> dict[str, Tensor]:
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+    grid, codes, width = weight.grid, weight.codes(), arguments["num_bits"]
+    if isinstance(grid, Floats):
+        return grid.served(codes)
+    assert isinstance(grid, Uniform), "rules.py lets no other format through"
+    if grid.zero is None:
+        codes, scale = grid.as_symmetric(codes)
+        parts = {"weight_scale": scale if as_bytes else scale.half()}
+    else:
+        parts = {"weight_scale": grid.scale.half(), "weight_zero_point": grid.zero.to(torch.int8)}
+    if arguments["strategy"] == "tensor":
+        parts = {key: part.flatten() for key, part in parts.items()}
+    elif arguments["strategy"] == "block":
+        rows, groups = len(codes), codes.shape[1] // arguments["block_structure"][0]
+        codes, parts = codes.T, {key: part.expand(rows, groups).T for key, part in parts.items()}
+    elif grid.zero is not None:
+        parts["weight_zero_point"] = pack_to_int32(parts["weight_zero_point"], width, packed_dim=0)
+    if as_bytes:
+        return parts | {"weight": codes}
+    shape = torch.tensor(codes.shape)
+    return parts | {"weight_packed": pack_to_int32(codes, width), "weight_shape": shape}

@@ -1,0 +1,72 @@
+"""A GGUF file as llama.cpp understands it, with nothing of our writer's but the names."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from bitfold.errors import BitfoldError, first_line
+
+# Those for which llama.cpp's `llama_model_rope_type` is LLAMA_ROPE_TYPE_NORM.
+ROTATE_NEIGHBOURS = ("llama", "granite", "granitemoe")
+ADD_ONE_TO_NORMS = ("gemma3",)  # in transformers, where llama.cpp multiplies by the weight alone
+
+
+def decode(data: np.ndarray, kind: Type) -> np.ndarray:
+    if kind != Type.Q1_0:
+        return gguf.quants.dequantize(data, kind)
+    # The gguf package names this type but cannot read it. Tests have llama.cpp do so.
+    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    scale = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
+    return np.where(signs, scale, -scale).reshape(*data.shape[:-1], -1)
+
+
+def parts_of(path: Path) -> list[Path]:
+    """All files of a model that llama-gguf-split has divided, or else the one."""
+    if not (found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
+        return [path]
+    names = (f"{found[1]}-{n:05}-of-{found[2]}.gguf" for n in range(1, int(found[2]) + 1))
+    return list(map(path.with_name, names))
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        try:
+            readers = [gguf.GGUFReader(part) for part in parts_of(path)]
+        except (OSError, ValueError, IndexError) as error:
+            raise BitfoldError(
+                f"the gguf package cannot read {path}: {first_line(error)}. It may be cut short, "
+                "or have a type that is newer than that package."
+            ) from None
+        self._fields = readers[0].fields
+        self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        self.architecture: str = self.get("general.architecture")
+
+    def get(self, key: str) -> Any:
+        return self._fields[key].contents() if key in self._fields else None
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(map(int, self.tensors[name].shape[::-1]))
+
+    def matrices(self, name: str) -> Iterator[Tensor]:
+        """A tensor's values with their rows in transformers' order, an expert at a time."""
+        stored = self.tensors[name]
+        for data in stored.data if len(stored.shape) == 3 else [stored.data]:
+            values, kind = torch.tensor(decode(data, stored.tensor_type)), name.split(".")[-2]
+            if self.architecture in ROTATE_NEIGHBOURS and kind in ("attn_q", "attn_k"):
+                # Frequency i turns a head's rows 2i and 2i + 1 there, and i and i + width / 2 here.
+                heads = self.get(f"{self.architecture}.attention.head_count")
+                width = self.shape(name.replace("attn_k", "attn_q"))[0] // heads
+                values = torch.cat([own[odd::2] for own in values.split(width) for odd in (0, 1)])
+            yield values
+
+    def norm_offset(self, key: str) -> float:
+        """What the file has added to a tensor of transformers."""
+        return float(self.architecture in ADD_ONE_TO_NORMS and key.endswith("norm.weight"))

@@ -1,0 +1,208 @@
+"""Anyone's file of a model, opened to be scored against the original."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.manifest import MANIFEST
+from bitfold.checkpoint.standalone import Standalone
+from bitfold.config.jobs import ModelRef
+from bitfold.errors import BitfoldError, first_line, some
+from bitfold.export.gguf.architectures import architecture_of, file_tensors, obstacle
+from bitfold.export.gguf.read import GgufFile, parts_of
+from bitfold.export.gguf.rope import rope_base
+from bitfold.models.graph import Model, is_tied, name_of, shape_of
+from bitfold.models.hub import download, load_tokenizer, model_folder, weight_files
+from bitfold.models.load import auto_class, load_folder, load_model, open_model
+
+ADAPTER_CONFIG = "adapter_config.json"
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    files: list[Path]  # of its weights
+    load: Callable[[], Model]
+
+    def open(self) -> Model:
+        with _reading(self.name):
+            return self.load()
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        # compressed-tensors draws progress bars that cannot be turned off.
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except BitfoldError as error:
+        raise BitfoldError(f"{name}: {error}".replace("model.name: ", "")) from None
+    except Exception as error:  # transformers and the readers under it raise many kinds.
+        raise BitfoldError(f"{name} cannot be loaded: {first_line(error)}") from None
+
+
+def find_candidate(name: str, original: ModelRef) -> Candidate:
+    """Refuses one that is not a form of the original, before any weight is read."""
+    with _reading(name):
+        path = Path(name).expanduser()
+        if not path.exists() and (name.startswith((".", "/", "~")) or path.suffix == ".gguf"):
+            raise BitfoldError("there is no such file or folder")
+        if not path.exists():
+            path = download(name, None, original.trust_remote_code)
+        if path.is_file():
+            return _gguf(name, path, original)
+        if (path / ADAPTER_CONFIG).is_file():
+            return _adapter(name, path, original)
+        if (path / MANIFEST).is_file() or ((path / "config.json").is_file() and weight_files(path)):
+            return _folder(name, path, original)
+        if len(found := {parts_of(file)[0] for file in path.glob("*.gguf")}) == 1:
+            return _gguf(name, found.pop(), original)
+        if found:
+            raise BitfoldError(f"it holds {some(sorted(f.name for f in found))}. Name one.")
+        raise BitfoldError("it holds no weights with a config.json, no adapter and no GGUF file")
+
+
+def _check_vocabulary(tokens: Mapping[int, str], original: ModelRef) -> None:
+    """Added tokens may be spelt otherwise, as converters do."""
+    tokenizer = load_tokenizer(original)
+    for token, index in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        spellings = token, *[token.replace("▁", " ")] * (index in tokenizer.added_tokens_decoder)
+        if tokens.get(index) not in spellings:
+            raise BitfoldError(
+                f"it has another vocabulary than {original.name}: token {index} is "
+                f"{tokens.get(index)!r} in it, and {token!r} in the original"
+            )
+
+
+def _check_shapes(found: Shapes, expected: Shapes, original: ModelRef) -> None:
+    for key in (*expected, *found):
+        if found.get(key) != expected.get(key):
+            own, theirs = (list(s[key]) if key in s else "absent" for s in (found, expected))
+            raise BitfoldError(
+                f"it has another shape than {original.name}: {key} is {own} in it, and {theirs} "
+                "in the original"
+            )
+
+
+def _shapes(folder: Path, trust: bool) -> Shapes:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    with torch.device("meta"):
+        model = auto_class(config).from_config(config, trust_remote_code=trust)
+    return {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+
+
+def _check_tokenizer_files(folder: Path, original: ModelRef) -> None:
+    if any(folder.glob("tokenizer.*")) or any(folder.glob("vocab.*")):
+        own = AutoTokenizer.from_pretrained(folder, trust_remote_code=original.trust_remote_code)
+        _check_vocabulary({index: token for token, index in own.get_vocab().items()}, original)
+
+
+def _folder(name: str, folder: Path, original: ModelRef) -> Candidate:
+    trust = original.trust_remote_code
+    _check_tokenizer_files(folder, original)
+    _check_shapes(_shapes(folder, trust), _shapes(model_folder(original), trust), original)
+    if (folder / MANIFEST).is_file():
+        return Candidate(name, weight_files(folder), lambda: Standalone.load(folder, trust).model)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    transforms = getattr(config, "quantization_config", {}).get("transform_config") or {}
+    for group in transforms.get("config_groups", {}).values():
+        if any(not own["location"].startswith("weight") for own in group["apply"]):
+            raise BitfoldError("it rotates activations as it runs, which transformers would skip")
+    return Candidate(name, weight_files(folder), partial(_unpacked, folder, trust))
+
+
+def _unpacked(folder: Path, trust: bool) -> Model:
+    model = load_folder(folder, trust)
+    if not hasattr(model, "ct_decompress_hook"):
+        return model
+    model.hf_quantizer.compressor.decompress_model(model)
+    # It unpacks FP4 to bfloat16, whatever the model's type. `model.float()` is refused.
+    return torch.nn.Module.float(model)
+
+
+def _adapter(name: str, folder: Path, original: ModelRef) -> Candidate:
+    from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+    from peft.utils import load_peft_weights
+
+    _check_tokenizer_files(folder, original)
+    config, trust = PeftConfig.from_pretrained(folder), original.trust_remote_code
+    if config.is_prompt_learning:
+        raise BitfoldError("it learns a prompt, so it has no weights to compare")
+    base = AutoConfig.from_pretrained(model_folder(original), trust_remote_code=trust)
+    with warnings.catch_warnings(), torch.device("meta"):
+        warnings.simplefilter("ignore")
+        outline = get_peft_model(
+            auto_class(base).from_config(base, trust_remote_code=trust), config
+        )
+        slots = get_peft_model_state_dict(outline, save_embedding_layers=False)
+    stored = {key: tuple(t.shape) for key, t in load_peft_weights(str(folder), "cpu").items()}
+    # peft would load one that lacks some of its layers, with a warning.
+    optional = get_peft_model_state_dict(outline, save_embedding_layers=True)
+    expected = {k: tuple(t.shape) for k, t in optional.items() if k in slots or k in stored}
+    _check_shapes(stored, expected, original)
+
+    def load() -> Model:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            adapted = PeftModel.from_pretrained(load_model(original), folder, torch_device="cpu")
+            return adapted.merge_and_unload().eval()
+
+    return Candidate(name, sorted(folder.glob("adapter_model.*")), load)
+
+
+def _gguf(name: str, path: Path, original: ModelRef) -> Candidate:
+    file, model = GgufFile(path), open_model(original)
+    _check_vocabulary(dict(enumerate(file.get("tokenizer.ggml.tokens") or ())), original)
+    if found := obstacle(model):
+        raise BitfoldError(f"bitfold cannot read a GGUF file of {original.name}: {found}")
+    architecture = gguf.MODEL_ARCH_NAMES[architecture_of(model).name]
+    if file.architecture != architecture:
+        raise BitfoldError(f"its architecture is {file.architecture}, not {architecture}")
+    tensors, head = file_tensors(model), model.get_output_embeddings()
+    untied = is_tied(model) and "output.weight" in file.tensors
+    expected: dict[str, tuple[int, ...]] = {"output.weight": shape_of(head)} if untied else {}
+    for key, own in tensors.items():
+        rows, *rest = _shape(model, own.keys[0])
+        expected[key] = (*[len(own.keys)] * ("_exps" in key), rows // own.parts, *rest)
+    weights = {key: file.shape(key) for key in file.tensors if not key.startswith("rope_")}
+    _check_shapes(weights, expected, original)
+    config = model.config.get_text_config()
+    for key, value in (
+        ("rope.freq_base", rope_base(config)),
+        ("attention.head_count", config.num_attention_heads),
+    ):
+        if not math.isclose(
+            stated := file.get(f"{architecture}.{key}") or value, value, rel_tol=1e-6
+        ):
+            raise BitfoldError(f"its {key} is {stated:g}, and the original's is {value:g}")
+
+    def load() -> Model:
+        parts: dict[str, list[Any]] = {}
+        for stored, own in tensors.items():
+            for key, values in zip(own.keys, file.matrices(stored), strict=True):
+                parts.setdefault(key, []).append(values.sub_(file.norm_offset(key)))
+        if untied:
+            parts[f"{name_of(model, head)}.weight"] = list(file.matrices("output.weight"))
+        floats = {key: torch.cat(parts.pop(key)) for key in list(parts)}
+        return Changes(floats=floats, untied=untied).apply(open_model(original))
+
+    return Candidate(name, parts_of(path), load)
+
+
+def _shape(model: Model, key: str) -> tuple[int, ...]:
+    module, _, last = key.rpartition(".")
+    layer = model.get_submodule(module)
+    is_matrix = last == "weight" and isinstance(layer, torch.nn.Linear | torch.nn.Embedding)
+    return shape_of(layer) if is_matrix else tuple(getattr(layer, last).shape)

@@ -1,0 +1,103 @@
+"""Scoring other files against their original, by the pipeline's protocol."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from bitfold.config.params import Params
+from bitfold.config.reading import flatten, parse_params
+from bitfold.console import say
+from bitfold.data.encoding import Encoder
+from bitfold.data.store import TokenFiles
+from bitfold.data.tokenizing import write_tests
+from bitfold.errors import BitfoldError, some
+from bitfold.evaluation.harness import evaluate_tasks, load_tasks
+from bitfold.evaluation.scoring import TestSet, nest, score_against, score_recording
+from bitfold.files import Metrics, explaining_full_disk, publishable
+from bitfold.models.graph import Model
+from bitfold.models.head import Head
+from bitfold.models.hub import load_tokenizer, model_folder, weight_files
+from bitfold.models.lazy import to_device
+from bitfold.models.load import best_device, open_model
+from bitfold.run.candidates import find_candidate
+from bitfold.run.resolve.data import resolve_tests, resolve_windows, tokenize_job
+from bitfold.run.resolve.sources import resolve_model
+from bitfold.run.resolve.tasks import resolve_harness
+from bitfold.run.workspace import Workspace
+
+# The keys, and the sections, that decide a score.
+READ = (
+    *(f"model.{key}" for key in ("revision", "add_bos", "trust_remote_code")),
+    *(f"data.{key}" for key in ("test", "format", "seq_len", "max_tokens", "preset", "columns")),
+    *("perplexity", "lm_eval", "resources.memory_gb"),
+)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    original: Metrics
+    candidates: list[Metrics]
+
+    def records(self) -> list[Metrics]:
+        return [own | {"original": self.original} for own in self.candidates]
+
+
+def _settings(original: str, given: Mapping[str, Any]) -> Params:
+    params, keys = parse_params(dict(given)), flatten(dict(given))
+    unused = (
+        k for k in keys if keys[k] != {} and not any(f"{k}.".startswith(f"{r}.") for r in READ)
+    )
+    if listed := some(unused):
+        raise BitfoldError(f"{listed}: scoring does not use this. It reads {', '.join(READ)}.")
+    tasks = params.lm_eval.tasks if "lm_eval.tasks" in keys else []
+    if not tasks and (idle := some(k for k in keys if k.startswith("lm_eval.") and keys[k])):
+        raise BitfoldError(f"{idle} needs lm_eval.tasks")
+    return params.model_copy(
+        update={
+            "model": params.model.model_copy(update={"name": original}),
+            "lm_eval": params.lm_eval.model_copy(update={"tasks": tasks}),
+        }
+    )
+
+
+def judge(original: str, names: Sequence[str], given: Mapping[str, Any]) -> Judgement:
+    """`given` is laid out as params.yaml."""
+    params = _settings(original, given)
+    with TemporaryDirectory() as scratch, explaining_full_disk("eval", "the command again"):
+        return _judge(params, names, Workspace(Path(scratch), Path(scratch, "state"), models={}))
+
+
+def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgement:
+    sources = resolve_tests(params, workspace)
+    ref, layout = resolve_model(params.model, workspace)
+    windows, job = resolve_windows(params, layout), tokenize_job(params, ref, layout, sources, [])
+    harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
+    candidates = [find_candidate(name, ref) for name in names]
+    files, states = TokenFiles(workspace.root), workspace.root / "states"
+    write_tests(job, Encoder(load_tokenizer(ref), ref.add_bos, layout.seq2seq), files, set())
+    tests = [TestSet(files, name, own) for name, own in windows.items()]
+    tasks = load_tasks(harness, files.last_word) if harness.params.tasks else None
+
+    def placed(model: Model) -> Model:
+        return to_device(model, best_device(), memory_gb=params.resources.memory_gb)
+
+    def record(model: Model, paths: list[Path], figures: dict[str, Metrics]) -> Metrics:
+        for test in tests:
+            figures[test.name]["protocol"] = test.protocol(ref)
+        scores = {"lm_eval": evaluate_tasks(model, ref, harness, tasks)} if tasks else {}
+        return {"bytes": sum(path.stat().st_size for path in paths), **nest(figures), **scores}
+
+    say(f"Scoring {ref.name}")
+    model = placed(open_model(ref, workspace.models))
+    head = Head.of(model).frozen_copy()
+    before = record(model, weight_files(model_folder(ref)), score_recording(model, tests, states))
+    found = []
+    for candidate in candidates:
+        del model
+        say(f"Scoring {candidate.name}")
+        model = placed(candidate.open())
+        own = record(model, candidate.files, score_against(model, tests, head, states))
+        found.append(publishable({"candidate": candidate.name, **own}, candidate.name))
+    return Judgement(publishable(before, ref.name), found)
