@@ -78,7 +78,11 @@ def test_float_training_is_quantized_by_fuse_and_exports_to_gguf(tmp_path):
     ).fuse()
     assert len(final.model.model.layers[0].mlp.up_proj.weight[0].unique()) <= 16
     final.export(tmp_path / "out", "gguf")
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"model.gguf", "README.md"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "model.gguf",
+        "Modelfile",
+        "README.md",
+    }
     with pytest.raises(bitfold.BitfoldError, match="is not empty"):
         final.export(tmp_path / "out")
 

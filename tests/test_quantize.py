@@ -74,7 +74,7 @@ def test_options_go_over_recipes_and_further_formats_go_inside(here, arguments, 
     more = ["--recipe", "gguf", "--type", "iq4_nl", "--format", "gguf", "--format", "dense"]
     more += ["--data", text, "--data", "builtin:python-docs", "-S", "train.lr=2e-5"]
     main([*arguments, *more, "-S", "+quant.layers=[{match:mlp,bits:8}]"])
-    assert names(here / "out") == EXTRAS | {"model.gguf", "dense"}
+    assert names(here / "out") == EXTRAS | {"model.gguf", "Modelfile", "dense"}
     params = read_params(here / "out/params.yaml")
     assert (params.quant.type, params.train.lr, params.train.steps) == ("IQ4_NL", 2e-5, 4)
     assert params.data.train == [text, "builtin:python-docs"]
@@ -126,7 +126,7 @@ def test_its_own_folder_is_replaced_unless_someone_added_to_it(here, arguments, 
     with pytest.raises(SystemExit, match="holds the source model"):
         main(["quantize", "out", "-o", "out"])
     main([*arguments, "--format", "gguf"])
-    assert names(here / "out") == EXTRAS | {"model.gguf"}
+    assert names(here / "out") == EXTRAS | {"model.gguf", "Modelfile"}
     for name in ("README.md", ".notes"):
         (here / "out" / name).write_text("mine")
         with pytest.raises(SystemExit, match=f"added or changed since bitfold wrote it: {name}"):
@@ -167,7 +167,7 @@ def test_killed_and_run_again_it_goes_on_to_the_same_bytes(
     assert not (here / "out").exists()
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="same command again"):
-        patch.setattr(module.shutil, "copyfile", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(module, "_publish", lambda *_: signal.raise_signal(signal.SIGINT))
         main(arguments)
     said = capsys.readouterr().err
     assert ("resuming after step 2" in said, "] calibrate" in said) == (True, False)

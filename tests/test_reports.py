@@ -13,9 +13,9 @@ import pytest
 from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bitfold.commands.experiments import Experiment, override, pareto_front
+from bitfold.commands.experiments import Experiment, pareto_front
 from bitfold.commands.main import main
-from bitfold.config.reading import read_params
+from bitfold.config.reading import override, read_params
 from bitfold.files import write_json
 from bitfold.report.text import code_block, csv_table, markdown_table, printable
 

@@ -47,4 +47,4 @@ def test_layers_that_a_server_fuses_get_a_note_if_their_schemes_differ(project, 
     project.run({"quant.layers": [{"match": "down_proj", "bits": 8}]}, "resolve")
     assert "different schemes" not in capsys.readouterr().err
     project.run({"quant.layers": [{"match": "up_proj", "bits": 8}]}, "resolve")
-    assert "gate_proj, model.layers.0.mlp.up_proj have different schemes" in capsys.readouterr().err
+    assert "up_proj and 2 more: it fuses these layers" in capsys.readouterr().err

@@ -172,4 +172,6 @@ def save_model(folder, family="llama", tokenizer=None, **overrides):
     dtype = torch.float32 if family == "gpt2" else torch.bfloat16
     make_model(family, **overrides).to(dtype).save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
+    if family == "qwen2":  # transformers gives it Qwen's splitting, so its file must have that too.
+        tf.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     return folder

@@ -10,7 +10,7 @@ from typing import Any
 
 from bitfold.commands.project import find_recipe
 from bitfold.commands.tools import dvc
-from bitfold.config.reading import flatten, overlay, parse_params, read_yaml
+from bitfold.config.reading import flatten, overlay, override, parse_params, read_yaml
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some, suggest
 from bitfold.files import write_text
@@ -160,12 +160,3 @@ def seeds(recipe: str | None, seeds: list[int], csv: Path) -> None:
     write_text(csv, csv_table(["metric", "mean", "deviation", *(f"seed_{s}" for s in seeds)], rows))
     cells = [[key, f"{mean:.6g} ± {deviation:.3g}"] for key, mean, deviation, *_ in rows]
     print(f"{plain_table(['Metric', f'Over {len(seeds)} seeds'], cells)}\n\nTable: {csv}")
-
-
-def override(value: Any) -> str:
-    """A value in the grammar of `dvc exp run -S`, which is Hydra's."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{override(inner)}" for key, inner in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(override, value))}]"
-    return json.dumps(value, ensure_ascii=False)

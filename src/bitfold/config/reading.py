@@ -1,5 +1,6 @@
 """Reading params.yaml as DVC does, and explaining what is wrong with it."""
 
+import json
 import typing
 from copy import deepcopy
 from pathlib import Path
@@ -74,6 +75,19 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def override(value: Any) -> str:
+    """A value in the grammar of `-S`, which is Hydra's."""
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{override(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(override, value))}]"
+    if isinstance(value, str):
+        return str(QuotedString(value, Quote.double).with_quotes())
+    return json.dumps(value)
 
 
 def _explain(problem: Any) -> tuple[str, str]:

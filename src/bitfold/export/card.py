@@ -12,7 +12,7 @@ from huggingface_hub import ModelCardData
 from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.jobs import Source
 from bitfold.config.params import ExportFormat, Params
-from bitfold.config.reading import flatten
+from bitfold.config.reading import flatten, override
 from bitfold.files import Metrics
 from bitfold.models.hub import licence_of
 from bitfold.report.summary import summary, table
@@ -114,22 +114,9 @@ def command(params: dict[str, Any], revision: str | None, formats: list[ExportFo
         f"bitfold quantize {shlex.quote(str(name))} -o out",
         *(f"--format {own}" for own in formats),
         *(
-            f"-S {shlex.quote(f'{key}={_as_typed(value)}')}"
+            f"-S {shlex.quote(f'{key}={override(value)}')}"
             for key, value in given.items()
             if value != usual.get(key)
         ),
     ]
     return " \\\n    ".join(options)
-
-
-def _as_typed(value: Any) -> str:
-    """In Hydra's grammar."""
-    from hydra.core.override_parser.types import Quote, QuotedString
-
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_as_typed(own)}" for key, own in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_as_typed, value))}]"
-    if isinstance(value, str):
-        return str(QuotedString(value, Quote.double).with_quotes())
-    return json.dumps(value)

@@ -47,7 +47,9 @@ def write_compressed(given: ExportInput, folder: Path) -> Written:
             size = tensors[f"{name}.weight"].nbytes
         else:
             as_bytes = storage(name, scheme, changes.activations) == INT8
-            by_layer[name] = own = _pack(weight, arguments[name], as_bytes)
+            by_layer[name] = own = _pack(
+                weight, arguments[name], as_bytes, layout.targets[name].transposed
+            )
             if not scheme.type and (layout.unpacks_on_load or name in experts):
                 own["weight_scale"] = own["weight_scale"].float()  # It multiplies in this type.
                 if name in experts:
@@ -77,7 +79,9 @@ def write_compressed(given: ExportInput, folder: Path) -> Written:
     return written
 
 
-def _pack(weight: QuantizedWeight, arguments: Arguments, as_bytes: bool) -> dict[str, Tensor]:
+def _pack(
+    weight: QuantizedWeight, arguments: Arguments, as_bytes: bool, transposed: bool
+) -> dict[str, Tensor]:
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     grid, codes, width = weight.grid, weight.codes(), arguments["num_bits"]
@@ -93,9 +97,10 @@ def _pack(weight: QuantizedWeight, arguments: Arguments, as_bytes: bool) -> dict
         parts = {key: part.flatten() for key, part in parts.items()}
     elif arguments["strategy"] == "block":
         rows, groups = len(codes), codes.shape[1] // arguments["block_structure"][0]
-        codes, parts = codes.T, {key: part.expand(rows, groups).T for key, part in parts.items()}
+        parts = {key: part.expand(rows, groups).T for key, part in parts.items()}
     elif grid.zero is not None:
         parts["weight_zero_point"] = pack_to_int32(parts["weight_zero_point"], width, packed_dim=0)
+    codes = codes.T if transposed else codes
     if as_bytes:
         return parts | {"weight": codes}
     shape = torch.tensor(codes.shape)

@@ -38,7 +38,7 @@ SENTENCEPIECE = "default"
 NEVER_MERGED = -1e9
 NO_SPLITTER = "llama.cpp has no tokenizer that splits text as this model's does"
 STOP_KEYS = "eos", "eot", "eom"
-PROBE = "It's 2048\n\n1. Größe:    3.14 ± 中文, русский\t\n"
+PROBE = "It's f(x).\n\n    2048\n\n1. Größe:    3.14 ± 中文, русский\t\n"
 
 
 def rules_of(tokenizer: Any, folder: Path | None) -> Tokenizer:
