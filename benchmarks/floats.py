@@ -19,7 +19,7 @@ class Entry:
 
 FP4_RECIPES = "GPTQ", "AWQ + GPTQ", "AutoRound"
 ENTRIES = {
-    "NVFP4": Entry({"type": "NVFP4"}, "NVFP4A16", (*FP4_RECIPES, "GPTQ + QAD")),
+    "NVFP4": Entry({"type": "NVFP4"}, "NVFP4A16", FP4_RECIPES),
     "MXFP4": Entry({"type": "MXFP4"}, "MXFP4A16", FP4_RECIPES),
     "FP8": Entry({"type": "FP8"}, "FP8_DYNAMIC weights", ("nearest", "GPTQ")),
     "NVFP4 with activations": Entry({"type": "NVFP4", "act_bits": 4}, "NVFP4", ("GPTQ",)),
@@ -52,7 +52,7 @@ def main() -> None:
         entry, contest = ENTRIES[label], Contest(options.work / label.replace(" ", "-"), settings)
         own = contest.kept.get("bitfold", partial(ours, contest, entry.quant))
         found = {
-            f"llm-compressor, {steps}": contest.kept.get(
+            steps if steps == "AutoRound" else f"llm-compressor, {steps}": contest.kept.get(
                 steps, partial(theirs, contest, steps, entry.preset)
             )
             for steps in entry.recipes

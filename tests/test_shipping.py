@@ -11,18 +11,19 @@ import gguf
 import pytest
 from huggingface_hub import ModelCard
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import bitfold
 from bitfold.commands.main import main
 from bitfold.config.params import Params
 from bitfold.config.reading import nested, overlay
 from bitfold.export.card import command
+from bitfold.export.gguf.ollama import modelfile
 from bitfold.export.gguf.tokenizer import model_name
 from bitfold.files import read_json, write_json
 from tests.test_gguf import llama, needs_llama_cpp, sentencepiece_tokenizer
 from tests.test_reports import Page
-from tests.tiny import corpus, make_tokenizer, save_model
+from tests.tiny import CHAT_TEMPLATE, corpus, make_tokenizer, save_model
 
 QUICKLY = {"train.method": "none", "ptq.method": "rtn"}
 FOLDERS = ["compressed-tensors", "dense", "bitfold"]
@@ -105,6 +106,17 @@ def test_a_gguf_has_the_files_tokens_every_stop_and_a_modelfile(project, source,
         *(f'PARAMETER stop "{token}"' for token in ("<|end|>", "<|endoftext|>", "%")),
         "PARAMETER temperature 0.25",
     ]
+
+
+def test_the_modelfile_has_a_templates_default_system_prompt():
+    opening = (
+        "{% if messages[0].role != 'system' %}<|start|>system\nBe (very) kind.<|end|>\n{% endif %}"
+    )
+    for template, last in (
+        (opening + CHAT_TEMPLATE, 'SYSTEM """Be (very) kind."""'),
+        (CHAT_TEMPLATE, 'PARAMETER stop "<|end|>"'),
+    ):
+        assert modelfile("a", GenerationConfig(), make_tokenizer(template)).splitlines()[-1] == last
 
 
 def test_only_phi_3s_tokenizer_gets_its_name():

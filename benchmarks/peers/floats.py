@@ -4,17 +4,18 @@ import argparse
 import json
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
-from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.gptq import GPTQModifier
-from llmcompressor.modifiers.qad import QADModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.peers.quantize import HEADS, run_recipe
+from benchmarks.peers.quantize import HEADS, run_recipe, tune_rounding
+
+ITERATIONS = 200  # AutoRound's default
 
 
 def modifiers(recipe: str, preset: str) -> list[Any]:
@@ -29,8 +30,6 @@ def modifiers(recipe: str, preset: str) -> list[Any]:
         "nearest": lambda: QuantizationModifier(**own),
         "GPTQ": lambda: GPTQModifier(**own),
         "AWQ": AWQModifier,
-        "QAD": QADModifier,
-        "AutoRound": lambda: AutoRoundModifier(**own, batch_size=2, enable_torch_compile=False),
     }
     return [known[step]() for step in recipe.split(" + ")]
 
@@ -46,8 +45,18 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     windows = torch.tensor(json.loads(options.windows.read_text()))
-    batch_size = 1 if options.recipe == "AutoRound" else 4  # It makes batches of its own.
-    run_recipe(model, tokenizer, windows, modifiers(options.recipe, options.preset), batch_size)
+    if options.recipe == "AutoRound":
+        # llm-compressor's modifier for it takes FP4 only with activations, so this is AutoRound
+        # itself. It leaves the rounded values in the stock layers.
+        scheme, names = options.preset.removesuffix("A16"), list(model.state_dict())
+        tune_rounding(model, tokenizer, windows, ITERATIONS, scheme=scheme, act_bits=16)
+        stock, state = AutoModelForCausalLM.from_config(model.config), model.state_dict()
+        stock.load_state_dict({name: state[name] for name in names})
+        stock.save_pretrained(options.output)
+        return
+    # AWQ pins memory, which fails where there is no GPU.
+    with patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
+        run_recipe(model, tokenizer, windows, modifiers(options.recipe, options.preset), 4)
     model.save_pretrained(options.output, save_compressed=True)
     tokenizer.save_pretrained(options.output)
 

@@ -14,15 +14,21 @@ HEADS = ["lm_head", "embed_out"]
 
 
 def auto_round(model: Any, tokenizer: Any, windows: torch.Tensor, options: Any) -> None:
+    grid = {"bits": options.bits, "group_size": GROUP_SIZE, "sym": True}
+    extended = options.bits == 2  # as its README advises
+    tune_rounding(model, tokenizer, windows, int(options.setting), **grid, enable_alg_ext=extended)
+
+
+def tune_rounding(
+    model: Any, tokenizer: Any, windows: torch.Tensor, iterations: int, **scheme: Any
+) -> None:
     from auto_round import AutoRound
 
     AutoRound(
         model,
         tokenizer,
-        bits=options.bits,
-        group_size=GROUP_SIZE,
-        sym=True,
-        iters=int(options.setting),
+        **scheme,
+        iters=iterations,
         dataset=[window[None] for window in windows],
         nsamples=len(windows),
         seqlen=windows.shape[1],
@@ -31,7 +37,6 @@ def auto_round(model: Any, tokenizer: Any, windows: torch.Tensor, options: Any) 
         amp=False,  # The protocol computes in float32.
         low_cpu_mem_usage=False,
         enable_torch_compile=False,
-        enable_alg_ext=options.bits == 2,  # as its README advises
     ).quantize()
 
 

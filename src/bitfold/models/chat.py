@@ -1,19 +1,32 @@
-"""Where a model's answer ends."""
+"""What a chat template does of its own accord, and where a model's answer ends."""
 
+import re
 from typing import Any
 
 STAND_IN = "\ue000turn\ue001"  # for a turn's text. No template has a use for these characters.
 
 
+def _rendered(tokenizer: Any, **said: str) -> str:
+    """Nothing, if there is no template or it refuses such a chat."""
+    turns = [{"role": role, "content": text} for role, text in said.items()]
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False))
+    except Exception:  # Templates raise what they like.
+        return ""
+
+
+def default_system(tokenizer: Any) -> str | None:
+    """The system prompt that the chat template puts into a chat that has none."""
+    before, found, after = _rendered(tokenizer, system=STAND_IN, user="Hello").partition(STAND_IN)
+    own = re.fullmatch(
+        f"(?s){re.escape(before)}(.+){re.escape(after)}", _rendered(tokenizer, user="Hello")
+    )
+    return own[1] if found and own else None
+
+
 def end_of_turn(tokenizer: Any) -> int | None:
     """The marker that the chat template puts after an answer, if it has one."""
-    if not tokenizer.chat_template:
-        return None
-    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": STAND_IN}]
-    try:
-        text = tokenizer.apply_chat_template(turns, tokenize=False)
-    except Exception:  # Templates raise what they like. One that refuses this ends no plain chat.
-        return None
+    text = _rendered(tokenizer, user="Hello", assistant=STAND_IN)
     after = tokenizer.encode(text.partition(STAND_IN)[2].lstrip(), add_special_tokens=False)
     return after[0] if after and after[0] in tokenizer.added_tokens_decoder else None
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bitfold.models.chat import stop_tokens
+from bitfold.models.chat import default_system, stop_tokens
 
 # Ollama's name for each setting of a generation config that both have.
 SAMPLING = {
@@ -12,7 +12,7 @@ SAMPLING = {
 
 
 def modelfile(file: str, generation_config: Any, tokenizer: Any) -> str:
-    """It has no TEMPLATE, since Ollama takes the chat template from the file."""
+    """It has no TEMPLATE, which would take the place of the chat template in the file."""
     lines, stated = [f"FROM ./{file}"], generation_config.to_diff_dict()
     for token in stop_tokens(generation_config, tokenizer):
         text = tokenizer.convert_ids_to_tokens(token)
@@ -24,4 +24,7 @@ def modelfile(file: str, generation_config: Any, tokenizer: Any) -> str:
         for ours, theirs in SAMPLING.items()
         if isinstance(stated.get(ours), int | float)
     ]
+    # Some versions match that template to one of their own, which lacks this.
+    if (system := default_system(tokenizer)) and '"""' not in f'{system}"':
+        lines.append(f'SYSTEM """{system}"""')
     return "\n".join(lines) + "\n"
