@@ -138,6 +138,8 @@ stages:
     cmd: python -m stages.report
     deps:
       - artifacts/resolve/report.json
+      - artifacts/tokenize/preview.json
+      - metrics/tokenize.json
       - artifacts/baseline
       - artifacts/calibrate
       - artifacts/fuse

@@ -6,6 +6,7 @@ model:
   revision: null
   add_bos: null                # null: as the tokenizer does
   trust_remote_code: false
+  chat_template: null          # a Jinja file, in place of the model's own template
 
 data:
   train: builtin:mix           # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
@@ -24,10 +25,13 @@ data:
     input: null
     completion: null
     messages: null
+    system: null
     question: null
     rationale: null
     answer: null
     teacher_answer: null
+  encoding: null               # of files that are not Unicode, such as cp1251
+  quoting: auto                # of tables: csv, or none if quotes are part of the text
 
 quant:
   bits: 4                      # 1, 1.58, 2 to 8; 16 leaves the model in float
@@ -146,7 +150,8 @@ export:
   formats: [compressed-tensors]  # also dense, gguf, peft, bitfold
 
 gate:
-  tolerances:                  # how much worse `bitfold gate` lets each figure get
+  ignore: []                   # figures that `bitfold gate` leaves out, such as lm_eval.piqa.*
+  tolerances:                  # how much worse each figure may get; those not named here have defaults
     perplexity.perplexity: {relative: 0.03}
     perplexity.kl: {relative: 0.1, absolute: 1.0e-6}
     perplexity.top1_agreement: {absolute: 0.03}

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.project import Project
 from benchmarks.tables import Measurements, publish, source
-from bitfold.data.readers import read_source
+from bitfold.data.readers import Reading, read_source
 from bitfold.files import write_json_lines
 from bitfold.machine import prepare_process
 from bitfold.run.resolve.sources import resolve_sources
@@ -37,7 +37,9 @@ def main() -> None:
     held_out = options.work.resolve() / "validation.jsonl"
     workspace = Project(options.work, {}).workspace
     (dolly,) = resolve_sources(source(options.data), "--data", "train", workspace)
-    write_json_lines(held_out, (row.values for row in islice(read_source(dolly, ()), HELD_OUT)))
+    write_json_lines(
+        held_out, (row.values for row in islice(read_source(dolly, Reading()), HELD_OUT))
+    )
     rows = list(range(HELD_OUT, HELD_OUT + TRAINED_ON))
     settings = {
         "data": {"train": source(options.data), "validation": str(held_out), "rows": rows},

@@ -81,6 +81,7 @@ def test_float_training_is_quantized_by_fuse_and_exports_to_gguf(tmp_path):
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "model.gguf",
         "Modelfile",
+        "SHA256SUMS",
         "README.md",
     }
     with pytest.raises(bitfold.BitfoldError, match="is not empty"):

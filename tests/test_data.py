@@ -1,6 +1,9 @@
 """Sources, formats and labels."""
 
 import json
+import re
+import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import datasets
@@ -9,6 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from bitfold.commands.main import main
 from bitfold.data import store
 from bitfold.data.batches import collate, epoch_batches
 from bitfold.data.builtin import builtin_rows
@@ -18,7 +22,8 @@ from bitfold.data.grading import detect_kind, grade
 from bitfold.data.store import IGNORED, TokenRows
 from bitfold.errors import BitfoldError
 from tests.test_files import examples
-from tests.tiny import CHAT_TEMPLATE, corpus, make_model, make_tokenizer
+from tests.test_gguf import sentencepiece_tokenizer
+from tests.tiny import corpus, make_model, make_tokenizer
 
 SAMPLES = Path(__file__).parents[1] / "data/samples"
 
@@ -142,43 +147,6 @@ def test_the_real_end_token_has_a_label_though_it_is_also_the_pad():
     assert said == [" a<|endoftext|>", " a b c d<|endoftext|>"]
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (CHAT_TEMPLATE, "assistant<|end|>user<|end|>"),
-        (
-            CHAT_TEMPLATE.replace(
-                "{{ m.content | trim }}",
-                "{% generation %}{{ m.content | trim }}{% endgeneration %}",
-            ),
-            "assistant<|end|>user<|end|>",
-        ),
-        (
-            "{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}.{% endfor %}",
-            "assistantuser<|endoftext|>",
-        ),
-    ],
-    ids=["unmarked", "marked", "no end of turn"],
-)
-def test_only_the_assistants_turns_have_labels(tmp_path, template, expected):
-    turns = [
-        ("system", "user"),
-        ("human", "assistant"),
-        ("gpt", " assistant "),
-        ("human", "again"),
-        ("gpt", "user"),
-    ]
-    write_rows(
-        tmp_path / "a.jsonl", [{"conversations": [{"from": f, "value": v} for f, v in turns]}]
-    )
-    encoder = Encoder(make_tokenizer(template), add_bos=False, seq2seq=False)
-    encoded = encoder.supervised(examples(tmp_path / "a.jsonl")[0], False, 999)
-    assert (
-        encoder.tokenizer.decode([label for label in encoded.labels if label != IGNORED])
-        == expected
-    )
-
-
 def test_rows_that_truncation_leaves_without_labels_are_counted_or_fatal(project, tmp_path):
     def chat(question):
         return {
@@ -237,6 +205,101 @@ def test_reasoning_rows(project, tmp_path, capsys):
     ]
 
 
+def texts_of(project, tokenizer=None):
+    rows = [*tokens(project), *tokens(project, "validation")]
+    return sorted((tokenizer or make_tokenizer()).decode(ids) for ids, _ in rows)
+
+
+def test_named_columns_are_obeyed_or_refused(project, tmp_path, capsys):
+    rows = [{"Facts": f"{n} of 9 go.", "Question": "Left?", "Answer": 9.0 - n} for n in (1, 2)]
+    data = {"train": write_rows(tmp_path / "a.jsonl", rows), "preset": "answer_only"}
+    project.run({"data": data | {"columns": {"input": "Facts"}}}, "tokenize")
+    assert texts_of(project)[1] == "2 of 9 go. Left? ### 7.0<|endoftext|>"
+    for columns, message in (
+        ({"input": "Fatcs"}, "input is fatcs, which was never read: no row has it"),
+        ({"input": "Facts", "system": "Facts"}, "gives facts two roles"),
+    ):
+        with pytest.raises(BitfoldError, match=message):
+            project.run({"data": data | {"columns": columns}}, "tokenize")
+
+    rows = [{"input": f"Say {n}:", "output": " ok", "why": "So.", "system": ""} for n in (1, 2, 2)]
+    data = {"train": write_rows(tmp_path / "b.jsonl", rows), "columns": {"prompt": "input"}}
+    counts = project.run({"data": data}, "tokenize").metrics("tokenize")["train"]
+    assert texts_of(project)[0] == "Say 1: ok<|endoftext|>"
+    assert (counts["unused"], counts["rows_repeated"]) == (["why"], 1)
+    assert "not used: the columns why" in capsys.readouterr().err
+    with pytest.raises(BitfoldError, match="have no rationale"):
+        project.run(
+            {"data": data | {"columns": {"prompt": "input", "rationale": "why"}}}, "tokenize"
+        )
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_each_marker_comes_once(project, tmp_path, marked):
+    start, end = ("<|start|>", "<|endoftext|>\n") if marked else ("", "")
+    pairs = [{"prompt": f"{start}Say {n}:", "completion": f" ok{end}"} for n in range(20)]
+    changes = {"model.add_bos": True, "data.train": write_rows(tmp_path / "a.jsonl", pairs)}
+    assert texts_of(project.run(changes, "tokenize"))[0] == "<|start|>Say 0: ok<|endoftext|>"
+    write_rows(tmp_path / "a.jsonl", [{"text": f"{start}a{end}"}] * 64)
+    project.run(changes | {"data.seq_len": 6}, "tokenize")
+    assert set(texts_of(project)) == {"<|start|>a<|endoftext|>" * 2}
+
+
+def test_a_folder_gives_its_own_split_and_test_text_in_training_is_named(project, tmp_path, capsys):
+    parts = {"train": corpus()[:12], "test": corpus()[12:]}
+    (plain := tmp_path / "plain").mkdir()
+    (plain / "README.md").write_text("About the data. " * 50)
+    for split, texts in parts.items():
+        write_rows(plain / f"{split}.jsonl", [{"text": text} for text in texts])
+    sets = {split: datasets.Dataset.from_dict({"text": own}) for split, own in parts.items()}
+    datasets.DatasetDict(sets).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "cached"})
+
+    def run(train, test):
+        project.run({"data": {"train": str(train), "test": str(test)}}, "tokenize")
+        return tokens(project), tokens(project, "test/test")
+
+    expected = run(plain / "train.jsonl", plain / "test.jsonl")
+    apart = project.metrics("tokenize")["test"]["also_in_train"]
+    assert run(plain, plain) == run(tmp_path / "saved", tmp_path / "saved") == expected
+    assert run(tmp_path / "saved/train", tmp_path / "saved/test") == expected
+    assert "leaves out README.md, test.jsonl" in capsys.readouterr().err
+    run(plain / "*", plain)
+    assert project.metrics("tokenize")["test"]["also_in_train"] > 10 * apart + 50
+    assert "passages of data.test also occur in data.train" in capsys.readouterr().err
+    with pytest.raises(BitfoldError, match="no file for validation alone"):
+        project.run({"data.validation": str(plain)}, "resolve")
+
+
+@pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_tokenizer])
+@pytest.mark.parametrize(
+    "text",
+    [" ".join(corpus() * 2).replace("\n", " "), "\n\n".join(corpus() * 2), "中文é" * 20_000],
+    ids=["one line", "lines", "no spaces"],
+)
+def test_a_long_text_is_tokenized_in_small_pieces_as_if_at_once(make, text):
+    encoder = Encoder(make(), add_bos=False, seq2seq=False)
+    pieces = list(encoder.pieces([text[:7], text[7:]]))
+    assert len(pieces) > 2 and max(len(piece.text) for piece in pieces) < 20_000
+    found = [token for ids in encoder.tokens(pieces, closes=False) for token in ids]
+    assert found == encoder.plain([text])[0]
+
+
+def test_bitfold_data_and_the_report_show_what_is_learnt(project, tmp_path, model_folder, capsys):
+    rows = [{"prompt": f"<b>{n}</b>:", "completion": " yes" * bool(n), "id": n} for n in range(5)]
+    path = write_rows(tmp_path / "a.jsonl", [*rows, rows[1]])
+    bare = shutil.copytree(model_folder("llama"), tmp_path / "bare")
+    (bare / "model.safetensors").unlink()
+    with chdir(tmp_path):
+        main(["data", path, "--model", str(bare), "--rows", "2", "-S", f"data.test={path}"])
+    said = capsys.readouterr().out
+    assert len(re.findall(r"<b>\d</b>:⟦ yes<\|endoftext\|>⟧", said)) == 2
+    assert re.search(r"train +completion +6 +0 +1 +1 +\d+ +id", said)
+    project.run({"data.train": path, "train.method": "none"})
+    report = project.artifact("report/index.html").read_text()
+    assert report.count("&lt;/b&gt;:<mark> yes&lt;|endoftext|&gt;</mark></pre>") == 3
+
+
 def test_an_epoch_covers_each_row_once_in_batches_of_like_length(tmp_path):
     lengths = np.random.default_rng(0).integers(8, 256, 400)
     store.write_rows(tmp_path / "rows.arrow", (([1] * length, None) for length in lengths))
@@ -288,6 +351,29 @@ def test_the_built_in_sets_are_right_and_their_splits_apart():
         ("No wait --> Yes.", "yes", "yes", True),
         ("A is wrong --> (C)", "C", "c", True),
         ("m, a --> Mane.\nmore", "mane", "mane", True),
+        ("结果为-12。", "-12", "-12", True),
+        ("结果为-12。", "12", "-12", False),
+        ("是负12", "−12", "-12", True),
+        ("应选C项", "C", "c", True),
+        ("정답은 D입니다", "(D)", "d", True),
+        ("It fell to −9.", "9", "-9", False),
+        ("She owes -$1,050.", "$-1050", "-1050", True),
+        ("model T-34", "34", "34", True),
+        ("－２４", "-24", "-24", True),
+        ("٣٫٥", "৩.৫", "3.5", True),
+        ("so 3/4", "0.75", "0.75", True),
+        ("so 3/4", "4", "0.75", False),
+        (r"$-\frac{2}{6}$", "-1/3", "-1/3", True),
+        ("1½ cups", "1 1/2", "1.5", True),
+        ("on 3/4/2020", "2020", "2020", True),
+        ("1.250,5 €", "1250.5", "1250.5", True),
+        ("2,5", "5", "2.5", False),
+        ("1,2,3", "3", "3", True),
+        ("₹1,20,000", "120\u202f000", "120000", True),
+        ("about 1.5e3", "1'500", "1500", True),
+        ("40%", "40 %", "40", True),
+        ("x = 7²", "72", "7", False),
+        ("「ＳＴＲＡßE」。", "strasse", "strasse", True),
     ],
 )
 def test_grading(text, answer, prediction, correct):

@@ -1,8 +1,10 @@
 """The real dvc on tiny models: in a checkout, and from an installed wheel."""
 
+import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from bitfold.config.reading import nested
 from bitfold.files import read_json, write_json
 from bitfold.run.runner import STAGES
 from tests.running import at_step, planted
+from tests.test_damage import flip
 
 ROOT = Path(__file__).parents[1]
 CHECKOUT = [
@@ -91,6 +94,26 @@ def test_a_checkout_reproduces_experiments_and_reruns_only_what_changed(tmp_path
     assert run.stages_run("repro") == set()
     assert not (run.folder / "ran").exists()
     run.commit()
+    run("bitfold", "gate", "HEAD")
+    for path in run.folder / "src/bitfold/solve/gptq.py", run.folder / "params.yaml":
+        kept = path.read_text()
+        path.write_text(kept.replace("seed: 0", "seed: 1") + "\n")
+        said = run("bitfold", "gate", "HEAD", fails=True)
+        assert "| calibrate |  |  | FAIL: stale" in said and "Run `dvc repro`" in said
+        path.write_text(kept)
+
+    weights = run.folder / "artifacts/export/compressed-tensors/model.safetensors"
+    whole, md5 = weights.read_bytes(), hashlib.md5(weights.read_bytes()).hexdigest()
+    flip(run.folder / ".dvc/cache/files/md5" / md5[:2] / md5[2:])
+    weights.unlink()
+    run("dvc", "checkout")
+    assert weights.read_bytes() != whole
+    (removal,) = re.findall("rm -f .*", run("bitfold", "verify", weights.parent, fails=True))
+    subprocess.run(shlex.split(removal), check=True)
+    assert run.stages_run("repro") == {"export"}
+    assert weights.read_bytes() == whole
+    assert "the model that was measured" in run("bitfold", "verify", ".")
+
     run("dvc", "plots", "show")
     assert "Validation loss" in (run.folder / "dvc_plots/index.html").read_text()
 

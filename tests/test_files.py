@@ -1,8 +1,11 @@
 """Users' files, as they really come."""
 
 import gzip
+import io
 import json
+from pathlib import Path
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -13,7 +16,7 @@ from hypothesis import strategies as st
 from bitfold.config.params import Columns
 from bitfold.data import jsonfiles, textfiles
 from bitfold.data.formats import RowReader
-from bitfold.data.readers import read_file
+from bitfold.data.readers import Reading, read_file
 from bitfold.errors import BitfoldError
 
 PAIRS = [("NA", "007"), ('Größe, "x"\nand y', "1.50")]
@@ -21,9 +24,12 @@ JSON_LINES = "".join(json.dumps({"prompt": p, "completion": c}) + "\n" for p, c 
 CSV = 'prompt,completion\nNA,007\n"Größe, ""x""\nand y",1.50\n'
 
 
-def examples(path, **columns):
+def examples(path, quoting="auto", encoding=None, **columns):
     reader = RowReader("auto", Columns(**columns))
-    return [reader.read(row) for row in read_file(path, reader.known_columns)]
+    return [
+        reader.read(row)
+        for row in read_file(Path(path), Reading(reader.known_columns, encoding, quoting, "train"))
+    ]
 
 
 def parquet(columns):
@@ -32,6 +38,18 @@ def parquet(columns):
     return sink.getvalue().to_pybytes()
 
 
+def workbook(*sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+SHEET = [["My data"], [], ["Prompt", "completion", "note"], *PAIRS]
+ROWS = [{"prompt": p, "completion": c} for p, c in PAIRS]
 PARQUET = parquet(
     {"Prompt ": [p for p, _ in PAIRS], "completion": [c for _, c in PAIRS], "id": [1, None]}
 )
@@ -55,6 +73,10 @@ FILES = {
     "table.parquet.gz": gzip.compress(PARQUET),
     "packed.csv.zst": zstandard.compress(CSV.encode("utf-16")),
     "clean.csv": CSV.encode(),
+    "western.csv": CSV.encode("cp1252"),
+    "book.xlsx": workbook([["About this file"]], SHEET),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1).encode(),
+    "wrapped on a line.json": json.dumps({"test": ROWS[:1], "train": ROWS}).encode(),
     "excel.csv": 'My data;\n;\nPrompt ;Completion\nNA;007\n;\n"Größe, ""x""\nand y";1.50\n'.replace(
         "\n", "\r\n"
     ).encode("utf-8-sig"),
@@ -94,6 +116,16 @@ def test_untidy_files_read_as_the_clean_one(tmp_path, name):
         ("a.csv", b"prompt,completion\na,b\na,b,c\n", "line 3: 3 cells"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: broken quoting"),
         ("a.csv", b"a,b\n1,2\n", "no header"),
+        ("a.csv", b"review,kind\ngood,a\nhm,text\nbad,b\n", "be review, kind.*data.columns"),
+        ("a.csv", b"review\ngood\ntext\nbad\n", "no header"),
+        (
+            "a.tsv",
+            b'text\tn\n"So it began\t1\nand\t2\nended"\t3\n',
+            "line 2: a quote.*data.quoting",
+        ),
+        ("a.xlsx", workbook(SHEET, SHEET), "Sheet1, Sheet2 hold rows"),
+        ("a.xlsx", b"not a workbook", "not readable as an Excel file"),
+        ("a.json", json.dumps({"a": ROWS, "b": ROWS}).encode(), "a, b each hold rows"),
         ("a.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-12], "a.jsonl.gz"),
         ("a.jsonl.zst", zstandard.compress(JSON_LINES.encode())[:-4], "ends early"),
         ("a.parquet", b"not parquet", "not readable as Parquet"),
@@ -129,6 +161,18 @@ def test_an_array_on_one_line_may_be_longer_than_any_row(tmp_path, monkeypatch):
     monkeypatch.setattr(textfiles, "MAX_LINE_CHARACTERS", 1000)
     (tmp_path / "a.json").write_text(json.dumps([{"text": f"row {i}"} for i in range(20_000)]))
     assert [e.target for e in examples(tmp_path / "a.json")] == [f"row {i}" for i in range(20_000)]
+
+
+def test_a_setting_settles_what_a_file_leaves_open(tmp_path, capsys):
+    (path := tmp_path / "a.tsv").write_text('text\tn\n"So\t1\nit"\t2\n')
+    assert [e.target for e in examples(path, "none")] == ['"So', 'it"']
+    assert [e.target for e in examples(path, "csv")] == ["So\t1\nit"]
+    (path := tmp_path / "a.csv").write_text("review,kind\ngood,a\nhm,text\nbad,b\n")
+    assert [e.target for e in examples(path, text="review")] == ["good", "hm", "bad"]
+    for name, written in (("b.csv", "cp1251"), ("b.txt", "cp1251"), ("c.csv", "utf-8")):
+        (tmp_path / name).write_bytes("text\nПривет".encode(written))
+        assert examples(tmp_path / name, encoding="cp1251")[-1].target == "Привет"
+    assert capsys.readouterr().err.count("is read as cp1251") == 2
 
 
 VALUES = st.recursive(

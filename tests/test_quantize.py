@@ -18,7 +18,7 @@ from bitfold.run import quantize as module
 from tests.running import at_step, finish, planted
 from tests.tiny import make_model
 
-EXTRAS = {"metrics.json", "params.yaml", "report.html", "README.md", ".bitfold.json"}
+EXTRAS = {"metrics.json", "params.yaml", "report.html", "README.md", ".bitfold.json", "SHA256SUMS"}
 
 
 @pytest.fixture

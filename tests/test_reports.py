@@ -15,8 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bitfold.commands.experiments import Experiment, pareto_front
 from bitfold.commands.main import main
-from bitfold.config.reading import override, read_params
+from bitfold.config.params import GateParams, Tolerance
+from bitfold.config.reading import flatten, override, read_params
 from bitfold.files import write_json
+from bitfold.report.gate import advice, judge
 from bitfold.report.text import code_block, csv_table, markdown_table, printable
 
 ROOT = Path(__file__).parents[1]
@@ -120,6 +122,7 @@ def test_the_gate_passes(committed, capsys, change, verdict):
     [
         ({"kl": 0.111}, "worse"),
         ({"top1_agreement": 0.77}, "worse"),
+        ({"perplexity": 21.0}, "worse"),
         ({"kl": None}, "missing"),
         (None, "missing"),
         ({"perplexity": float("nan")}, "not finite"),
@@ -134,6 +137,29 @@ def test_the_gate_fails(committed, capsys, change, verdict):
     with pytest.raises(SystemExit, match="checks failed"):
         main(["gate", "HEAD"])
     assert f"FAIL: {verdict}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fails"),
+    [
+        ({"exact_match_strict": 0.45}, {"exact_match_strict": 0.05}, True),
+        ({"exact_match_strict": 0.45}, {"exact_match_strict": 0.44}, False),
+        ({"bleu": 30.0}, {"bleu": 25.0}, True),
+        ({"bits_per_byte": 1.2}, {"bits_per_byte": 1.0}, False),
+        ({"ter": 50.0}, {"ter": 70.0, "lower_is_better": ["ter"]}, True),
+        ({"ter": 50.0}, {"ter": 30.0, "lower_is_better": ["ter"]}, False),
+        ({"em": 0.5}, {"em": 0.9, "lower_is_better": []}, False),
+        ({"em": 0.5}, {"em": 0.9}, True),
+        ({"em": 0.5}, {}, True),
+        ({"acc": 0.5, "tuned": {"acc": 0.9}}, {"acc": 0.5}, False),
+    ],
+    ids=str,
+)
+def test_every_figure_of_the_harness_is_gated(before, after, fails):
+    sides = [flatten({"lm_eval": {"task": own}}) for own in (before, after)]
+    gate = GateParams(tolerances={"lm_eval.*.acc": Tolerance(absolute=0.08)})
+    assert bool(advice(judge(*sides, gate))) == fails
+    assert not judge(*sides, gate.model_copy(update={"ignore": ["lm_eval.task.*"]}))
 
 
 def test_the_gate_names_an_unknown_revision(committed):

@@ -62,6 +62,6 @@ def test_pickled_weights_load_as_tensors_or_not_at_all(project, model, tmp_path)
 
 def test_a_checkpoint_is_not_unpickled(tmp_path):
     (tmp_path / loop.STATE).write_bytes(pickle.dumps(Touches(tmp_path / "ran"), protocol=2))
-    with pytest.raises(BitfoldError, match="damaged"):
-        loop.load_state(tmp_path)
+    torch.save(Touches(tmp_path / "ran"), tmp_path / loop.PREVIOUS)
+    assert loop.load_state(tmp_path) is None
     assert not (tmp_path / "ran").exists()

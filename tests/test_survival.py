@@ -71,8 +71,8 @@ def test_other_parameters_never_resume_and_a_cut_checkpoint_is_named(project, ca
     assert "resuming" not in capsys.readouterr().err
     (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
     state.write_bytes(state.read_bytes()[:1000])
-    with pytest.raises(BitfoldError, match=r"state\.pt is damaged"):
-        project.run({"train.checkpoint_every": 2}, "train")
+    assert project.run({"train.checkpoint_every": 2}, "train").metrics("train")["steps"] == 4
+    assert "state.pt is damaged" in capsys.readouterr().err
 
 
 def test_a_nan_loss_names_the_step_publishes_nothing_and_keeps_the_checkpoint(project, monkeypatch):

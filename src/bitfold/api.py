@@ -25,7 +25,7 @@ from bitfold.export.card import Origin, model_card
 from bitfold.export.exporters import EXPORTERS, export
 from bitfold.export.gguf.architectures import obstacle
 from bitfold.export.rules import check_formats
-from bitfold.files import atomic_folder, write_text
+from bitfold.files import atomic_folder, explaining_full_disk, write_text
 from bitfold.methods.prepared import Prepared
 from bitfold.methods.prepared import prepare as prepare_method
 from bitfold.methods.setup import Setup
@@ -87,7 +87,7 @@ class FinalModel:
             layout = self._layout(format)
             plan = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
             check_formats([format], self._params, layout, plan, final.changes.activations)
-            with atomic_folder(path) as draft:
+            with explaining_full_disk("export", "it again"), atomic_folder(path) as draft:
                 _, remarks = export(ExportInput(final, layout), format, draft)
                 stated = self._params.model_dump(exclude_unset=True)
                 origin = Origin(stated, self._params.train.tunes_in_float)
@@ -262,7 +262,9 @@ def _windows(texts: Iterable[str], encoder: Encoder, params: Params) -> list[Tok
         raise BitfoldError("texts should be a list of strings, not one string")
     length, stream = params.data.seq_len, list[int]()
     for text in texts:
-        stream += encoder.bos + encoder.plain([text])[0] + encoder.eos
+        for piece in encoder.pieces([text]):
+            if len(stream) < length * params.calibrate.samples:
+                stream += next(encoder.tokens([piece], closes=True))
         if len(stream) >= length * params.calibrate.samples:
             break
     count = min(len(stream) // length, params.calibrate.samples)

@@ -5,9 +5,13 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +58,33 @@ def atomic_file(path: Path, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
+def sealed_file(path: Path) -> Iterator[Path]:
+    """A durable `atomic_file`, with its checksum beside it."""
+    with atomic_file(path, durable=True) as draft:
+        yield draft
+        write_text(_seal(path), hash_file(draft))
+
+
+def _seal(path: Path) -> Path:
+    return path.with_name(f".{path.name}.sha256")
+
+
+def is_intact(path: Path) -> bool:
+    """Of a `sealed_file`. The first release wrote no checksums."""
+    seal = _seal(path)
+    return path.is_file() and (not seal.exists() or seal.read_bytes() == hash_file(path).encode())
+
+
+def is_intact_archive(path: Path) -> bool:
+    """Of what `torch.save` wrote. It stores checksums, which `torch.load` does not read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError, zlib.error):
+        return False
+
+
+@contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty draft folder that takes the place of `path` if the block succeeds."""
     draft = path.with_name(f".{path.name}.partial")
@@ -76,7 +107,9 @@ def explaining_full_disk(stage: str, rerun: str) -> Iterator[None]:
     except Exception as error:
         # safetensors, Arrow and torch each wrap the system's error in one of their own.
         causes = " ".join(map(str, (error, error.__context__)))
-        if not any(os.strerror(code) in causes for code in (errno.ENOSPC, errno.EDQUOT)):
+        named = any(os.strerror(code) in causes for code in (errno.ENOSPC, errno.EDQUOT))
+        # numpy, through which GGUF is written, says only that it wrote less.
+        if not (named or re.search(r"\d+ requested and \d+ written", causes)):
             raise
         raise BitfoldError(
             f"the disk filled up during {stage}. Free space and run {rerun}: finished stages "
@@ -109,10 +142,12 @@ def read_json(path: Path) -> Any:
 
 
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
-    # Never empty, which DVC would warn about.
-    write_text(path, "\n".join(map(json.dumps, rows)) + "\n")
+    with atomic_file(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as lines:
+        lines.writelines(json.dumps(row) + "\n" for row in rows)
+        if not lines.tell():  # DVC would warn about an empty file.
+            lines.write("\n")
 
 
-def read_json_lines(path: Path) -> list[Any]:
+def read_json_lines(path: Path, limit: int | None = None) -> list[Any]:
     with path.open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines if line.strip()]
+        return [json.loads(line) for line in islice(lines, limit) if line.strip()]

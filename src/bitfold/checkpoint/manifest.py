@@ -80,7 +80,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"version {FORMAT_VERSION}. Upgrade bitfold."
             )
         return Manifest.model_validate_json(path.read_bytes())
-    except (ValueError, ValidationError) as error:
+    except (ValueError, RecursionError, ValidationError) as error:
         raise damaged(path, first_line(error)) from None
 
 
@@ -112,6 +112,6 @@ def is_original(folder: Path) -> bool:
 
 def damaged(path: Path, cause: str) -> BitfoldError:
     return BitfoldError(
-        f"{path} is damaged ({cause}). Restore it, as with `dvc checkout --force` or `dvc pull`, "
-        "or delete its folder and run again."
+        f"{path} is damaged ({cause}). In a DVC project, `bitfold verify .` says how to restore "
+        "it. Elsewhere, copy it again, or delete its folder and run again."
     )

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from bitfold.config.layout import StoredDtype
-from bitfold.files import read_json, write_json
+from bitfold.files import read_json, write_json, write_text
 from bitfold.models.chat import listed_stops, stop_tokens
 from bitfold.models.graph import Model
 
@@ -36,8 +36,11 @@ def write_settings(
     folder.mkdir(parents=True, exist_ok=True)
     if source:
         _copy(source, folder, *OTHER_FILES, *["*.py"] * trust)
-    if source and _is_sources(tokenizer, source, trust):
+    has_files = source and any(source.glob("tokenizer*.json"))
+    theirs: Any = has_files and AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
+    if source and has_files and _state(tokenizer) == _state(theirs):
         _copy(source, folder, *TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
+        _replace_template(folder, tokenizer.chat_template, theirs.chat_template)
     else:
         tokenizer.save_pretrained(folder)
     write_json(
@@ -63,17 +66,27 @@ def _copy(source: Path, folder: Path, *patterns: str) -> None:
         shutil.copyfile(file, copy)
 
 
-def _is_sources(tokenizer: Any, source: Path, trust: bool) -> bool:
-    def state(own: Any) -> object:
-        backend = getattr(own, "backend_tokenizer", None)
-        rules = json.loads(backend.to_str()) if backend else own.get_vocab()
-        # A call that pads or truncates leaves that behind.
-        rules |= {"padding": None, "truncation": None}
-        return rules, own.chat_template, own.special_tokens_map, own.model_max_length
+def _state(tokenizer: Any) -> object:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else tokenizer.get_vocab()
+    # A call that pads or truncates leaves that behind.
+    rules |= {"padding": None, "truncation": None}
+    return rules, tokenizer.special_tokens_map, tokenizer.model_max_length
 
-    if not any(source.glob("tokenizer*.json")):
-        return False
-    return state(tokenizer) == state(AutoTokenizer.from_pretrained(source, trust_remote_code=trust))
+
+def _replace_template(folder: Path, own: Any, theirs: Any) -> None:
+    """In both places where readers look for it."""
+    if own == theirs:
+        return
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    for name in "chat_template.jinja", "chat_template.json":
+        (folder / name).unlink(missing_ok=True)
+    if isinstance(own, str):
+        write_text(folder / "chat_template.jinja", own)
+    elif own:
+        own = [{"name": name, "template": text} for name, text in own.items()]
+    file = folder / "tokenizer_config.json"
+    write_json(file, (read_json(file) if file.exists() else {}) | {"chat_template": own})
 
 
 def _config(model: Model, source: Path | None, trust: bool) -> Settings:

@@ -69,6 +69,18 @@ def make_parser() -> argparse.ArgumentParser:
 
     gate = command("results", "gate", "fail if metrics/ is worse than at a git revision")
     gate.add_argument("revision", metavar="REV")
+    gate.add_argument(
+        "--trust-metrics", action="store_true", help="do not check that they are of today's run"
+    )
+
+    verify = command("verify", "verify", "check that an export is the model that was measured")
+    verify.add_argument("path", type=Path, metavar="PATH", help="or a checkpoint, or a project")
+
+    data = command("data", "data", "show training rows as the model will see them")
+    data.add_argument("source", nargs="*", metavar="SOURCE", help="default: data.train")
+    data.add_argument("--model", help="a hub id or a folder; default: model.name")
+    data.add_argument("--rows", type=_positive, default=3, metavar="N", help="default: 3")
+    data.add_argument("-S", "--set-param", action="append", default=[], metavar="KEY=VALUE")
 
     compare = command(
         "experiments", "compare", "chart quality against bytes over the DVC experiments"

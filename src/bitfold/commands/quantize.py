@@ -83,6 +83,8 @@ def _assignment(text: str) -> tuple[str, Any]:
         override = OverridesParser.create().parse_override(text)
     except HydraException as error:
         raise BitfoldError(f"-S {text}: {first_line(error)}. {advice}") from None
+    except RecursionError:
+        raise BitfoldError(f"-S {text[:40]}: the value is nested too deeply") from None
     if override.is_sweep_override() or override.is_delete():
         raise BitfoldError(f"-S {text}: give one value, or a list in brackets. {advice}")
     return override.key_or_group, override.value()

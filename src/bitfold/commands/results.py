@@ -1,20 +1,24 @@
 """bitfold summary, generate and gate, which look at a project's last run."""
 
+import io
 import json
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 from bitfold.checkpoint.manifest import MANIFEST, read_manifest
 from bitfold.commands.tools import git
+from bitfold.config.params import Params
 from bitfold.config.reading import flatten, read_params
 from bitfold.console import notice
 from bitfold.errors import BitfoldError
 from bitfold.machine import prepare_process
 from bitfold.models.hub import load_tokenizer
-from bitfold.report.gate import gate_table, judge
+from bitfold.report.gate import Finding, advice, gate_table, judge
 from bitfold.report.summary import SUMMARIZED, summary_table
 from bitfold.report.text import printable
+from bitfold.run.lock import LOCK, stale_stages
 from bitfold.run.workspace import Workspace
 
 
@@ -53,12 +57,9 @@ def generate(prompt: str, max_new_tokens: int, chat: bool) -> None:
         notice(f"the model ended its text at once.{hint}")
 
 
-def gate(revision: str) -> None:
+def gate(revision: str, trust_metrics: bool) -> None:
     workspace = Workspace.of_project()
-    tolerances, folder = (
-        read_params(workspace.params_file).gate.tolerances,
-        workspace.metrics_folder,
-    )
+    params, folder = read_params(workspace.params_file), workspace.metrics_folder
     try:
         commit = git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
     except BitfoldError:
@@ -71,10 +72,30 @@ def gate(revision: str) -> None:
         raise BitfoldError(f"{revision} has no {folder}/ to compare with")
     after = {str(path): path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.json"))}
 
-    findings = judge(_figures(before), _figures(after), tolerances)
+    findings = judge(_figures(before), _figures(after), params.gate)
+    findings += [] if trust_metrics else _stale(params, workspace)
     print(gate_table(findings, revision))
     if failures := sum(finding.failed for finding in findings):
-        sys.exit(f"\n{failures} of {len(findings)} checks failed against {revision}")
+        summary = f"\n{failures} of {len(findings)} checks failed against {revision}."
+        sys.exit("\n".join([summary, *advice(findings)]))
+
+
+def _stale(params: Params, workspace: Workspace) -> list[Finding]:
+    if not any(
+        path.exists() for path in (Path("dvc.yaml"), Path(LOCK), workspace.folder("resolve"))
+    ):
+        notice("this is no project, so nothing says whether the metrics are current")
+        return []
+    prepare_process()
+    try:
+        with redirect_stderr(io.StringIO()):  # Its notes are about a run, and none follows.
+            stale = list(stale_stages(params, workspace))
+    except BitfoldError as error:
+        raise BitfoldError(
+            f"cannot tell whether the metrics are current: {error}\nTo compare them as they are, "
+            "add --trust-metrics."
+        ) from None
+    return [Finding(stage, None, None, f"stale: {why}", True) for stage, why in stale]
 
 
 def _figures(texts: dict[str, str]) -> dict[str, Any]:
@@ -82,6 +103,6 @@ def _figures(texts: dict[str, str]) -> dict[str, Any]:
     for path, text in texts.items():
         try:
             stages[Path(path).stem] = json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise BitfoldError(f"{path} is not valid JSON: {error}") from None
     return flatten(stages)

@@ -46,6 +46,7 @@ class ModelRef(Strict):
     weights: int = 0  # a tied matrix counted once
     add_bos: bool = False
     trust_remote_code: bool = False
+    chat_template: str | None = None  # its text, if it takes the place of the model's own
 
     @property
     def bytes_per_weight(self) -> int:
@@ -198,6 +199,8 @@ class TokenizeJob(ModelJob):
     rows: list[int] | None
     preset: Literal["chain_of_thought", "answer_only"]
     columns: Columns
+    encoding: str | None = None
+    quoting: Literal["auto", "csv", "none"] = "auto"
     self_tokens: int  # how many the model samples; 0 without the source `self`
 
 

@@ -19,6 +19,14 @@ def _check_bits(bits: float) -> float:
     return bits
 
 
+def _check_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except LookupError:
+        raise ValueError("Input should be an encoding that Python knows, such as cp1251") from None
+    return name
+
+
 def _one_of(names: Collection[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in names:
@@ -56,6 +64,7 @@ class ModelParams(Strict):
     revision: Text | None = None
     add_bos: bool | None = None
     trust_remote_code: bool = False
+    chat_template: Text | None = None
 
 
 class Columns(Strict):
@@ -64,6 +73,7 @@ class Columns(Strict):
     input: Text | None = None
     completion: Text | None = None
     messages: Text | None = None
+    system: Text | None = None
     question: Text | None = None
     rationale: Text | None = None
     answer: Text | None = None
@@ -82,6 +92,8 @@ class DataParams(Strict):
     rows: Annotated[list[NonNegativeInt], Field(min_length=1)] | Text | None = None
     preset: Literal["chain_of_thought", "answer_only"] = "chain_of_thought"
     columns: Columns = Columns()
+    encoding: Annotated[Text, AfterValidator(_check_encoding)] | None = None
+    quoting: Literal["auto", "csv", "none"] = "auto"
 
     @property
     def samples_itself(self) -> bool:
@@ -297,6 +309,7 @@ class GateParams(Strict):
         "export.*.bytes": Tolerance(relative=0.001),
         "export.*.max_weight_error": Tolerance(),
     }
+    ignore: list[Text] = []
 
 
 class ResourceParams(Strict):

@@ -24,6 +24,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise BitfoldError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
     except YAMLError as error:
         raise BitfoldError(f"{path}: {first_line(error)}") from None
+    except RecursionError:
+        raise BitfoldError(f"{path} is nested too deeply") from None
     if not isinstance(content, dict | None):
         raise BitfoldError(f"{path} must hold keys and values, not a {type(content).__name__}")
     return content or {}

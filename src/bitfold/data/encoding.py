@@ -1,13 +1,21 @@
-"""Examples to tokens, with labels on what the model should learn to say."""
+"""Text and pairs to tokens, with labels on what the model should learn to say."""
 
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from bitfold.data.formats import Example, reasoning_prompt
 from bitfold.data.grading import MARKER
 from bitfold.data.store import IGNORED
-from bitfold.errors import BitfoldError, first_line
-from bitfold.models.chat import STAND_IN
+from bitfold.errors import BitfoldError
+
+# A tokenizer takes hundreds of bytes for each character, so it is never given much at once.
+PIECE = 1 << 14  # characters
+CONTEXT = 128  # characters on each side of a cut, that decide how the text there is split
+CUTS_TRIED = 64
+CHARACTERS_PER_TOKEN = 128  # at most. Text past that many for each token of a row cannot be in it.
 
 
 @dataclass(frozen=True)
@@ -17,7 +25,18 @@ class Encoded:
     truncated: bool
 
 
+@dataclass(frozen=True)
+class Piece:
+    """Of a document. Its tokens are those that it adds to the tokens of what is `before` it."""
+
+    before: str
+    text: str
+    is_last: bool
+
+
 class Encoder:
+    """No marker is added to a text that has it already."""
+
     def __init__(self, tokenizer: Any, add_bos: bool, seq2seq: bool) -> None:
         if tokenizer.eos_token_id is None:
             raise BitfoldError("the model's tokenizer has no end-of-sequence token")
@@ -29,9 +48,63 @@ class Encoder:
     def plain(self, texts: list[str]) -> list[list[int]]:
         return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def _opened(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self.bos else self.bos + ids
+
+    def _closed(self, ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == self.eos else ids + self.eos
+
+    def _trimmed(self, text: str) -> str:
+        """Without the space that a template leaves after an end token."""
+        return text.rstrip() if text.rstrip().endswith(self.tokenizer.eos_token) else text
+
+    def pieces(self, parts: Iterable[str]) -> Iterator[Piece]:
+        """One document, which comes in parts of any size, cut only where two tokens meet."""
+        before = held = ""
+        for part in parts:
+            for start in range(0, len(part), PIECE):
+                held += part[start : start + PIECE]
+                while len(held) > PIECE + 4 * CONTEXT:
+                    cut = self._cut(held)
+                    yield Piece(before, held[:cut], False)
+                    before, held = held[cut - CONTEXT : cut], held[cut:]
+        yield Piece(before, held, True)
+
+    def _cut(self, text: str) -> int:
+        """Between two words if it can be. If no place is found, one token is split in two."""
+        words = re.compile(r"(?<=\w)\s").finditer(text, PIECE // 2, PIECE)
+        places = chain(
+            islice((m.start() for m in words), CUTS_TRIED), range(PIECE, PIECE + CUTS_TRIED)
+        )
+        for cut in places:
+            left, both = self.plain(
+                [text[cut - CONTEXT : cut], text[cut - CONTEXT : cut + CONTEXT]]
+            )
+            if both[: len(left)] == left:
+                return cut
+        return PIECE
+
+    def tokens(self, pieces: list[Piece], closes: bool) -> Iterator[list[int]]:
+        """Of each piece. A document gets its first token, and if it `closes` the end token."""
+        ends = [closes and piece.is_last for piece in pieces]
+        texts = [
+            self._trimmed(p.text) if end else p.text for p, end in zip(pieces, ends, strict=True)
+        ]
+        found = self.plain([piece.before + text for piece, text in zip(pieces, texts, strict=True)])
+        for piece, text, ids, end in zip(pieces, texts, found, ends, strict=True):
+            if not piece.before:
+                ids = self._opened(ids)
+            elif ids[: len(known := self.plain([piece.before])[0])] == known:
+                ids = ids[len(known) :]
+            else:
+                ids = self.plain([text])[0]
+            yield self._closed(ids) if end else ids
+
     def prompt(self, text: str) -> list[int]:
         """As training sees it, and so as generation must."""
-        return self.bos + self.plain([text])[0] + (self.eos if self.seq2seq else [])
+        if self.seq2seq:
+            return self._closed(self._opened(self.plain([self._trimmed(text)])[0]))
+        return self._opened(self.plain([text])[0])
 
     def asked(self, question: str) -> list[int]:
         """A chat's first turn, up to where the model answers."""
@@ -40,77 +113,21 @@ class Encoder:
         return self.plain([text])[0]
 
     def supervised(self, example: Example, with_rationale: bool, seq_len: int) -> Encoded:
-        if example.format == "chat":
-            ids, labels = self._chat(example)
-        else:
-            prompt, target = example.prompt, example.target
-            if example.format == "cot":
-                prompt = reasoning_prompt(prompt, self.seq2seq)
-                steps = f" {target} {MARKER}" if with_rationale else ""
-                target = f"{steps} {example.answer}"
-            ids, labels = self._pair(prompt, target)
+        prompt, target = example.prompt, example.target
+        if example.format == "cot":
+            prompt = reasoning_prompt(prompt, self.seq2seq)
+            steps = f" {target} {MARKER}" if with_rationale else ""
+            target = f"{steps} {example.answer}"
+        most = (seq_len + 1) * CHARACTERS_PER_TOKEN
+        ids, labels = self._pair(prompt[:most], self._trimmed(target[:most]))
         return Encoded(ids[:seq_len], labels[:seq_len], max(len(ids), len(labels)) > seq_len)
 
     def _pair(self, prompt: str, target: str) -> tuple[list[int], list[int]]:
         asked = self.prompt(prompt)
         alone, joined = self.plain([target.lstrip() if self.seq2seq else target, prompt + target])
         if self.seq2seq:
-            return asked, alone + self.eos
+            return asked, self._closed(alone)
         # SentencePiece would give the target a leading space of its own.
-        joined = self.bos + joined
-        said = (joined[len(asked) :] if joined[: len(asked)] == asked else alone) + self.eos
+        joined = self._opened(joined)
+        said = self._closed(joined[len(asked) :] if joined[: len(asked)] == asked else alone)
         return asked + said, [IGNORED] * len(asked) + said
-
-    def _render(self, messages: list[dict[str, str]], where: str) -> str:
-        if self.seq2seq or not self.tokenizer.chat_template:
-            raise BitfoldError(
-                f"{where} is a conversation, but this model has no chat template. Use a "
-                "decoder's instruct version, or prompt and completion columns."
-            )
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False))
-        except Exception as error:  # Templates raise what they like.
-            raise BitfoldError(f"{where}: the chat template says: {first_line(error)}") from None
-
-    def _chat(self, example: Example) -> tuple[list[int], list[int]]:
-        """Find each assistant turn by rendering the conversation with a stand-in for it."""
-        messages = example.messages
-        if not messages:
-            return [], []
-        text = self._render(messages, example.where)
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        ids, offsets = list(encoded["input_ids"]), encoded["offset_mapping"]
-        labels = [IGNORED] * len(ids)
-        for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            marked = [*messages[:turn], {**message, "content": STAND_IN}, *messages[turn + 1 :]]
-            before, found, after = self._render(marked, example.where).partition(STAND_IN)
-            if not found:
-                raise BitfoldError(f"{example.where}: the chat template drops turn {turn + 1}")
-            start = _shared_start(before, text)
-            end = len(text) - _shared_start(after[::-1], text[::-1])
-            end = self._with_end_of_turn(ids, offsets, text, end)
-            for index, (first, last) in enumerate(offsets):
-                if last > start and first < end:
-                    labels[index] = ids[index]
-        said = [label for label in labels if label != IGNORED]
-        if said and messages[-1]["role"] == "assistant" and not self._is_marker(said[-1]):
-            ids, labels = ids + self.eos, labels + self.eos
-        return ids, labels
-
-    def _is_marker(self, token: int) -> bool:
-        return token in self.tokenizer.added_tokens_decoder
-
-    def _with_end_of_turn(self, ids: list[int], offsets: Any, text: str, end: int) -> int:
-        for token, (first, last) in zip(ids, offsets, strict=True):
-            if last > end and self._is_marker(token) and not text[end:first].strip():
-                return int(last)
-        return end
-
-
-def _shared_start(first: str, second: str) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

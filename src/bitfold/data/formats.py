@@ -1,12 +1,14 @@
 """Telling a row's format from its columns, and reading it as an example."""
 
-import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from bitfold.config.params import Columns, RowFormat
+from bitfold.data.conversations import ARGUMENTS, Conversation, read_conversation, text_of
 from bitfold.data.grading import same_answer
-from bitfold.data.readers import Row, column_name
+from bitfold.data.jsonfiles import decoded
+from bitfold.data.readers import Row
+from bitfold.data.tables import column_name
 from bitfold.data.textfiles import is_valid_unicode
 from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_values
@@ -17,6 +19,7 @@ USUAL_NAMES = {
     "input": ("input", "context"),
     "completion": ("completion", "output", "response"),
     "messages": ("messages", "conversations"),
+    "system": ("system", "system_prompt"),
     "question": ("question",),
     "rationale": ("rationale", "reasoning"),
     "answer": ("answer",),
@@ -28,7 +31,6 @@ NEEDED_ROLES: dict[RowFormat, tuple[str, ...]] = {
     "completion": ("prompt", "completion"),
     "text": ("text",),
 }
-SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 GSM8K_MARKER = "####"
 
 
@@ -39,13 +41,26 @@ class Example:
     prompt: str = ""  # a chain-of-thought row's question
     target: str = ""  # plain text, a completion, or a rationale
     answer: str = ""
-    messages: list[dict[str, str]] = field(default_factory=list)
+    chat: Conversation | None = None
     dropped: str | None = None  # the reason, if the row is of no use
+
+    @property
+    def _turns(self) -> list[dict[str, Any]]:
+        return self.chat.turns if self.chat else []
+
+    @property
+    def text(self) -> str:
+        return " ".join([self.prompt, self.target, *map(text_of, self._turns)])
+
+    @property
+    def digest(self) -> int:
+        """Equal for equal rows, within this process."""
+        return hash((self.prompt, self.target, self.answer, repr(self.chat)))
 
     @property
     def identity(self) -> str:
         """Rows with the same one belong in the same split."""
-        asked = [turn["content"] for turn in self.messages if turn["role"] != "assistant"]
+        asked = [text_of(turn) for turn in self._turns if turn["role"] != "assistant"]
         # A digest, since one is kept for every row.
         return hash_values(" ".join([self.prompt, *asked]).lower().split())[:20]
 
@@ -53,11 +68,17 @@ class Example:
 class RowReader:
     def __init__(self, format_name: str, columns: Columns) -> None:
         self._format = format_name
-        named = {role: column_name(name) for role, name in columns if name}
-        self._named = set(named)
+        self.named = {role: column_name(name) for role, name in columns if name}
+        taken = set(self.named.values())
         self._names = {
-            role: (named[role],) if role in named else usual for role, usual in USUAL_NAMES.items()
+            role: (self.named[role],)
+            if role in self.named
+            else tuple(n for n in own if n not in taken)
+            for role, own in USUAL_NAMES.items()
         }
+        self.obeyed: set[str] = set()  # the roles that some row has had a column for
+        self.unused: set[str] = set()  # columns that held something, and were not read
+        self._read: set[str] = set()  # of the row at hand
 
     @property
     def known_columns(self) -> set[str]:
@@ -66,25 +87,33 @@ class RowReader:
     def read(self, row: Row) -> Example:
         if row.is_line:
             return Example("text", row.where, target=row.values["text"])
-        format_name = self._detect(row)
-        if format_name == "text":
-            return Example("text", row.where, target=self._text(row, "text"))
-        if format_name == "chat":
-            return Example("chat", row.where, messages=self._messages(row))
-        return self._reasoning(row) if format_name == "cot" else self._completion(row)
+        self._read.clear()
+        readers = {"text": self._document, "chat": self._chat, "cot": self._reasoning}
+        example = readers.get(self._detect(row), self._completion)(row)
+        others = row.values.keys() - self._read - self.unused
+        self.unused |= {name for name in others if _holds_something(row.values[name])}
+        return example
 
     def _column(self, row: Row, role: str) -> str | None:
-        return next((name for name in self._names[role] if name in row.values), None)
+        """Of several, the first that holds something: merged sets leave the others empty."""
+        names = [name for name in self._names[role] if name in row.values]
+        return next(
+            (n for n in names if _holds_something(row.values[n])), names[0] if names else None
+        )
 
     def _detect(self, row: Row) -> RowFormat:
         allowed = [name for name in NEEDED_ROLES if self._format in ("auto", name)]
+        if "chat" in allowed and self._has_turns(row) and not self._column(row, "messages"):
+            return "chat"
         # A format whose columns the user named comes first.
-        allowed.sort(key=lambda name: not self._named.intersection(NEEDED_ROLES[name]))
+        allowed.sort(key=lambda name: not self.named.keys() & NEEDED_ROLES[name])
         for name in allowed:
             if all(self._column(row, role) for role in NEEDED_ROLES[name]):
                 return name
         wanted = "; ".join(
-            " and ".join(self._names[role][-1 if role == "prompt" else 0] for role in roles)
+            " and ".join(
+                (self._names[role] or [role])[-1 if role == "prompt" else 0] for role in roles
+            )
             for roles in map(NEEDED_ROLES.__getitem__, allowed)
         )
         raise BitfoldError(
@@ -92,53 +121,70 @@ class RowReader:
             "Name yours under data.columns."
         )
 
+    def _has_turns(self, row: Row) -> bool:
+        """TRL's layout, in which the prompt and the completion are lists of turns."""
+        columns = [self._column(row, role) for role in NEEDED_ROLES["completion"]]
+        return all(columns) and any(isinstance(row.values[own or ""], list) for own in columns)
+
+    def _value(self, row: Row, role: str) -> Any:
+        if not (column := self._column(row, role)):
+            return None
+        self._read.add(column)
+        self.obeyed.add(role)
+        return row.values[column]
+
     def _text(self, row: Row, role: str) -> str:
-        column = self._column(row, role)
-        return as_text(row.values[column], f"{row.where}, {column}") if column else ""
+        return as_text(self._value(row, role), f"{row.where}, {self._column(row, role)}")
+
+    def _document(self, row: Row) -> Example:
+        text = self._text(row, "text")
+        return Example("text", row.where, target=text, dropped=None if text.strip() else "empty")
 
     def _completion(self, row: Row) -> Example:
-        prompt, extra, target = (self._text(row, r) for r in ("prompt", "input", "completion"))
-        dropped = None if prompt.strip() and target.strip() else "empty"
+        roles = "system", "prompt", "input", "completion"
+        system, prompt, extra, target = (self._text(row, role) for role in roles)
+        dropped = None if (prompt + extra).strip() and target.strip() else "empty"
         if self._column(row, "prompt") == "instruction" or extra.strip():
             section = f"### Input:\n{extra}\n\n" if extra.strip() else ""
             prompt = f"### Instruction:\n{prompt}\n\n{section}### Response:\n"
+        prompt = f"{system}\n\n{prompt}" if system.strip() else prompt
         return Example("completion", row.where, prompt, target, dropped=dropped)
 
     def _reasoning(self, row: Row) -> Example:
-        roles = ("question", "rationale", "answer", "teacher_answer")
-        question, rationale, answer, teacher = (self._text(row, role).strip() for role in roles)
+        roles = ("input", "question", "rationale", "answer", "teacher_answer")
+        facts, question, rationale, answer, teacher = (self._text(row, r).strip() for r in roles)
         if GSM8K_MARKER in answer:
             steps, _, answer = (part.strip() for part in answer.rpartition(GSM8K_MARKER))
             rationale = rationale or steps
         dropped = None if question and answer else "empty"
         if not dropped and teacher and not same_answer(teacher, answer):
             dropped = "wrong_teacher"
+        question = f"{facts} {question}".strip()
         return Example("cot", row.where, question, rationale, answer, dropped=dropped)
 
-    def _messages(self, row: Row) -> list[dict[str, str]]:
-        turns = row.values[self._column(row, "messages") or ""]
-        try:
-            turns = json.loads(turns) if isinstance(turns, str) else turns
-            pairs = [
-                (t["role"], t["content"]) if "role" in t else (t["from"], t["value"]) for t in turns
-            ]
-        except (TypeError, KeyError, ValueError):
-            raise BitfoldError(
-                f"{row.where}: a conversation must be a list of turns, each with role and "
-                "content, or from and value"
-            ) from None
-        roles = [column_name(as_text(role, row.where)) for role, _ in pairs]
-        return [
-            {"role": SPEAKERS.get(role, role), "content": as_text(content, row.where)}
-            for role, (_, content) in zip(roles, pairs, strict=True)
-        ]
+    def _chat(self, row: Row) -> Example:
+        if self._column(row, "messages"):
+            context, target = None, self._value(row, "messages")
+            target = decoded(target, row.where) if isinstance(target, str) and target else target
+        else:
+            context, target = self._value(row, "prompt"), self._value(row, "completion")
+        self._read.update(ARGUMENTS)
+        values = row.values | {"system": self._text(row, "system")}
+        chat = read_conversation(context, target, values, row.where)
+        return Example("chat", row.where, chat=chat, dropped=None if chat.turns else "empty")
+
+
+def _holds_something(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    return value not in (None, [], {}) and value == value
 
 
 def as_text(value: Any, where: str) -> str:
     if isinstance(value, str):
         if not is_valid_unicode(value):
             raise BitfoldError(f"{where}: holds half of a surrogate pair, which is no character")
-        return value
+        return str(value)
     if value is None or value != value:  # pandas writes a missing cell as NaN
         return ""
     if isinstance(value, bool):

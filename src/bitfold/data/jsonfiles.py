@@ -12,6 +12,7 @@ from bitfold.data.textfiles import read_lines, read_pieces
 from bitfold.errors import BitfoldError
 
 MAX_DEPTH = 100
+OPENING = "{", "[", ","  # A first line that ends so does not hold a whole row.
 _SPACE = re.compile(r"\s*")
 
 
@@ -22,8 +23,22 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-# Numbers stay as they were typed.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_no_repeats)
+class Number(str):
+    """As it was typed, since 1.50 in a column of text is not 1.5."""
+
+
+def with_numbers(value: Any) -> Any:
+    """For what stays a structure, such as a tool's arguments."""
+    if isinstance(value, dict):
+        return {key: with_numbers(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    if isinstance(value, Number):
+        return int(value) if re.fullmatch(r"-?\d{1,999}", value) else float(value)
+    return value
+
+
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=_no_repeats)
 
 
 @contextmanager
@@ -37,6 +52,16 @@ def _explained(path: Path, line: int) -> Iterator[None]:
         raise BitfoldError(f"{path}, line {line}: {error}") from None
     except RecursionError:
         raise BitfoldError(f"{path}, line {line}: JSON nested over {MAX_DEPTH} deep") from None
+
+
+def decoded(text: str, where: str) -> Any:
+    """Of JSON inside a cell."""
+    try:
+        return _shallow(_DECODER.decode(text))
+    except ValueError as error:
+        raise BitfoldError(f"{where}: should be JSON, but is not ({error})") from None
+    except RecursionError:
+        raise BitfoldError(f"{where}: JSON nested over {MAX_DEPTH} deep") from None
 
 
 def _shallow(value: Any) -> Any:
@@ -57,8 +82,8 @@ class _Cursor:
     ijson streams too, but refuses the NaN that Python writes, and rewrites numbers such as 1e5.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._pieces = path, read_pieces(path)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path, self._pieces = path, read_pieces(path, encoding)
         self._text, self._at, self.line = "", 0, 1
 
     def _read_more(self) -> bool:
@@ -108,9 +133,9 @@ class _Cursor:
         return BitfoldError(f"{self._path}, line {self.line}: not valid JSON (expected {expected})")
 
 
-def read_json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+def read_json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
     """Each row's place and value: of one array, or of one object a line."""
-    cursor = _Cursor(path)
+    cursor = _Cursor(path, encoding)
     if cursor.take("["):
         number = 0
         while not cursor.take("]"):
@@ -121,11 +146,14 @@ def read_json_rows(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path}, line {cursor.line}, row {number}", cursor.value()
         if cursor.peek():
             raise cursor.refuse("nothing after the array")
-    elif next((line for line in read_lines(path) if line.strip()), "").strip() == "{":
+    elif (
+        next((line for line in read_lines(path, encoding) if line.strip()), "").rstrip()[-1:]
+        in OPENING
+    ):
         while cursor.peek():  # Objects that are printed over several lines.
             yield f"{path}, line {cursor.line}", cursor.value()
     else:
-        for number, line in enumerate(read_lines(path), 1):
+        for number, line in enumerate(read_lines(path, encoding), 1):
             if line.strip():
                 with _explained(path, number):
                     value = _shallow(_DECODER.decode(line.rstrip()))

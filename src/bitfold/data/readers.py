@@ -1,22 +1,23 @@
 """Rows from files, hub sets and the built-in sets, each with the place that it came from."""
 
-import csv
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
 from bitfold.config.jobs import Source
+from bitfold.console import notice
 from bitfold.data.builtin import builtin_rows
+from bitfold.data.folders import splits_in
 from bitfold.data.jsonfiles import read_json_rows
-from bitfold.data.textfiles import MAX_LINE_CHARACTERS, file_kind, open_bytes, read_lines
+from bitfold.data.tables import Quoting, column_name, read_table, read_workbook
+from bitfold.data.textfiles import file_kind, open_bytes, read_lines
 from bitfold.errors import BitfoldError, first_line, some
 
 TEXT_KINDS = (".txt", ".raw", ".md")
-HEADER_SEARCH_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -27,25 +28,28 @@ class Row:
     is_last_line: bool = False
 
 
-def column_name(name: str) -> str:
-    return name.strip().lower()
+@dataclass(frozen=True)
+class Reading:
+    """What settles the doubts about a file."""
+
+    known_columns: Collection[str] = ()
+    encoding: str | None = None
+    quoting: Quoting = "auto"
+    split: str | None = None
 
 
-def read_source(source: Source, known_columns: Collection[str]) -> Iterator[Row]:
+def read_source(source: Source, reading: Reading) -> Iterator[Row]:
     if source.kind == "builtin":
         yield from numbered(source.name, builtin_rows(source.name, source.split or "train"))
     elif source.kind == "hub":
-        yield from numbered(source.name, _hub_rows(source))
+        yield from numbered(source.name, map(_unpadded, _hub_rows(source)))
     else:
         for name in source.files:
-            yield from read_file(Path(name), known_columns)
+            yield from read_file(Path(name), reading)
 
 
-def read_file(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
-    kind = file_kind(path)
-    if kind in (".csv", ".tsv"):
-        return _table(path, known_columns)
-    return _READERS[kind](path)
+def read_file(path: Path, reading: Reading) -> Iterator[Row]:
+    return _READERS[file_kind(path)](path, reading)
 
 
 def _row(where: str, values: Any) -> Row:
@@ -61,8 +65,8 @@ def numbered(origin: str, rows: Iterable[Any]) -> Iterator[Row]:
     return (_row(f"{origin}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _text(path: Path) -> Iterator[Row]:
-    lines = read_lines(path)
+def _text(path: Path, reading: Reading) -> Iterator[Row]:
+    lines = read_lines(path, reading.encoding)
     line, number = next(lines, None), 1
     while line is not None:
         following = next(lines, None)
@@ -70,69 +74,63 @@ def _text(path: Path) -> Iterator[Row]:
         line, number = following, number + 1
 
 
-def _json(path: Path) -> Iterator[Row]:
-    return (_row(where, values) for where, values in read_json_rows(path))
+def _json(path: Path, reading: Reading) -> Iterator[Row]:
+    rows = read_json_rows(path, reading.encoding)
+    top = [_row(where, values) for where, values in islice(rows, 2)]
+    if len(top) == 1 and (inner := _wrapped(path, top[0].values, reading)):
+        return numbered(str(path), inner)
+    return chain(top, (_row(where, values) for where, values in rows))
 
 
-def _parquet(path: Path) -> Iterator[Row]:
+def _wrapped(path: Path, only: dict[str, Any], reading: Reading) -> list[Any] | None:
+    """The rows in a file that is one object, such as {"data": [...]}."""
+    lists = [
+        k for k, own in only.items() if own and isinstance(own, list) and isinstance(own[0], dict)
+    ]
+    if not lists or set(lists).intersection(reading.known_columns):
+        return None
+    if len(lists) > 1 and len(own := [k for k in lists if splits_in(k) == {reading.split}]) != 1:
+        raise BitfoldError(f"{path}: {some(lists)} each hold rows. Save the right ones as a file.")
+    (key,) = own if len(lists) > 1 else lists
+    if others := only.keys() - {key}:
+        notice(f"{path}: the rows are those of {key}; not used: {some(sorted(others))}")
+    return list(only[key])
+
+
+def _unpadded(value: Any, depth: int = 0) -> Any:
+    """Arrow gives each object every key that any other in its column has, as null."""
+    if isinstance(value, list):
+        return [_unpadded(own, depth + 1) for own in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (k for k, own in value.items() if own is not None or not depth or k == "content")
+    return {key: _unpadded(value[key], depth + 1) for key in kept}
+
+
+def _arrow(path: Path, _: Reading) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
+    kind = "Parquet" if file_kind(path) == ".parquet" else "Arrow"
     try:
         with open_bytes(path) as raw:
-            table = pyarrow.parquet.ParquetFile(raw if raw.seekable() else io.BytesIO(raw.read()))
-            batches = table.iter_batches(batch_size=256)
-            yield from numbered(str(path), (row for b in batches for row in b.to_pylist()))
+            file = raw if raw.seekable() else io.BytesIO(raw.read())
+            if kind == "Parquet":
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            yield from numbered(str(path), (_unpadded(r) for b in batches for r in b.to_pylist()))
     except (pyarrow.ArrowException, OSError, EOFError) as error:
-        raise BitfoldError(f"{path}: not readable as Parquet ({first_line(error)})") from None
+        raise BitfoldError(f"{path}: not readable as {kind} ({first_line(error)})") from None
 
 
-def _find_header(path: Path, top: list[str], known: Collection[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most known column names."""
-
-    def score(choice: tuple[int, str]) -> tuple[int, int]:
-        cells = next(csv.reader([top[choice[0]]], delimiter=choice[1], skipinitialspace=True), [])
-        return sum(column_name(cell) in known for cell in cells), -choice[0]
-
-    delimiters = "\t,;|" if file_kind(path) == ".tsv" else ",;\t|"
-    best = max(((i, d) for i in range(len(top)) for d in delimiters), key=score, default=None)
-    if best is None or not score(best)[0]:
-        raise BitfoldError(
-            f"{path}: no header in its first {HEADER_SEARCH_LINES} lines names a column such as "
-            f"{some(sorted(known), 8)}. Name yours under data.columns."
-        )
-    return best
+def _table(path: Path, reading: Reading) -> Iterator[Row]:
+    rows = read_table(path, reading.known_columns, reading.encoding, reading.quoting)
+    return starmap(Row, rows)
 
 
-def _table(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    lines = read_lines(path)
-    top = list(islice(lines, HEADER_SEARCH_LINES))
-    skipped, delimiter = _find_header(path, top, known_columns)
-    padded = f"{delimiter} " in top[skipped]
-    reader = csv.reader(
-        chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
-    )
-    where = f"{path}, line {skipped + 1}"
-    try:
-        header = [column_name(cell) for cell in next(reader)]
-        if repeated := {name for name in header if name and header.count(name) > 1}:
-            raise BitfoldError(f"{where}: the header repeats {some(repeated)}")
-        while True:
-            where = f"{path}, line {skipped + reader.line_num + 1}"
-            cells = next(reader, None)
-            if cells is None:
-                return
-            if not any(cell.strip() for cell in cells):
-                continue
-            if any(cells[len(header) :]) or any(header[len(cells) :]):
-                raise BitfoldError(
-                    f"{where}: {len(cells)} cells under a header of {len(header)}. "
-                    f"Quote text that holds {delimiter!r} or a line break."
-                )
-            yield Row(where, dict(zip(header, cells, strict=False)))
-    except csv.Error as error:
-        raise BitfoldError(f"{where}: broken quoting ({error})") from None
+def _workbook(path: Path, reading: Reading) -> Iterator[Row]:
+    return starmap(Row, read_workbook(path, reading.known_columns))
 
 
 def cached_commit(name: str, config: str | None) -> str | None:
@@ -162,9 +160,11 @@ def _hub_rows(source: Source) -> Iterator[Any]:
         ) from None
 
 
-_READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+_READERS: dict[str, Callable[[Path, Reading], Iterator[Row]]] = {
     **dict.fromkeys(TEXT_KINDS, _text),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
-    ".parquet": _parquet,
+    **dict.fromkeys((".parquet", ".arrow"), _arrow),
+    **dict.fromkeys((".csv", ".tsv"), _table),
+    ".xlsx": _workbook,
 }
-READABLE_KINDS = (*_READERS, ".csv", ".tsv")
+READABLE_KINDS = tuple(_READERS)

@@ -1,23 +1,28 @@
 """Reading one split: as training rows, or as test text."""
 
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
+import numpy as np
+
 from bitfold.config.jobs import Source, TokenizeJob
-from bitfold.console import progress
-from bitfold.data.encoding import Encoder
+from bitfold.config.params import Columns
+from bitfold.console import notice, progress
+from bitfold.data.chats import ChatEncoder
+from bitfold.data.encoding import Encoded, Encoder, Piece
 from bitfold.data.formats import Example, RowReader, reasoning_prompt
-from bitfold.data.readers import Row, numbered, read_source
+from bitfold.data.readers import Reading, Row, numbered, read_source
 from bitfold.data.store import IGNORED, TokenRow
-from bitfold.errors import BitfoldError
+from bitfold.errors import BitfoldError, some
+from bitfold.files import Metrics
 
-PIECE_CHARACTERS = 1 << 14
-BATCH_CHARACTERS = 1 << 18
+BATCH_CHARACTERS = 1 << 17
+LONGEST_QUESTION = 1 << 18  # characters
+MOST_NAMED = 50  # of the unused fields
 COUNTS = ("rows_read", "rows_dropped", "rows_truncated", "tokens")
-
-Piece = tuple[str, bool]  # some text, and whether its document ends there
 
 
 @dataclass
@@ -26,11 +31,14 @@ class Split:
     encoder: Encoder
     key: str  # the parameter, for messages
     sources: list[Source]
+    watch: Callable[[str], None]  # is shown all the text
     chosen_rows: list[int] | None = None
     sampled: Iterable[str] = ()  # the documents of the source `self`
     counts: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(COUNTS, 0)))
 
     def __post_init__(self) -> None:
+        self.reader = RowReader(self.job.format, self.job.columns)
+        self._chats, self._digests = ChatEncoder(self.encoder, self.job.seq_len), array("q")
         examples = self._read()
         first = next(examples, None)
         if first is None:
@@ -39,13 +47,12 @@ class Split:
         self._examples = chain([first], examples)
 
     def _read(self) -> Iterator[tuple[Row, Example]]:
-        reader = RowReader(self.job.format, self.job.columns)
         # The built-in and sampled sets have columns of their own.
-        own_reader = RowReader("auto", type(self.job.columns)())
+        own_reader = RowReader("auto", Columns())
         rows = (
-            (row, own_reader if source.kind in ("builtin", "self") else reader)
+            (row, own_reader if source.kind in ("builtin", "self") else self.reader)
             for source in self.sources
-            for row in self._rows(source, reader)
+            for row in self._rows(source)
         )
         wanted = set(self.chosen_rows or ())
         index, first = -1, None
@@ -53,21 +60,24 @@ class Split:
             if self.chosen_rows and index not in wanted:
                 continue
             example = row_reader.read(row)
-            first = first or example
-            if example.format != first.format:
+            first = first or (example.format, example.where)
+            if example.format != first[0]:
                 raise BitfoldError(
-                    f"{row.where} is in the {example.format} format, but {first.where} is "
-                    f"{first.format}. {self.key} must keep to one."
+                    f"{row.where} is in the {example.format} format, but {first[1]} is "
+                    f"{first[0]}. {self.key} must keep to one."
                 )
             self.counts["rows_read"] += 1
+            if not row.is_line and not example.dropped:
+                self._digests.append(example.digest)
             yield row, example
         if wanted and max(wanted) > index:
             raise BitfoldError(f"data.rows holds {max(wanted)}, but the last row is {index}")
 
-    def _rows(self, source: Source, reader: RowReader) -> Iterator[Row]:
+    def _rows(self, source: Source) -> Iterator[Row]:
         if source.kind == "self":
             return numbered(source.name, ({"text": text} for text in self.sampled))
-        return read_source(source, reader.known_columns)
+        job, known = self.job, self.reader.known_columns
+        return read_source(source, Reading(known, job.encoding, job.quoting, source.split))
 
     def _drop(self, reason: str) -> None:
         self.counts.update(["rows_dropped", f"rows_{reason}"])
@@ -75,45 +85,68 @@ class Split:
     def _budget_spent(self, tokens: int) -> bool:
         return self.job.max_tokens is not None and tokens >= self.job.max_tokens
 
-    def _pieces(self) -> Iterator[Piece]:
-        """A text file is one document, read in pieces; any other row is a document."""
-        held = ""
-        for row, example in self._examples:
-            if not row.is_line and not example.target.strip():
-                self._drop("empty")
-                continue
-            # Cut only where a line starts with a word, which no tokenizer joins to the last one.
-            long_enough = PIECE_CHARACTERS * (1 if example.target[:1].isalnum() else 16)
-            if len(held) > long_enough:
-                yield held, False
-                held = ""
-            held += example.target
-            if row.is_last_line or not row.is_line:
-                yield held, True
-                held = ""
-        if held:
-            yield held, True
+    def report(self) -> Metrics:
+        """Once it has been read: its metrics, and a note on all that was not used as it stands."""
+        counts, key = self.counts, self.key
+        counts["rows_repeated"] = len(self._digests) - len(np.unique(self._digests))
+        if counts["rows_dropped"] or counts["rows_truncated"]:
+            notice(
+                f"{key}: of {counts['rows_read']} rows, {counts['rows_dropped']} were dropped "
+                f"and {counts['rows_truncated']} truncated; the metrics of tokenize say why"
+            )
+        if counts["rows_added"]:
+            notice(
+                f"{key}: the chat template rewrites earlier turns, so {counts['rows_added']} "
+                "answers have a row of their own"
+            )
+        if ending := self._chats.ending_of_prompt:
+            notice(
+                f"{key}: at inference the prompt ends with {ending[-40:]!r}, which some answers "
+                "lack. They are learnt as the chat template writes them."
+            )
+        columns, fields = sorted(self.reader.unused)[:MOST_NAMED], sorted(self._chats.unread)
+        if columns:
+            notice(f"{key}: not used: the columns {some(columns, 12)}. See data.columns.")
+        if fields:
+            notice(f"{key}: not used: {some(fields, 12)}, which the chat template does not read")
+        unused = {"unused": columns + fields[:MOST_NAMED]} if columns or fields else {}
+        return {"format": self.format, **counts, **unused}
 
-    def _piece_batches(self) -> Iterator[list[Piece]]:
+    # Text.
+
+    def _documents(self) -> Iterator[Iterator[str]]:
+        """A text file is one document, read a line at a time; any other row is a document."""
+
+        def lines(row: Row, example: Example) -> Iterator[str]:
+            yield example.target
+            while row.is_line and not row.is_last_line:
+                row, example = next(self._examples, (Row("", {}), example))
+                yield example.target * row.is_line
+
+        for row, example in self._examples:
+            if example.dropped:
+                self._drop(example.dropped)
+            else:
+                yield lines(row, example)
+
+    def _tokens(self, pieces: Iterable[Piece], closes: bool) -> Iterator[list[int]]:
         batch, size = [], 0
-        for piece in self._pieces():
+        for piece in pieces:
+            self.watch(piece.text)
             batch.append(piece)
-            size += len(piece[0])
+            size += len(piece.text)
             if size > min(BATCH_CHARACTERS, self.job.max_tokens or BATCH_CHARACTERS):
-                yield batch
+                yield from self.encoder.tokens(batch, closes)
                 batch, size = [], 0
         if batch:
-            yield batch
+            yield from self.encoder.tokens(batch, closes)
 
     def windows(self) -> Iterator[TokenRow]:
         """Documents, each closed by the end token, packed into rows of seq_len."""
-        stream: list[int] = []
-        length, starting = self.job.seq_len, True
-        for batch in self._piece_batches():
-            encoded = self.encoder.plain([text for text, _ in batch])
-            for ids, (_, ends) in zip(encoded, batch, strict=True):
-                stream += self.encoder.bos * starting + ids + self.encoder.eos * ends
-                starting = ends
+        stream, length = list[int](), self.job.seq_len
+        pieces = chain.from_iterable(map(self.encoder.pieces, self._documents()))
+        for ids in self._tokens(pieces, closes=True):
+            stream += ids
             whole = len(stream) - len(stream) % length
             for start in range(0, whole, length):
                 if self._budget_spent(self.counts["tokens"]):
@@ -122,44 +155,52 @@ class Split:
                 yield stream[start : start + length], None
             del stream[:whole]
 
-    def joined_text(self) -> tuple[str, list[int]]:
-        """Rows joined by two newlines and tokenized once, as the GPTQ paper's code does."""
-        lines, seen = [], 0
-        for _, example in self._examples:
-            lines.append(example.target if example.target.strip() else "")
-            if self.job.max_tokens:
-                seen += len(self.encoder.plain(lines[-1:])[0])
-                if self._budget_spent(seen):
-                    break
-        text = "\n\n".join(lines)
-        ids = (self.encoder.bos + self.encoder.plain([text])[0])[: self.job.max_tokens]
-        self.counts["tokens"] = len(ids)
-        return text, ids
+    def joined(self) -> Iterator[int]:
+        """Rows joined by two newlines and tokenized as one text, as the GPTQ paper's code does."""
+        lines = (example.target if example.target.strip() else "" for _, example in self._examples)
+        parts = chain.from_iterable(("\n\n" * bool(at), line) for at, line in enumerate(lines))
+        for ids in self._tokens(self.encoder.pieces(parts), closes=False):
+            room = (self.job.max_tokens or len(ids) + self.counts["tokens"]) - self.counts["tokens"]
+            self.counts["tokens"] += len(ids[:room])
+            yield from ids[:room]
+            if self._budget_spent(self.counts["tokens"]):
+                return
 
-    def supervised(self, for_training: bool) -> Iterator[tuple[Example, TokenRow | None]]:
-        """Each usable example, with its tokens unless truncation left nothing to predict."""
+    # The other formats.
+
+    def _encoded(self, example: Example, for_training: bool) -> list[Encoded]:
+        if example.chat:
+            return self._chats.rows(example.chat, example.where)
+        with_rationale = self.job.preset == "chain_of_thought"
+        if example.format == "cot" and with_rationale and not example.target:
+            if for_training:
+                raise BitfoldError(
+                    f"{example.where} has no rationale. Add one, or set data.preset: answer_only."
+                )
+            with_rationale = False
+        return [self.encoder.supervised(example, with_rationale, self.job.seq_len)]
+
+    def supervised(self, for_training: bool) -> Iterator[tuple[Example, list[TokenRow]]]:
+        """Each usable example, with those of its rows that have something to predict."""
         for _, example in self._examples:
             if self._budget_spent(self.counts["tokens"]):
                 break
             if example.dropped == "empty" or (example.dropped and for_training):
                 self._drop(example.dropped)
                 continue
-            with_rationale = self.job.preset == "chain_of_thought"
-            if example.format == "cot" and with_rationale and not example.target:
-                if for_training:
-                    raise BitfoldError(
-                        f"{example.where} has no rationale. Add one, or set "
-                        "data.preset: answer_only."
-                    )
-                with_rationale = False
-            encoded = self.encoder.supervised(example, with_rationale, self.job.seq_len)
-            self.counts["rows_truncated"] += encoded.truncated
-            if all(label == IGNORED for label in encoded.labels[0 if self.job.seq2seq else 1 :]):
+            encoded, first = self._encoded(example, for_training), 0 if self.job.seq2seq else 1
+            self.watch(example.text[:BATCH_CHARACTERS])
+            self.counts["rows_truncated"] += any(own.truncated for own in encoded)
+            rows: list[TokenRow] = [
+                (own.input_ids, own.labels)
+                for own in encoded
+                if any(label != IGNORED for label in own.labels[first:])
+            ]
+            if not rows:
                 self._drop("without_labels")
-                yield example, None
-            else:
-                self.counts["tokens"] += len(encoded.input_ids)
-                yield example, (encoded.input_ids, encoded.labels)
+            self.counts.update(["rows_added"] * (len(rows) - 1))
+            self.counts["tokens"] += sum(len(ids) for ids, _ in rows)
+            yield example, rows
         if not self.counts["tokens"]:
             reasons = {k: n for k, n in self.counts.items() if n and k not in COUNTS[1:2]}
             raise BitfoldError(
@@ -169,6 +210,10 @@ class Split:
 
     def question(self, example: Example) -> dict[str, object]:
         """A chain-of-thought row as the answers stage asks it."""
+        if len(example.prompt) > LONGEST_QUESTION:
+            raise BitfoldError(
+                f"{example.where}: a question may have {LONGEST_QUESTION} characters"
+            )
         prompt = reasoning_prompt(example.prompt, self.job.seq2seq)
         return {
             "question": example.prompt,

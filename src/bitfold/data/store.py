@@ -22,11 +22,16 @@ ROWS_PER_BATCH = 1024
 TokenRow = tuple[list[int], list[int] | None]
 
 
+def _compact(ids: list[int], labels: list[int] | None) -> tuple[np.ndarray, np.ndarray | None]:
+    return np.array(ids, np.int32), None if labels is None else np.array(labels, np.int32)
+
+
 def write_rows(path: Path, rows: Iterable[TokenRow]) -> None:
     path.parent.mkdir(exist_ok=True)
     remaining = iter(rows)
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, SCHEMA) as writer:
-        while batch := list(islice(remaining, ROWS_PER_BATCH)):
+        # As Python's integers, a batch of long rows would take ten times the memory.
+        while batch := [_compact(*row) for row in islice(remaining, ROWS_PER_BATCH)]:
             writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
 
 
@@ -82,6 +87,10 @@ class TokenFiles:
     @property
     def last_word(self) -> Path:
         return self.folder / "test" / "last_word.jsonl"
+
+    @property
+    def preview(self) -> Path:
+        return self.folder / "preview.json"
 
     def calibration_rows(self, samples: int) -> list[TokenRow]:
         """The first rows of the training split, which tokenize has shuffled by the seed."""

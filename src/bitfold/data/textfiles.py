@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import zstandard
+from bs4 import UnicodeDammit
 
+from bitfold.console import notice
 from bitfold.errors import BitfoldError, first_line
 
 COMPRESSIONS = (".gz", ".zst", ".zstd")
@@ -63,9 +65,9 @@ def open_bytes(path: Path) -> IO[bytes]:
     return io.BufferedReader(_WholeZstd(path)) if last in COMPRESSIONS else path.open("rb")
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, legacy: str | None = None) -> Iterator[str]:
     """Lines that end in \\n whatever the file used."""
-    for number, line in enumerate(read_pieces(path, MAX_LINE_CHARACTERS + 1), 1):
+    for number, line in enumerate(read_pieces(path, legacy, MAX_LINE_CHARACTERS + 1), 1):
         if len(line) > MAX_LINE_CHARACTERS:
             raise BitfoldError(
                 f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS} characters"
@@ -73,12 +75,11 @@ def read_lines(path: Path) -> Iterator[str]:
         yield line
 
 
-def read_pieces(path: Path, longest: int = 1 << 16) -> Iterator[str]:
-    """Lines, with a longer one in several pieces."""
+def read_pieces(path: Path, legacy: str | None = None, longest: int = 1 << 16) -> Iterator[str]:
+    """Lines, with a longer one in several pieces. `legacy` is for a file that is not Unicode."""
     finished = 0
     try:
-        with open_bytes(path) as raw:
-            encoding = json.detect_encoding(raw.read(4))  # of any UTF-8, UTF-16 or UTF-32
+        encoding = _encoding(path, legacy)
         # Bad bytes are let through as surrogates, so that their line can be named.
         with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as text:
             while piece := text.readline(longest):
@@ -89,11 +90,25 @@ def read_pieces(path: Path, longest: int = 1 << 16) -> Iterator[str]:
         raise BitfoldError(f"{path}, after line {finished}: {first_line(error)}") from None
 
 
+def _encoding(path: Path, legacy: str | None) -> str:
+    with open_bytes(path) as raw:
+        start = raw.read(1 << 20) + raw.readline(MAX_LINE_CHARACTERS) if legacy else raw.read(4)
+    unicode = json.detect_encoding(start)  # of any UTF-8, UTF-16 or UTF-32
+    if unicode != "utf-8" or not legacy or not start:
+        return unicode
+    found = UnicodeDammit(start, user_encodings=[unicode, legacy]).original_encoding or unicode
+    if found != unicode:
+        notice(f"{path} is not UTF-8, and is read as {found}. If that is wrong, set data.encoding.")
+    return found
+
+
 def _check_line(line: str, where: str) -> None:
     if "\0" in line:
         raise BitfoldError(f"{where}: holds a NUL byte, so this is not a text file")
     if not is_valid_unicode(line):
-        raise BitfoldError(f"{where}: not valid UTF-8. Save the file as UTF-8 or UTF-16.")
+        raise BitfoldError(
+            f"{where}: not valid UTF-8. Save the file as UTF-8, or set data.encoding."
+        )
 
 
 def is_valid_unicode(text: str) -> bool:

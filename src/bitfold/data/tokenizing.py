@@ -1,8 +1,9 @@
 """From every split's sources to its token files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -11,52 +12,118 @@ from bitfold.config.jobs import TokenizeJob
 from bitfold.console import notice
 from bitfold.data.encoding import Encoder
 from bitfold.data.last_word import last_word_items
+from bitfold.data.overlap import Passages
 from bitfold.data.splits import Split
-from bitfold.data.store import MAIN_TEST, Spool, TokenFiles, write_rows
+from bitfold.data.store import (
+    IGNORED,
+    MAIN_TEST,
+    Spool,
+    TokenFiles,
+    TokenRow,
+    TokenRows,
+    write_rows,
+)
 from bitfold.errors import BitfoldError
-from bitfold.files import Metrics, write_json_lines
+from bitfold.files import Metrics, write_json, write_json_lines
 
 TEST_CHUNK = 4096
 MOST_CLOZE_ITEMS = 5000
+CLOZE_CHARACTERS = 1 << 22  # of the test text, from which those are taken
+CHANCE = 0.01  # the share of a text's passages that any other of its kind may have too
+PREVIEWED = 3
 
 Questions = dict[str, dict[str, Any]]  # by the example's identity
+Marked = list[tuple[str, bool]]  # a row's text in parts, each with whether it is learnt
+
+
+@dataclass
+class _Test:
+    """What is kept of a test split, to look for it in the training data."""
+
+    passages: Passages = field(default_factory=Passages)
+    identities: set[str] = field(default_factory=set)
+    start: list[str] = field(default_factory=list)
+    characters: int = 0
+
+    def watch(self, text: str) -> None:
+        self.passages.add(text)
+        if self.characters < CLOZE_CHARACTERS:
+            self.start.append(text)
+            self.characters += len(text)
 
 
 def write_splits(
     job: TokenizeJob, tokenizer: Any, sampled: Iterable[str], files: TokenFiles
 ) -> Metrics:
-    """`sampled` is the text of the source `self`."""
-    encoder = Encoder(tokenizer, job.model.add_bos, job.seq2seq)
-    train = Split(job, encoder, "data.train", job.train, job.rows, sampled)
-    metrics, trained_on = _write_training(job, train, files)
-    return metrics | write_tests(job, encoder, files, trained_on)
-
-
-def write_tests(
-    job: TokenizeJob, encoder: Encoder, files: TokenFiles, trained_on: set[str]
-) -> Metrics:
-    metrics: Metrics = {}
+    """`sampled` is the text of the source `self`. A job with no `train` writes only its tests."""
+    encoder, tests = Encoder(tokenizer, job.model.add_bos, job.seq2seq), dict[str, _Test]()
+    splits: dict[str, Split] = {}
     for name, sources in job.tests.items():
-        key = "data.test" if name == MAIN_TEST else f"perplexity.extra {name}"
-        split = Split(job, encoder, key, sources)
-        asked = _write_test(split, files, name)
-        counts = _report(split)
-        if split.format != "text":
-            counts["also_in_train"] = leaked = len(asked & trained_on)
-            if leaked:
-                notice(f"{leaked} questions of {key} also occur in data.train")
-        metrics[name if name == MAIN_TEST else f"test_{name}"] = counts
+        is_main, test = name == MAIN_TEST, _Test()
+        key, label = (
+            ("data.test", name) if is_main else (f"perplexity.extra {name}", f"test_{name}")
+        )
+        tests[label], splits[label] = test, Split(job, encoder, key, sources, test.watch)
+        _write_test(splits[label], test, files, name)
+    texts = [test.passages for label, test in tests.items() if splits[label].format == "text"]
+
+    def look_for_tests(text: str) -> None:
+        for passages in texts:
+            passages.look_in(text)
+
+    metrics: Metrics = {}
+    if job.train:
+        train = Split(job, encoder, "data.train", job.train, look_for_tests, job.rows, sampled)
+        metrics, trained_on = _write_training(job, train, list(splits.values()), files)
+        write_json(files.preview, marked_rows(files, encoder, PREVIEWED))
+    else:
+        _check_columns(list(splits.values()))
+    for label, test in tests.items():
+        metrics[label] = splits[label].report()
+        if job.train:
+            metrics[label]["also_in_train"] = _leaked(splits[label], test, trained_on)
     return metrics
 
 
-def _report(split: Split) -> Metrics:
-    counts = split.counts
-    if counts["rows_dropped"] or counts["rows_truncated"]:
+def _leaked(split: Split, test: _Test, trained_on: set[str]) -> int:
+    if split.format != "text":
+        if count := len(test.identities & trained_on):
+            notice(f"{count} questions of {split.key} also occur in data.train")
+        return count
+    count, every = len(test.passages.found), len(test.passages.all)
+    if count > CHANCE * every:
         notice(
-            f"{split.key}: of {counts['rows_read']} rows, {counts['rows_dropped']} were dropped "
-            f"and {counts['rows_truncated']} truncated; the metrics of tokenize say why"
+            f"{count} of {every} passages of {split.key} also occur in data.train, so its "
+            "figures will look better than they are"
         )
-    return {"format": split.format, **counts}
+    return count
+
+
+def _check_columns(splits: list[Split]) -> None:
+    """The splits may be in several formats, so a setting need serve only one of them."""
+    obeyed = set[str]().union(*(split.reader.obeyed for split in splits))
+    for role, name in splits[0].reader.named.items():
+        if role not in obeyed:
+            formats = " or ".join(dict.fromkeys(split.format for split in splits))
+            found = any(name in split.reader.unused for split in splits)
+            why = f"rows in the {formats} format have no {role}" if found else "no row has it"
+            raise BitfoldError(f"data.columns.{role} is {name}, which was never read: {why}")
+
+
+def marked_rows(files: TokenFiles, encoder: Encoder, count: int) -> list[Marked]:
+    """The first training rows. An encoder-decoder's target follows what it reads."""
+
+    def marked(ids: list[int], labels: list[int] | None) -> Marked:
+        if encoder.seq2seq:
+            cut = len(ids) // 2 if labels is None else len(ids)
+            learnt, ids = [False] * cut + [True] * len(labels or ids[cut:]), ids + (labels or [])
+        else:  # No token predicts the first.
+            learnt = [False, *(label != IGNORED for label in (labels or ids)[1:])]
+        runs = groupby(zip(ids, learnt, strict=True), key=lambda pair: pair[1])
+        decode = encoder.tokenizer.decode
+        return [(decode([token for token, _ in run]), own) for own, run in runs]
+
+    return [marked(*row) for row in TokenRows(files.train).first(count)]
 
 
 def _spool(split: Split, spool: Spool) -> tuple[list[str], Questions]:
@@ -67,44 +134,47 @@ def _spool(split: Split, spool: Spool) -> tuple[list[str], Questions]:
         for window in split.windows():
             spool.append(*window)
     else:
-        for example, row in split.supervised(for_training=True):
-            if row:
+        for example, rows in split.supervised(for_training=True):
+            for row in rows:
                 spool.append(*row)
-                identities.append(example.identity)
-                if example.format == "cot":
-                    questions[example.identity] = split.question(example)
+            identities += [example.identity] * len(rows)
+            if rows and example.format == "cot":
+                questions[example.identity] = split.question(example)
     if not len(spool):
         raise BitfoldError(f"{split.key} does not fill one row of data.seq_len tokens")
     return identities, questions
 
 
-def _write_training(job: TokenizeJob, train: Split, files: TokenFiles) -> tuple[Metrics, set[str]]:
+def _write_training(
+    job: TokenizeJob, train: Split, tests: list[Split], files: TokenFiles
+) -> tuple[Metrics, set[str]]:
     rng = np.random.default_rng(job.seed)
-    metrics: Metrics = {}
     with closing(Spool(files.folder)) as spool, closing(Spool(files.folder)) as other:
         identities, questions = _spool(train, spool)
         order = rng.permutation(len(spool))
-        if job.validation is None:
+        validation = None
+        if job.validation:
+            validation = Split(
+                job, train.encoder, "data.validation", job.validation, lambda _: None
+            )
+            held_identities, questions = _spool(validation, other)
+        _check_columns([train, *tests, *filter(None, [validation])])
+        if validation is None:
             # Rows that share a question stay together.
             groups = np.unique(identities, return_inverse=True)[1] if identities else None
             is_held = _hold_out(groups, order, job.validation_fraction)
-            held, order, held_spool, held_identities = (
-                order[is_held],
-                order[~is_held],
-                spool,
-                identities,
-            )
-            counts: Metrics = {}
+            held, order = order[is_held], order[~is_held]
+            held_spool, held_identities = spool, identities
         else:
-            validation = Split(job, train.encoder, "data.validation", job.validation)
-            held_identities, questions = _spool(validation, other)
-            held, held_spool, counts = rng.permutation(len(other)), other, _report(validation)
+            held, held_spool = rng.permutation(len(other)), other
         write_rows(files.train, spool.read(order))
         write_rows(files.validation, held_spool.read(held))
     asked = dict.fromkeys(held_identities[index] for index in held) if questions else {}
     write_json_lines(files.validation_questions, (questions[key] for key in asked))
-    metrics["train"] = {**_report(train), "rows": len(order)}
-    metrics["validation"] = {**counts, "rows": len(held)}
+    metrics = {
+        "train": {**train.report(), "rows": len(order)},
+        "validation": {**(validation.report() if validation else {}), "rows": len(held)},
+    }
     return metrics, set(identities)
 
 
@@ -121,25 +191,24 @@ def _hold_out(groups: np.ndarray | None, order: np.ndarray, fraction: float) -> 
     return np.isin(shuffled, shuffled[first_seen[:count]])
 
 
-def _write_test(split: Split, files: TokenFiles, name: str) -> set[str]:
+def _write_test(split: Split, test: _Test, files: TokenFiles, name: str) -> None:
     questions: Questions = {}
-    identities: set[str] = set()
-    if split.format == "text":
-        text, ids = split.joined_text()
-        chunks = ((ids[at : at + TEST_CHUNK], None) for at in range(0, len(ids), TEST_CHUNK))
-        write_rows(files.test(name), chunks)
-    else:
-        read = list(split.supervised(for_training=False))
-        write_rows(files.test(name), (row for _, row in read if row))
-        examples = [example for example, _ in read]
-        identities = {example.identity for example in examples}
-        questions = {e.identity: split.question(e) for e in examples if e.format == "cot"}
-        text = " ".join(
-            part
-            for e in examples
-            for part in (e.prompt, e.target, *(turn["content"] for turn in e.messages))
-        )
+
+    def chunks() -> Iterator[TokenRow]:
+        tokens = split.joined()
+        while chunk := list(islice(tokens, TEST_CHUNK)):
+            yield chunk, None
+
+    def rows() -> Iterator[TokenRow]:
+        for example, own in split.supervised(for_training=False):
+            test.identities.add(example.identity)
+            if example.format == "cot":
+                questions[example.identity] = split.question(example)
+            yield from own
+
+    write_rows(files.test(name), chunks() if split.format == "text" else rows())
     if name == MAIN_TEST:
         write_json_lines(files.questions, questions.values())
+        text = ("" if split.format == "text" else " ").join(test.start)
         write_json_lines(files.last_word, islice(last_word_items(text), MOST_CLOZE_ITEMS))
-    return identities
+    test.start.clear()

@@ -162,12 +162,18 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
         ) from None
     scores: Metrics = {}
     for name, figures in results["results"].items():
-        own = scores[metric_key(name)] = {
+        own: Metrics = {
             metric_key(key.removesuffix(",none")): float(value)
             for key, value in figures.items()
             if "," in key and isinstance(value, int | float)
             if math.isfinite(value) or "_stderr" not in key
         }
+        # A filter's name follows that of its metric.
+        higher = results["higher_is_better"].get(name) or {}
+        by_key = {key: higher.get(key.partition(",")[0]) for key in figures}
+        lower = (metric_key(k.removesuffix(",none")) for k, up in by_key.items() if up is False)
+        known = all(by_key[k] is not None for k in figures if "," in k and "_stderr" not in k)
+        own |= {"lower_is_better": sorted(lower)} if known and own else {}
         if name in tasks.leaves:
             documents = tasks.leaves[name].eval_docs
             count = min(settings.limit or len(documents), len(documents))
@@ -178,6 +184,7 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
                 "num_fewshot": results["n-shot"].get(name) or 0,
                 "add_bos": ref.add_bos,
             }
+        scores[metric_key(name)] = own
     return scores
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bitfold.data.readers import read_file
+from bitfold.data.readers import Reading, read_file
 from bitfold.data.textfiles import read_lines
 from bitfold.errors import BitfoldError, first_line
 from bitfold.files import visible_files, write_json_lines, write_text
@@ -22,7 +22,7 @@ Configs = dict[str, dict[str, Documents]]  # by config, then by split
 
 def _documents(path: Path, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Documents:
     documents = []
-    for row in read_file(path, ["text"]):
+    for row in read_file(path, Reading(["text"])):
         try:
             documents.append(convert(row.values))
         except (KeyError, TypeError) as error:

@@ -9,6 +9,7 @@ from bitfold.config.params import ExportFormat
 from bitfold.console import notice
 from bitfold.export.adapter import verify_adapter, write_adapter
 from bitfold.export.base import ExportInput, Written, weight_error
+from bitfold.export.checksums import WEIGHTS, write_sums
 from bitfold.export.compressed.write import write_compressed
 from bitfold.export.gguf.model import write_gguf
 from bitfold.export.gguf.verify import verify_gguf
@@ -48,12 +49,13 @@ def export(given: ExportInput, name: ExportFormat, folder: Path) -> tuple[Metric
     for sentence in written.sentences:
         notice(f"{name}: {sentence}")
     error = EXPORTERS[name].verify(given, folder)
-    files = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".gguf")]
+    files = [path for path in folder.iterdir() if path.suffix in WEIGHTS]
     metrics = {
         "bytes": sum(path.stat().st_size for path in files),
         "max_weight_error": error,
         "widened_layers": written.widening.layers,
         "widening_bytes": written.widening.extra_bytes,
+        "sha256": write_sums(folder),
     }
     if written.passes_vllm_rules is not None:
         metrics["passes_vllm_rules"] = written.passes_vllm_rules

@@ -95,11 +95,9 @@ def _compressed_tensors(
     floats = {scheme.label for scheme in plan.values() if scheme.is_float}
     if floats and layout.unpacks_on_load:
         return f"transformers cannot run {some(sorted(floats))} in {layout.model_type}. {instead}"
-    if needs_bfloat16(plan.values()) and (
-        others := sorted(n for n in plan if not plan[n].is_float)
-    ):
+    if needs_bfloat16(plan.values()) and (rest := sorted(n for n in plan if not plan[n].is_float)):
         return (
-            f"beside FP4, transformers would round {some(others)} to bfloat16. Give those type "
+            f"beside FP4, transformers would round {some(rest)} to bfloat16. Give those type "
             f"FP8, or 16 bits. {instead}"
         )
     if any(plan[name].type == "NVFP4" for name in plan.keys() & layout.experts):

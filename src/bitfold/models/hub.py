@@ -25,7 +25,12 @@ def model_folder(ref: ModelRef) -> Path:
 def load_tokenizer(ref: ModelRef) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(model_folder(ref), trust_remote_code=ref.trust_remote_code)
+    found = AutoTokenizer.from_pretrained(
+        model_folder(ref), trust_remote_code=ref.trust_remote_code
+    )
+    if ref.chat_template:
+        found.chat_template = ref.chat_template
+    return found
 
 
 def licence_of(folder: Path | None) -> dict[str, Any]:
@@ -45,11 +50,11 @@ def licence_of(folder: Path | None) -> dict[str, Any]:
     }
 
 
-def cached_snapshot(name: str, revision: str | None) -> Path | None:
+def cached_snapshot(name: str, revision: str | None, with_weights: bool = True) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json", revision=revision)
-    if isinstance(config, str) and _has_all_weights(Path(config).parent):
+    if isinstance(config, str) and (not with_weights or _has_all_weights(Path(config).parent)):
         return Path(config).parent
     return None
 
@@ -65,7 +70,7 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def _fetch(name: str, revision: str | None, with_code: bool) -> Path:
+def _fetch(name: str, revision: str | None, with_code: bool, with_weights: bool) -> Path:
     """File by file, as transformers does: some mirrors lack a call that snapshot_download makes."""
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.utils import filter_repo_objects
@@ -74,13 +79,11 @@ def _fetch(name: str, revision: str | None, with_code: bool) -> Path:
     names = [file.rfilename for file in listing]
     safe = any(file.endswith(".safetensors") for file in names)
     small = SMALL_FILES + ["*.py"] * with_code
+    weights = ["*.safetensors"] if safe else ["pytorch_model*.bin", "adapter_model.bin"]
     # The weights come last, so that a copy with all of them is whole.
     first, *rest = [
         file
-        for wanted in (
-            small,
-            "*.safetensors" if safe else ["pytorch_model*.bin", "adapter_model.bin"],
-        )
+        for wanted in [small] + [weights] * with_weights
         for file in filter_repo_objects(names, allow_patterns=wanted, ignore_patterns=OTHER_LAYOUTS)
     ] or ["config.json"]
     folder = Path(hf_hub_download(name, first, revision=revision)).parent
@@ -89,16 +92,16 @@ def _fetch(name: str, revision: str | None, with_code: bool) -> Path:
     return folder
 
 
-def download(name: str, revision: str | None, with_code: bool) -> Path:
+def download(name: str, revision: str | None, with_code: bool, with_weights: bool = True) -> Path:
     """Bring a hub model up to date in the local cache, or use the cache if the hub is silent."""
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
     try:
-        return _fetch(name, revision, with_code)
+        return _fetch(name, revision, with_code, with_weights)
     except HFValidationError:
         raise BitfoldError(f"model.name: {name} is neither a folder nor a hub id") from None
     except Exception as error:  # The hub's client raises its HTTP library's own errors.
-        if cached := cached_snapshot(name, revision):
+        if cached := cached_snapshot(name, revision, with_weights):
             notice(f"the hub did not answer for {name}; using the copy in the local cache")
             return cached
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):

@@ -1,11 +1,12 @@
 """Judging today's metrics against an earlier revision's."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bitfold.config.params import Tolerance
+from bitfold.config.params import GateParams, Tolerance
 from bitfold.errors import BitfoldError
 from bitfold.report.text import markdown_table
 
@@ -14,6 +15,31 @@ HIGHER_IS_BETTER = (
     *("acc*", "exact_match*", "f1*", "bleu*", "rouge*", "mcc"),
     *("top1_agreement", "contains_answer", "well_formed", "stopped", "score"),
 )
+# For the figures of the final model that gate.tolerances does not name. The first match counts.
+USUAL = {
+    "perplexity.*perplexity": Tolerance(relative=0.03),
+    "perplexity.*kl": Tolerance(relative=0.1, absolute=1e-6),
+    "perplexity.*top1_agreement": Tolerance(absolute=0.03),
+    "lm_eval.*perplexity": Tolerance(relative=0.25),  # of a few words, so it is noisy
+    "answers.*": Tolerance(absolute=0.05),
+    "ptq.bytes": Tolerance(),
+    "export.*.bytes": Tolerance(relative=0.001),
+    "export.*.max_weight_error": Tolerance(),
+}
+# For any other figure of the harness: a share, or one on another scale.
+SHARE, OTHER = Tolerance(absolute=0.08), Tolerance(relative=0.08)
+# These help to explain the final model's figures, and are no figures of it.
+ASIDES = ".tuned.", ".rounding."
+
+# What to do about each kind of failure.
+ADVICE = {
+    "worse": "If that loss is meant, allow it in gate.tolerances.",
+    "missing": "A figure is gone. Measure it again, or list it in gate.ignore.",
+    "protocol changed": "Figures of two protocols do not compare. Put the setting back, or first "
+    "commit the old model's figures under the new one.",
+    "no direction": "Give that figure `better: lower` or `higher` in gate.tolerances.",
+    "stale": "Run `dvc repro`.",
+}
 
 
 @dataclass(frozen=True)
@@ -38,46 +64,78 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def judge(
-    before: dict[str, Any], after: dict[str, Any], tolerances: dict[str, Tolerance]
-) -> list[Finding]:
+def _matching(tolerances: dict[str, Tolerance], key: str) -> Tolerance | None:
+    return next((own for pattern, own in tolerances.items() if fnmatchcase(key, pattern)), None)
+
+
+def _tolerance(key: str, old: Any, gate: GateParams) -> Tolerance | None:
+    if key.endswith(("_stderr", ".lower_is_better")):
+        return None
+    if any(aside in key for aside in ASIDES):  # A pattern means the final model's.
+        return gate.tolerances.get(key)
+    if own := _matching(gate.tolerances, key) or (direction(key) and _matching(USUAL, key)):
+        return own
+    return (
+        (SHARE if is_number(old) and abs(old) <= 1 else OTHER)
+        if key.startswith("lm_eval.")
+        else None
+    )
+
+
+def judge(before: dict[str, Any], after: dict[str, Any], gate: GateParams) -> list[Finding]:
     """Both sides are flat, by keys such as perplexity.kl."""
-    keys = list(dict.fromkeys([*before, *after]))
+    every = dict.fromkeys([*before, *after, *(key for key in gate.tolerances if "*" not in key)])
     # A task that only one side has is a new or a missing figure, not a changed protocol.
     measured = [{key.rpartition(".")[0] for key in side} for side in (before, after)]
     findings = []
-    for key in keys:
-        old, new = before.get(key), after.get(key)
-        tolerance = next((t for p, t in tolerances.items() if fnmatchcase(key, p)), None)
+    for key in (key for key in every if not any(fnmatchcase(key, p) for p in gate.ignore)):
+        old, new = (None if side.get(key) == {} else side.get(key) for side in (before, after))
+        tolerance = _tolerance(key, old, gate)
         if isinstance(new, float) and not math.isfinite(new):
             findings.append(Finding(key, old, new, "not finite", True))
         elif ".protocol." in key:
             compared = all(key.partition(".protocol.")[0] in side for side in measured)
             if compared and old != new and not key.startswith("baseline."):
                 findings.append(Finding(key, old, new, "protocol changed", True))
-        elif old is not None and new is None and (tolerance or direction(key)):
+        elif key.endswith(".passes_vllm_rules"):
+            if old and new is False:
+                findings.append(Finding(key, old, new, "vLLM no longer loads it", True))
+        elif tolerance and new is not None:
+            findings.append(_compare(key, old, new, tolerance, _direction(key, after)))
+        elif tolerance and (old is not None or not (key in before or key in after)):
             findings.append(Finding(key, old, new, "missing", True))
-        elif tolerance and new is not None and not key.endswith("_stderr"):
-            findings.append(_compare(key, old, new, tolerance))
-    absent = [key for key in tolerances if "*" not in key and key not in keys]
-    return findings + [Finding(key, None, None, "missing", True) for key in absent]
+    return findings
 
 
-def _compare(key: str, old: Any, new: Any, tolerance: Tolerance) -> Finding:
-    sign = {"lower": -1, "higher": 1}.get(tolerance.better or "") or direction(key)
-    if sign is None:
+def _direction(key: str, figures: dict[str, Any]) -> int | None:
+    """The harness says which way its own figures go."""
+    task, _, name = key.rpartition(".")
+    if (lower := figures.get(f"{task}.lower_is_better")) is None:
+        return direction(key)
+    return -1 if name in lower else 1
+
+
+def _compare(key: str, old: Any, new: Any, tolerance: Tolerance, known: int | None) -> Finding:
+    sign = {"lower": -1, "higher": 1}.get(tolerance.better or "") or known
+    if sign is None and not key.startswith("lm_eval."):
         raise BitfoldError(f"gate.tolerances: say whether {key} is `better: lower` or `higher`")
     if not is_number(new):
         return Finding(key, old, new, "not a number", True)
     if not is_number(old):
         return Finding(key, old, new, "new", False)
-    gain = sign * (new - old)
+    gain = sign * (new - old) if sign else -abs(new - old)
     allowed = tolerance.absolute + tolerance.relative * abs(old)
     # A change of exactly the tolerance passes, whatever the subtraction rounded to.
     if -gain > allowed and not math.isclose(-gain, allowed):
-        return Finding(key, old, new, f"worse by more than {allowed:.3g}", True)
+        verdict = "worse by" if sign else "no direction is known, and it moved by"
+        return Finding(key, old, new, f"{verdict} more than {allowed:.3g}", True)
     verdict = "same" if gain == 0 else "better" if gain > 0 else "within tolerance"
     return Finding(key, old, new, verdict, False)
+
+
+def advice(findings: Iterable[Finding]) -> list[str]:
+    failed = [finding.verdict for finding in findings if finding.failed]
+    return [own for kind, own in ADVICE.items() if any(v.startswith(kind) for v in failed)]
 
 
 def gate_table(findings: list[Finding], revision: str) -> str:

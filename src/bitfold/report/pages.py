@@ -14,6 +14,7 @@ class Section:
     text: str = ""
     chart: str = ""
     table: Table = field(default_factory=list)  # its first row is the header
+    marked: Sequence[Sequence[tuple[str, bool]]] = ()  # texts in parts, of which some stand out
     prose: bool = False  # the cells are running text
     folded: bool = False
 
@@ -33,6 +34,9 @@ h2 { font-size: 1.15em; margin: 1.4em 0 .3em; display: inline-block }
 p { color: #57606a; margin: 0 0 .6em }
 ul { font-size: 1.1em; background: #f3f6fa; border-radius: 6px; padding: .8em 1em .8em 2em;
      overflow-wrap: anywhere }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 14em; overflow-y: auto;
+      border: 1px solid #d8dee4; border-radius: 6px; padding: .6em }
+mark { background: #d7f5dd }
 img { width: 100% }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0;
@@ -55,6 +59,11 @@ th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0;
 {% endfor %}
 </table>
 {% endif %}
+{% for parts in section.marked %}
+<pre>{% for text, marked in parts %}
+{% if marked %}<mark>{{ text }}</mark>{% else %}{{ text }}{% endif %}
+{% endfor %}</pre>
+{% endfor %}
 </details>
 {% endfor %}
 </html>

@@ -80,7 +80,7 @@ def scores(metrics: dict[str, Metrics]) -> Iterator[Figure]:
     """Of harness tasks and graded answers."""
     baseline = metrics["baseline"]
     for task, own in metrics["lm_eval"].items():
-        keys = [k for k in own if k not in ("protocol", "tuned") and not k.endswith("_stderr")]
+        keys = [k for k in own if isinstance(own[k], int | float) and not k.endswith("_stderr")]
         shares = [key for key in keys if key.startswith(("acc", "exact_match"))]
         for key in shares or keys:
             pattern = "{:.1%}" if shares else "{:.3f}"
@@ -94,6 +94,22 @@ def table(figures: list[Figure]) -> list[list[str]]:
     columns = [name for name in COLUMNS if any(figure.values[name] for figure in figures)]
     rows = ([own.label, *(own.cell(own.values[name]) for name in columns)] for own in figures)
     return [["", *columns], *rows]
+
+
+def data_table(tokenize: Metrics) -> list[list[str]]:
+    """With its header: what became of each split's rows."""
+    counts = {"Read": "rows_read", "Cut": "rows_truncated", "Skipped": "rows_dropped"}
+    counts |= {"Repeated": "rows_repeated", "Tokens": "tokens", "Also in train": "also_in_train"}
+    rows = [
+        [
+            *(split, own["format"]),
+            *(f"{own[key]:,}" if key in own else "" for key in counts.values()),
+            ", ".join(own.get("unused", ())),
+        ]
+        for split, own in tokenize.items()
+        if "format" in own
+    ]
+    return [["Split", "Format", *counts, "Not used"], *rows]
 
 
 def summary_table(metrics: dict[str, Metrics]) -> str:

@@ -28,7 +28,7 @@ def open_final(
 
 
 def read_questions(workspace: Workspace, limit: int | None = None) -> list[dict[str, Any]]:
-    return read_json_lines(TokenFiles(workspace.folder("tokenize")).questions)[:limit]
+    return read_json_lines(TokenFiles(workspace.folder("tokenize")).questions, limit)
 
 
 def write_answers(
@@ -49,5 +49,5 @@ def write_samples(model: Any, ref: ModelRef, workspace: Workspace, prefix: str =
 
     files = TokenFiles(workspace.folder("tokenize"))
     encoder = Encoder(load_tokenizer(ref), ref.add_bos, model.config.is_encoder_decoder)
-    samples = [] if read_questions(workspace) else answer_samples(model, encoder, files)
+    samples = [] if read_questions(workspace, 1) else answer_samples(model, encoder, files)
     write_json_lines(workspace.output / f"{prefix}{SAMPLES}", samples)

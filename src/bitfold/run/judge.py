@@ -9,9 +9,8 @@ from typing import Any
 from bitfold.config.params import Params
 from bitfold.config.reading import flatten, parse_params
 from bitfold.console import say
-from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenFiles
-from bitfold.data.tokenizing import write_tests
+from bitfold.data.tokenizing import write_splits
 from bitfold.errors import BitfoldError, some
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 from bitfold.evaluation.scoring import TestSet, nest, score_against, score_recording
@@ -22,8 +21,7 @@ from bitfold.models.hub import load_tokenizer, model_folder, weight_files
 from bitfold.models.lazy import to_device
 from bitfold.models.load import best_device, open_model
 from bitfold.run.candidates import find_candidate
-from bitfold.run.resolve.data import resolve_tests, resolve_windows, tokenize_job
-from bitfold.run.resolve.sources import resolve_model
+from bitfold.run.resolve.data import resolve_inputs, resolve_windows
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.workspace import Workspace
 
@@ -31,6 +29,7 @@ from bitfold.run.workspace import Workspace
 READ = (
     *(f"model.{key}" for key in ("revision", "add_bos", "trust_remote_code")),
     *(f"data.{key}" for key in ("test", "format", "seq_len", "max_tokens", "preset", "columns")),
+    *("data.encoding", "data.quoting", "model.chat_template"),
     *("perplexity", "lm_eval", "resources.memory_gb"),
 )
 
@@ -70,13 +69,12 @@ def judge(original: str, names: Sequence[str], given: Mapping[str, Any]) -> Judg
 
 
 def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgement:
-    sources = resolve_tests(params, workspace)
-    ref, layout = resolve_model(params.model, workspace)
-    windows, job = resolve_windows(params, layout), tokenize_job(params, ref, layout, sources, [])
+    job, layout = resolve_inputs(params, workspace, trains=False)
+    ref, windows = job.model, resolve_windows(params, layout)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
     candidates = [find_candidate(name, ref) for name in names]
     files, states = TokenFiles(workspace.root), workspace.root / "states"
-    write_tests(job, Encoder(load_tokenizer(ref), ref.add_bos, layout.seq2seq), files, set())
+    write_splits(job, load_tokenizer(ref), (), files)
     tests = [TestSet(files, name, own) for name, own in windows.items()]
     tasks = load_tasks(harness, files.last_word) if harness.params.tasks else None
 

@@ -4,10 +4,9 @@ A forward pass leaves each block's outputs on disk. A block then runs again from
 before, and takes the gradient one block further back.
 """
 
-import pickle
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from bitfold.config.layout import Target, input_groups
 from bitfold.console import notice, progress
-from bitfold.files import atomic_file
+from bitfold.files import atomic_file, is_intact_archive
 from bitfold.models.graph import Model, is_tied
 from bitfold.models.head import Head
 from bitfold.models.precision import bears_bfloat16, has_bfloat16
@@ -26,7 +25,6 @@ from bitfold.solve.curvature import Curvature, Vocabulary, Watcher, drawn_gradie
 from bitfold.solve.hessians import check_reached
 
 STATE = "state"
-UNREADABLE = RuntimeError, OSError, EOFError, pickle.UnpicklingError
 
 
 def is_narrow(model: Model, stream: BlockStream) -> bool:
@@ -102,17 +100,17 @@ class BackwardPass:
         """How many blocks are left."""
         if not self._file(STATE).exists():
             return None
-        with suppress(*UNREADABLE):
+        if is_intact_archive(self._file(STATE)):
             left, narrow, gradients, sums = self._read(STATE, self._stream.device)
-            for span in self._stream.spans[: max(left - 1, 0)]:
-                self._read(span[-1], torch.device("cpu"))
             if narrow != self._narrow:  # Another machine began it.
                 return None
-            self._gradients = gradients
-            for role, own in self._outer.items():
-                for tensor, saved in zip(own.sums, sums[role], strict=True):
-                    tensor.copy_(saved)
-            return int(left)
+            needed = [self._file(span[-1]) for span in self._stream.spans[: max(left - 1, 0)]]
+            if all(map(is_intact_archive, needed)):
+                self._gradients = gradients
+                for role, own in self._outer.items():
+                    for tensor, saved in zip(own.sums, sums[role], strict=True):
+                        tensor.copy_(saved)
+                return int(left)
         notice(f"the activations in {self._folder} are damaged, so they are worked out again")
         return None
 

@@ -1,6 +1,7 @@
 """Each finished block's result on disk, so that a long calibration loses at most one block."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from bitfold.checkpoint.tensors import by_layer, under
 from bitfold.console import notice
-from bitfold.files import atomic_file, hash_values
+from bitfold.files import hash_values, is_intact, sealed_file
 
 Entries = dict[str, dict[str, Tensor]]
 
@@ -22,11 +23,12 @@ class Journal:
         self.entries: Entries = {}
         self.events: Counter[str] = Counter()
         for file in sorted(folder.glob("*.safetensors")) if folder else ():
-            try:
-                self._read(file)
-            except SafetensorError:
-                notice(f"{file} is damaged, so its block is worked out again")
-                file.unlink()
+            with suppress(SafetensorError):
+                if is_intact(file):
+                    self._read(file)
+                    continue
+            notice(f"{file} is damaged, so its block is worked out again")
+            file.unlink()
         if self.entries:
             notice(f"resuming with {len(self.entries)} entries done")
 
@@ -43,7 +45,7 @@ class Journal:
             return
         file = self.folder / f"{hash_values(list(entries))[:16]}.safetensors"
         flat = {k: t.contiguous() for n, own in entries.items() for k, t in under(n, own).items()}
-        with atomic_file(file, durable=True) as draft:
+        with sealed_file(file) as draft:
             save_file(flat, draft, {key: str(count) for key, count in events.items()} or None)
         # Mapped from the file, they take no memory until they are used.
         self._read(file)

@@ -1,5 +1,6 @@
 """Curvatures on disk. A budget reads them twice, and another size need not gather them again."""
 
+import json
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,12 +8,11 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bitfold.console import notice, progress
-from bitfold.files import atomic_file, hash_values, read_json, write_json
+from bitfold.files import hash_values, is_intact, read_json, sealed_file
 from bitfold.solve.curvature import Curvature
 from bitfold.solve.hessians import mirror_
 
@@ -34,12 +34,12 @@ class Statistics:
         return list(read_json(self._folder / INDEX)) if (self._folder / INDEX).exists() else []
 
     def is_whole(self) -> bool:
-        with suppress(OSError, ValueError, SafetensorError):
-            for heights in (heights for block in self._index() for heights in block):
-                with safe_open(self._file(heights), "pt"):
-                    pass
-            return True
-        return False
+        if not (self._folder / INDEX).exists():
+            return not (self._folder / COMPLETE).exists()
+        if not is_intact(self._folder / INDEX):
+            return False
+        files = (self._file(heights) for block in self._index() for heights in block)
+        return all(map(is_intact, files))
 
     def gather(self, gather: Gather) -> None:
         index = self._index()
@@ -48,7 +48,8 @@ class Statistics:
                 index.append(block)
             while curvatures:
                 self._write(curvatures.pop())
-            write_json(self._folder / INDEX, index)
+            with sealed_file(self._folder / INDEX) as draft:
+                draft.write_text(json.dumps(index), encoding="utf-8")
         (self._folder / COMPLETE).touch()
 
     def _write(self, curvature: Curvature) -> None:
@@ -59,7 +60,7 @@ class Statistics:
         for key, matrix in matrices.items():
             for start in range(0, 0 if matrix is None else len(matrix), ROWS):
                 tensors[f"{key} {start}"] = matrix[start : start + ROWS, start:].cpu().contiguous()
-        with atomic_file(self._file(curvature.heights), durable=True) as draft:
+        with sealed_file(self._file(curvature.heights)) as draft:
             save_file(tensors, draft)
 
     def read(

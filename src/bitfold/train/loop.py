@@ -4,6 +4,7 @@ import math
 import pickle
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from bitfold.console import notice, progress
-from bitfold.errors import BitfoldError, first_line
-from bitfold.files import atomic_file
+from bitfold.errors import BitfoldError
+from bitfold.files import atomic_file, is_intact_archive
 from bitfold.methods.prepared import Prepared
 from bitfold.train.batches import Schedule
 from bitfold.train.distributed import World
@@ -202,16 +203,10 @@ def _common_state(folder: Path, world: World) -> dict[str, Any] | None:
 
 def load_state(folder: Path) -> dict[str, Any] | None:
     """The newest state that is whole."""
-    saved = [path for path in (folder / STATE, folder / PREVIOUS) if path.exists()]
-    for path in saved:
-        try:
-            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-            problem = f"the checkpoint {path} is damaged ({first_line(error)})."
-            if path == saved[-1]:
-                raise BitfoldError(f"{problem} Delete it to train from the start.") from None
-            notice(f"{problem} Going back to the one before it.")
-            path.unlink()
-        else:
-            return state
+    for path in (own for own in (folder / STATE, folder / PREVIOUS) if own.exists()):
+        with suppress(RuntimeError, pickle.UnpicklingError):
+            if is_intact_archive(path):
+                return dict(torch.load(path, map_location="cpu", weights_only=True))
+        notice(f"the checkpoint {path} is damaged, so its steps are taken again")
+        path.unlink()
     return None

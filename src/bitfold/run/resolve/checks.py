@@ -36,6 +36,12 @@ def check_combinations(params: Params) -> None:
                 notice(f"{key} has no effect {reason}")
 
 
+def check_columns(params: Params) -> None:
+    columns = [name.strip().lower() for _, name in params.data.columns if name]
+    if repeated := {name for name in columns if columns.count(name) > 1}:
+        raise BitfoldError(f"data.columns gives {min(repeated)} two roles")
+
+
 def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
     train, quant, harness = params.train, params.quant, params.lm_eval
     traits = train.traits

@@ -10,6 +10,7 @@ from bitfold.config.layout import Layout
 from bitfold.config.params import SELF, ModelParams
 from bitfold.console import notice
 from bitfold.data.builtin import BUILTINS, builtin_rows
+from bitfold.data.folders import files_of_split
 from bitfold.data.readers import READABLE_KINDS, cached_commit
 from bitfold.data.textfiles import file_kind, read_lines
 from bitfold.errors import BitfoldError, first_line, some, suggest
@@ -51,9 +52,18 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
         revision=revision,
         fingerprint=fingerprint,
         trust_remote_code=params.trust_remote_code,
+        chat_template=read_template(params),
     )
     layout = model_layout(ref, workspace)
     return described(ref, layout, params), layout
+
+
+def read_template(params: ModelParams) -> str | None:
+    if params.chat_template is None:
+        return None
+    if not (path := Path(params.chat_template).expanduser()).is_file():
+        raise missing("model.chat_template", params.chat_template, "a file")
+    return "".join(read_lines(path))
 
 
 def described(ref: ModelRef, layout: Layout, params: ModelParams) -> ModelRef:
@@ -85,17 +95,21 @@ def _source(entry: str, key: str, split: str, workspace: Workspace) -> Source:
         return Source(kind="builtin", name=entry, split=split, fingerprint=fingerprint)
     if entry.startswith("hub:"):
         return _hub_source(entry, key, split)
-    files = _files(entry, key)
+    files = _files(entry, key, split)
     fingerprint = hash_values([workspace.hash(file) for file in files])
-    return Source(kind="files", name=entry, fingerprint=fingerprint, files=list(map(str, files)))
+    return Source(
+        kind="files", name=entry, split=split, fingerprint=fingerprint, files=list(map(str, files))
+    )
 
 
-def _files(entry: str, key: str) -> list[Path]:
+def _files(entry: str, key: str, split: str) -> list[Path]:
     path = Path(entry).expanduser()
     # A name that exists is taken as it stands, brackets and all.
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
     found = (file for m in matches for file in (visible_files(m) if m.is_dir() else [m]))
     files = [file for file in dict.fromkeys(found) if file.suffix != DVC_POINTER]
+    if path.is_dir():
+        files = files_of_split(path, files, split, key)
     if not files:
         raise missing(key, entry, "a file, a folder with files, or a pattern that matches any")
     if strange := [str(file) for file in files if file_kind(file) not in READABLE_KINDS]:

@@ -7,7 +7,7 @@ from bitfold.run.workspace import Workspace
 
 
 def run(job: AnswersJob, workspace: Workspace) -> Metrics:
-    if not read_questions(workspace):
+    if not read_questions(workspace, 1):
         write_json_lines(workspace.output / COMPLETIONS, [])
         return {"accuracy": None, "questions": 0}
 

@@ -37,7 +37,7 @@ def run(job: BaselineJob, workspace: Workspace) -> Metrics:
     write_json(workspace.output / TASK_SCORES, scores)
     if scores:
         metrics["lm_eval"] = scores
-    if read_questions(workspace):
+    if read_questions(workspace, 1):
         metrics["answers"] = write_answers(model, job.model, job.answers, workspace)
     write_samples(model, job.model, workspace)
     return metrics

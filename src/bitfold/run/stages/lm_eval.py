@@ -25,6 +25,6 @@ def run(job: LmEvalJob, workspace: Workspace) -> Metrics:
 
         scores = scored("ptq")
         for task, own in scored("fuse").items() if job.tuned else ():
-            scores[task]["tuned"] = {key: own[key] for key in own if key != "protocol"}
+            scores[task]["tuned"] = {key: own[key] for key in own if isinstance(own[key], float)}
     write_json(workspace.output / "scores.json", scores)
     return scores

@@ -7,14 +7,22 @@ from typing import Any
 
 from safetensors import safe_open
 
-from bitfold.checkpoint.manifest import SEPARATOR, TENSORS, layer_entries, read_chain, read_manifest
+from bitfold.checkpoint.manifest import (
+    SEPARATOR,
+    TENSORS,
+    damaged,
+    layer_entries,
+    read_chain,
+    read_manifest,
+)
 from bitfold.config.jobs import ReportJob
 from bitfold.config.reading import flatten
-from bitfold.files import Metrics, read_json_lines, write_text
+from bitfold.data.store import TokenFiles
+from bitfold.files import Metrics, hash_file, read_json, read_json_lines, write_text
 from bitfold.report import charts
 from bitfold.report.matrices import kinds_table, matrices_table, routes_table
 from bitfold.report.pages import Section, page
-from bitfold.report.summary import COLUMNS, SUMMARIZED, summary, table
+from bitfold.report.summary import COLUMNS, SUMMARIZED, data_table, summary, table
 from bitfold.report.verdict import verdict
 from bitfold.run.evaluating import COMPLETIONS, SAMPLES, TUNED
 from bitfold.run.workspace import Workspace
@@ -25,7 +33,7 @@ NOT_SERVED = "vLLM will not load the compressed-tensors file. Its README.md says
 
 
 def run(job: ReportJob, workspace: Workspace) -> None:
-    metrics = workspace.read_metrics("train", *SUMMARIZED)
+    metrics = workspace.read_metrics("tokenize", "train", *SUMMARIZED)
     opening = verdict(metrics, job.test)
     if (
         passes := metrics["export"].get("compressed_tensors", {}).get("passes_vllm_rules")
@@ -48,6 +56,13 @@ def _sections(job: ReportJob, workspace: Workspace, metrics: Metrics) -> Iterato
         yield Section(
             "Samples", "Greedy decoding. … marks a text that was cut.", table=samples, prose=True
         )
+    yield Section(
+        "Data",
+        "Below the counts are training rows as the model saw them. The loss covers what is marked.",
+        table=data_table(metrics["tokenize"]),
+        marked=read_json(TokenFiles(workspace.folder("tokenize")).preview),
+        folded=metrics["tokenize"]["train"]["format"] == "text",
+    )
     if (train := metrics["train"])["steps"]:
         yield Section(
             "Training",
@@ -97,8 +112,10 @@ def _curve(workspace: Workspace, split: str) -> dict[int, float]:
 
 def _masks(workspace: Workspace) -> dict[str, Any]:
     folder, ending = workspace.folder("calibrate"), f"{SEPARATOR}mask"
-    if not read_manifest(folder).block_size:
+    if not (manifest := read_manifest(folder)).block_size:
         return {}
+    if hash_file(folder / TENSORS) != manifest.tensors_sha256:
+        raise damaged(folder / TENSORS, "it is not the file that its manifest describes")
     with safe_open(folder / TENSORS, "np") as tensors:
         keys = [key for key in tensors.keys() if key.endswith(ending)]  # noqa: SIM118
         return {key.removesuffix(ending): tensors.get_tensor(key) for key in keys}

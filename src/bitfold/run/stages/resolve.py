@@ -11,11 +11,10 @@ from bitfold.files import write_json, write_text
 from bitfold.run.resolve.budget import most_bytes
 from bitfold.run.resolve.checks import check_combinations, effective
 from bitfold.run.resolve.code import code_fingerprint
-from bitfold.run.resolve.data import resolve_tests, resolve_windows, tokenize_job
+from bitfold.run.resolve.data import resolve_inputs, resolve_windows
 from bitfold.run.resolve.fit import check_fit
 from bitfold.run.resolve.jobs import WeightJobs
 from bitfold.run.resolve.probe import model_outline
-from bitfold.run.resolve.sources import resolve_model, resolve_rows, resolve_sources
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.runner import stage_module
 from bitfold.run.workspace import Workspace
@@ -27,28 +26,28 @@ SAMPLING = ("bitfold.data.sampling", "bitfold.models.load")
 def run(_: jobs.Job, workspace: Workspace) -> None:
     params = read_params(workspace.params_file)
     write_json(workspace.output / "params.json", params.model_dump(mode="json"))
-    for name, job in make_jobs(params, workspace).items():
+    for name, text in job_files(params, workspace).items():
+        write_text(workspace.output / f"{name}.json", text)
+
+
+def job_files(params: Params, workspace: Workspace, must_fit: bool = True) -> dict[str, str]:
+    """By stage. `must_fit` says that they are to run on this machine."""
+    files = {}
+    for name, job in make_jobs(params, workspace, must_fit).items():
         unused = SAMPLING if name == "tokenize" and not params.data.samples_itself else ()
         stamped = job.model_copy(update={"code": code_fingerprint(stage_module(name), unused)})
-        write_text(workspace.output / f"{name}.json", stamped.model_dump_json(indent=1) + "\n")
+        files[name] = stamped.model_dump_json(indent=1) + "\n"
+    return files
 
 
-def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
+def make_jobs(params: Params, workspace: Workspace, must_fit: bool = True) -> dict[str, jobs.Job]:
     """The quick checks come first."""
     params = effective(params)
     check_combinations(params)
     if params.train.start_from:
         workspace.check_outside(Path(params.train.start_from), "train.start_from")
-    data = params.data
-    train = resolve_sources(data.train, "data.train", "train", workspace)
-    validation = data.validation and resolve_sources(
-        data.validation, "data.validation", "validation", workspace
-    )
-    tests, rows = resolve_tests(params, workspace), resolve_rows(data.rows)
-
-    ref, layout = resolve_model(params.model, workspace)
-    windows = resolve_windows(params, layout)
-    tokenize = tokenize_job(params, ref, layout, tests, train, validation or None, rows)
+    tokenize, layout = resolve_inputs(params, workspace)
+    ref, windows = tokenize.model, resolve_windows(params, layout)
     # What an export refuses whatever the plan comes first: there would be no file to size.
     check_formats(params.export.formats, params, layout, {}, None)
     first = params.export.formats[:1]
@@ -61,7 +60,8 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
         notice("a GGUF file holds only the text model, without the blocks that text never reaches")
     if first == ["gguf"]:
         check_gguf_is_smaller(params, layout, weights.plan)
-    check_fit(params, layout, weights.plan, workspace)
+    if must_fit:
+        check_fit(params, layout, weights.plan, workspace)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
     training = weights.train()
     if training.train.select_by not in ("loss", "accuracy"):
@@ -93,13 +93,17 @@ def make_jobs(params: Params, workspace: Workspace) -> dict[str, jobs.Job]:
             quantized=bool(weights.plan or weights.activations),
             most_bytes=most_bytes(params),
             params=stated,
-            data={"train": train, "validation": validation or [], **tests},
+            data={
+                "train": tokenize.train,
+                "validation": tokenize.validation or [],
+                **tokenize.tests,
+            },
         ),
         "report": jobs.ReportJob(
             model=ref,
             targets=layout.targets,
             floats=weights.floats,
             params=stated,
-            test=tests["test"],
+            test=tokenize.tests["test"],
         ),
     }

@@ -1,0 +1,78 @@
+"""bitfold data"""
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bitfold.commands.quantize import settings_from
+from bitfold.config.jobs import ModelRef
+from bitfold.config.params import ModelParams, Params
+from bitfold.config.reading import overlay, parse_params, read_yaml
+from bitfold.console import notice
+from bitfold.data.encoding import Encoder
+from bitfold.data.store import TokenFiles
+from bitfold.data.tokenizing import marked_rows, write_splits
+from bitfold.errors import BitfoldError, first_line
+from bitfold.files import explaining_full_disk, read_json
+from bitfold.machine import prepare_process
+from bitfold.models.hub import download, load_tokenizer
+from bitfold.report.summary import data_table
+from bitfold.report.text import plain_table, printable
+from bitfold.run.resolve.checks import check_columns
+from bitfold.run.resolve.data import tokenize_job
+from bitfold.run.resolve.sources import missing, read_template
+from bitfold.run.workspace import Workspace
+
+MOST_TOKENS = 1_000_000  # of each split, unless data.max_tokens says otherwise
+OPEN, CLOSE = "⟦", "⟧"
+
+
+def data(source: list[str], model: str | None, rows: int, set_param: list[str]) -> None:
+    given = {"data.train": source[0] if len(source) == 1 else source or None, "model.name": model}
+    own = Workspace.of_project().params_file
+    values = overlay(read_yaml(own) if own.is_file() else {}, settings_from(given, set_param))
+    params = parse_params(values)
+    check_columns(params)
+    if params.data.samples_itself:
+        raise BitfoldError("data.train: self is written by the model, which this does not load")
+    prepare_process()
+    with TemporaryDirectory() as scratch, explaining_full_disk("data", "the command again"):
+        _show(params, rows, Workspace(Path(scratch), Path(scratch, "state")))
+
+
+def _small_files(params: ModelParams) -> Path:
+    if (folder := Path(params.name).expanduser()).is_dir():
+        return folder
+    if params.name.startswith((".", "/", "~")):
+        raise missing("model.name", params.name, "a folder")
+    return download(params.name, params.revision, params.trust_remote_code, with_weights=False)
+
+
+def _show(params: Params, rows: int, workspace: Workspace) -> None:
+    folder, trust = _small_files(params.model), params.model.trust_remote_code
+    ref = ModelRef(name=str(folder), revision=None, fingerprint="", trust_remote_code=trust)
+    ref = ref.model_copy(update={"chat_template": read_template(params.model)})
+    try:
+        tokenizer = load_tokenizer(ref)
+        seq2seq = bool(read_json(folder / "config.json").get("is_encoder_decoder"))
+    except Exception as error:  # transformers and the readers under it raise many kinds.
+        raise BitfoldError(f"model.name: cannot read {folder}: {first_line(error)}") from None
+    bos, asked = tokenizer.bos_token_id, params.model.add_bos
+    add_bos = bos is not None and (
+        tokenizer("a")["input_ids"][0] == bos if asked is None else asked
+    )
+    job = tokenize_job(params, ref.model_copy(update={"add_bos": add_bos}), seq2seq, workspace)
+    files = TokenFiles(workspace.root)
+    limited = job.model_copy(update={"max_tokens": job.max_tokens or MOST_TOKENS})
+    metrics = write_splits(limited, tokenizer, (), files)
+    if not job.max_tokens and any(own.get("tokens", 0) >= MOST_TOKENS for own in metrics.values()):
+        notice(f"only the first {MOST_TOKENS:,} tokens of a split were read; see data.max_tokens")
+    start, end = (f"\x1b[32m{OPEN}", f"{CLOSE}\x1b[0m") if sys.stdout.isatty() else (OPEN, CLOSE)
+    print(f"The model learns to say what is inside {OPEN} {CLOSE}.")
+    for number, row in enumerate(marked_rows(files, Encoder(tokenizer, add_bos, seq2seq), rows), 1):
+        parts = (
+            f"{start}{printable(text)}{end}" if learnt else printable(text) for text, learnt in row
+        )
+        print(f"\n--- Row {number} ---\n{''.join(parts)}")
+    header, *lines = data_table(metrics)
+    print(f"\n{plain_table(header, lines)}")

@@ -1,0 +1,38 @@
+"""An export's SHA256SUMS, which `sha256sum -c` reads too. No torch import."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from bitfold.files import hash_file, visible_files, write_text
+
+SUMS = "SHA256SUMS"
+WEIGHTS = ".safetensors", ".gguf"
+
+
+def write_sums(folder: Path) -> str:
+    """Before the model card, which is for its user to edit. Returns the list's own hash."""
+    names = (file.relative_to(folder).as_posix() for file in visible_files(folder))
+    write_text(folder / SUMS, "".join(f"{hash_file(folder / name)}  {name}\n" for name in names))
+    return hash_file(folder / SUMS)
+
+
+def listed_files(folder: Path) -> dict[Path, str]:
+    lines = (folder / SUMS).read_text(encoding="utf-8", errors="replace").splitlines()
+    return {folder / line[66:]: line[:64] for line in lines}
+
+
+def faults(folder: Path, measured: str | None) -> Iterator[str]:
+    """`measured` is the hash of the list that the metrics have, if they are at hand."""
+    listed = listed_files(folder)
+    if measured not in (None, hash_file(folder / SUMS)):
+        yield f"{folder / SUMS} is not that of the model that was measured"
+    elif not any(file.suffix in WEIGHTS for file in listed):
+        yield f"{folder / SUMS} lists no weights"
+    for file, expected in listed.items():
+        if not file.is_file():
+            yield f"{file} is missing"
+        elif hash_file(file) != expected:
+            yield f"{file} has changed"
+    for file in sorted(folder.iterdir()):
+        if file.suffix in WEIGHTS and file not in listed:
+            yield f"{file} was not part of the export"

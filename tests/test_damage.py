@@ -1,0 +1,145 @@
+"""A changed byte is found: in what a run resumes from, and in what it ships."""
+
+import os
+import shutil
+
+import gguf
+import pytest
+import torch
+
+import bitfold
+from bitfold.commands.main import main
+from bitfold.config.reading import nested, read_yaml
+from bitfold.export.checksums import SUMS, write_sums
+from bitfold.files import hash_file
+from bitfold.solve.journal import Journal
+from bitfold.solve.solve import _Run
+from bitfold.train import loop
+from tests.test_survival import Killed, kill_at
+
+
+def flip(path):
+    """One bit, in the middle of the data."""
+    content = bytearray(path.read_bytes())
+    content[len(content) * 2 // 3] ^= 1
+    path.chmod(0o644)
+    path.write_bytes(content)
+
+
+def test_a_damaged_training_state_is_done_again(new_project, capsys):
+    changes = {"train.checkpoint_every": 2}
+    whole, project = new_project(name="whole").run(changes, "train"), new_project()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_at(patch, 3)
+        project.run(changes, "train")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    flip(state)
+    project.run(changes, "train")
+    assert "state.pt is damaged" in capsys.readouterr().err
+    file = "train/tensors.safetensors"
+    assert hash_file(project.artifact(file)) == hash_file(whole.artifact(file))
+
+
+@pytest.mark.parametrize(
+    ("quant", "pattern"),
+    [
+        ({}, "resume/*/*.safetensors"),
+        ({}, "resume/*/pass/state.pt"),
+        ({"target_bits": 4}, "statistics/*/*.safetensors"),
+        ({"target_bits": 4}, "statistics/*/layers.json"),
+    ],
+    ids=["journal", "backward pass", "statistics", "their index"],
+)
+def test_a_damaged_calibration_is_done_again(new_project, capsys, quant, pattern):
+    changes, guided = {"calibrate.init": "guided", "quant": quant}, _Run._guided
+    whole, project, calls = new_project(name="whole").run(changes, "calibrate"), new_project(), []
+
+    def dying(*arguments):
+        calls.append(None)
+        if len(calls) == 6:
+            raise Killed
+        return guided(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(_Run, "_guided", dying)
+        project.run(changes, "calibrate")
+    flip(max(project.folder.glob(f".bitfold/{pattern}"), key=os.path.getsize))
+    project.run(changes, "calibrate")
+    assert "damaged" in capsys.readouterr().err
+    file = "calibrate/tensors.safetensors"
+    assert hash_file(project.artifact(file)) == hash_file(whole.artifact(file))
+
+
+def test_a_journal_without_checksums_still_opens(tmp_path):
+    Journal(tmp_path).add({"layer": {"scale": torch.ones(3)}})
+    (seal,) = tmp_path.glob(".*.sha256")
+    seal.unlink()
+    assert Journal(tmp_path).entries["layer"]["scale"].tolist() == [1, 1, 1]
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory, small):
+    params, folder = nested(small()), tmp_path_factory.mktemp("made") / "out"
+    params |= {"export": {"formats": ["gguf", "bitfold"]}, "train": {"method": "none"}}
+    bitfold.quantize(params.pop("model")["name"], folder, params)
+    return folder
+
+
+def replaced(folder):
+    (folder / SUMS).unlink()
+    flip(folder / "tensors.safetensors")
+    write_sums(folder)
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda out: flip(out / "model.gguf"), "model.gguf has changed"),
+        (lambda out: flip(out / "bitfold/tokenizer.json"), "tokenizer.json has changed"),
+        (lambda out: (out / "Modelfile").unlink(), "Modelfile is missing"),
+        (lambda out: (out / "bitfold/model.safetensors").touch(), "not part of the export"),
+        (lambda out: (out / SUMS).write_text(""), "not that of the model that was measured"),
+        (lambda out: replaced(out / "bitfold"), "not that of the model that was measured"),
+        (lambda out: (out / "metrics.json").write_text("{"), "metrics beside .* are damaged"),
+    ],
+)
+def test_verify_finds(made, tmp_path, capsys, harm, message):
+    out = shutil.copytree(made, tmp_path / "out")
+    (out / "README.md").write_text("My own card.")
+    main(["verify", str(out / "model.gguf")])
+    assert capsys.readouterr().out.count("intact, and the model that was measured") == 2
+    harm(out)
+    with pytest.raises(SystemExit, match=message):
+        main(["verify", str(out)])
+
+
+def test_verify_checks_a_checkpoint_without_a_list_and_passes_nothing_unchecked(made, tmp_path):
+    old = shutil.copytree(made / "bitfold", tmp_path / "old")
+    (old / SUMS).unlink()
+    main(["verify", str(old)])
+    flip(old / "tensors.safetensors")
+    with pytest.raises(SystemExit, match="missing or has changed"):
+        main(["verify", str(old)])
+    (old / "manifest.json").unlink()
+    with pytest.raises(SystemExit, match="nothing to check it against"):
+        main(["verify", str(old)])
+
+
+def test_a_full_disk_under_a_gguf_file_is_named(project, monkeypatch):
+    write = gguf.GGUFWriter.write_tensors_to_file
+
+    def filling(self):
+        self.write_ti_data_to_file()
+        with open("/dev/full", "wb") as full:
+            torch.zeros(1 << 20).numpy().tofile(full)
+        write(self)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensors_to_file", filling)
+    with pytest.raises(bitfold.BitfoldError, match="disk filled up during export"):
+        project.run({"export.formats": ["gguf"], "train.method": "none"}, "export")
+
+
+def test_deep_nesting_is_named(tmp_path):
+    (tmp_path / "params.yaml").write_text("a: " + "[" * 1000 + "]" * 1000)
+    with pytest.raises(bitfold.BitfoldError, match="nested too deeply"):
+        read_yaml(tmp_path / "params.yaml")
