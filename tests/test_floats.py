@@ -90,6 +90,14 @@ def test_the_search_beats_the_formats_own_rule(name, most):
 
 
 @every_type
+@pytest.mark.parametrize("size", [16.0, 19.0, 23.0, 27.0, 31.0])
+def test_a_huge_weight_is_kept_however_cheap_its_column_looks(name, size):
+    weight, costs = random(0, 1, 32), torch.ones(32)
+    weight[0, 3], costs[3] = size, 1e-9
+    assert quantized(weight, name, costs).dequantize()[0, 3] >= 0.75 * size
+
+
+@every_type
 @given(seed=seeds)
 @settings(max_examples=10)
 def test_activations_round_as_in_compressed_tensors(name, seed):

@@ -130,11 +130,12 @@ class Fp4(Floats, Blocks):
 
 
 class Mxfp4(Fp4):
-    trial_count = 3
+    trial_count = 2
 
     def trials(self, groups: Tensor) -> Self:
-        usual = binade(self.usual(groups, self.scheme)[0].clamp_(min=SMALLEST_SCALE))
-        return replace(self, scale=usual * by_trial((2.0, 1.0, 0.5), usual))
+        """Neither clips by more than a quarter: a model's few huge weights only look cheap."""
+        least = binade(1.5 * self.usual(groups, self.scheme)[0].clamp_(min=SMALLEST_SCALE))
+        return replace(self, scale=least * by_trial((1.0, 2.0), least))
 
     def storable(self, scale: Tensor) -> Tensor:
         return binade(scale.abs().clamp(min=SMALLEST_SCALE) * math.sqrt(2))
