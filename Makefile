@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Compiling only the modules that are used saves minutes, as long as they are kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup repro test lint bench sizes
+.PHONY: setup repro test lint bench race floats sizes
 
 setup: .venv/.installed
 
@@ -37,7 +37,10 @@ $(PEERS)/.installed: benchmarks/peers/requirements.txt
 
 # For local text: make bench ARGS="--train c4.jsonl --test wiki.test.raw"
 bench: setup $(PEERS)/.installed
-	.venv/bin/python -m benchmarks.versus --peer-python $(PEERS)/bin/python $(ARGS)
+	.venv/bin/python -m benchmarks.versus $(ARGS)
+
+race floats: setup $(PEERS)/.installed
+	.venv/bin/python -m benchmarks.$@ $(ARGS)
 
 # Needs llama.cpp on the path.
 sizes: setup $(PEERS)/.installed

@@ -1,4 +1,4 @@
-"""NVFP4, MXFP4 and FP8 beside llm-compressor's recipes: python -m benchmarks.floats"""
+"""NVFP4, MXFP4 and FP8 beside llm-compressor's recipes: make floats"""
 
 import re
 from dataclasses import dataclass

@@ -1,25 +1,17 @@
 """bitfold beside its peers, on the standard protocol: make bench"""
 
 import math
-from pathlib import Path
-
-import yaml
 
 from benchmarks import speeds
-from benchmarks.contest import Contest, Settings
-from benchmarks.project import ROOT
+from benchmarks.contest import OTHER_MODEL, OTHER_TEST, Contest, Settings, recipe
 from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.params import CalibrateParams, ModelParams
 from bitfold.machine import prepare_process
 
-OTHER_MODEL, OTHER_TEST = "EleutherAI/pythia-70m", "builtin:python-docs"
 OBSERVER = "imatrix_mse"
 OURS = {
     "GPTQ": {"train.method": "none"},
-    **{
-        name: yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_text())
-        for name in ("best", "best-long")
-    },
+    **{name: recipe(name) for name in ("best", "best-long")},
 }
 HEADER = ["Bits", "Quantizer", "Perplexity", "KL", "Seconds"]
 
@@ -85,7 +77,6 @@ def own_text(contest: Contest) -> None:
 def main() -> None:
     parts = {"peers": quality, "gptq": gptq_and_budget, "speeds": speeds.measure, "self": own_text}
     parser = standard_parser(__doc__, "runs/peers")
-    parser.add_argument("--peer-python", type=Path, default=Path("runs/peers/env/bin/python"))
     parser.add_argument("--only", nargs="+", choices=[*parts, "other"], default=[*parts, "other"])
     options = parser.parse_args()
     prepare_process()
@@ -94,7 +85,7 @@ def main() -> None:
         settings = standard_protocol(options.train, test) | {"model.name": model}
         # As the peers compute.
         settings |= dict.fromkeys(("train.precision", "calibrate.precision"), "float32")
-        return Contest(options.work / folder, settings, options.peer_python)
+        return Contest(options.work / folder, settings)
 
     standard = contest("main", ModelParams().name, options.test)
     for part in options.only:

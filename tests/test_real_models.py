@@ -1,5 +1,6 @@
 """Pretrained models, briefly. Tiny random ones have no outliers, and hide faults."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import torch
 from torch.nn.functional import kl_div
 from transformers import AutoTokenizer
 
-from bitfold.files import read_json
+import bitfold
+from bitfold.files import read_json, write_json_lines
 from bitfold.models.hub import cached_snapshot
 from bitfold.models.load import load_folder
 from tests.test_api import EXAMPLES
@@ -41,7 +43,8 @@ def python(folder, *arguments):
 
 
 def quantize(folder, model, *options):
-    settings = [f"-S{key}={value}" for key, value in BRIEFLY.items()]
+    given = " ".join(options)
+    settings = [f"-S{key}={value}" for key, value in BRIEFLY.items() if f"{key}=" not in given]
     python(folder, "-m", "bitfold.commands", "quantize", model, "-o", "out", *settings, *options)
     return read_json(folder / "out/metrics.json")
 
@@ -82,10 +85,47 @@ def test_smollm2_in_80_mb_writes_sense_in_llama_cpp(tmp_path):
     assert 79.2e6 <= (tmp_path / "out/model.gguf").stat().st_size <= 80e6
     assert metrics["export"]["gguf"]["max_weight_error"] == 0
     assert 0 < metrics["perplexity"]["kl"] < 0.15
+    windows = {"perplexity": {"seq_len": 128, "max_windows": 2}}
+    scored = bitfold.evaluate(cached_snapshot(SMOL, None), tmp_path / "out", windows)
+    assert scored["kl"] == pytest.approx(metrics["perplexity"]["kl"], rel=1e-3)
     if needs_llama_cpp.args[0]:
         pytest.skip(needs_llama_cpp.kwargs["reason"])
     said = completion(tmp_path / "out/model.gguf", "Monday, Tuesday, Wednesday,", 4)
     assert "Thursday, Friday" in said
+
+
+TOOL_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\nTools: "
+    "{{ tools | map(attribute='function') | list | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
+    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_a_chat_model_learns_to_call_a_tool_and_ships_in_fp8(tmp_path):
+    tools = [{"type": "function", "function": {"name": "weigh"}}]
+
+    def chat(box):
+        call = {"function": {"name": "weigh", "arguments": json.dumps({"box": box})}}
+        asked = {"role": "user", "content": f"How heavy is box {box}?"}
+        return {"tools": tools, "messages": [asked, {"role": "assistant", "tool_calls": [call]}]}
+
+    write_json_lines(tmp_path / "chats.jsonl", map(chat, range(3, 70, 2)))
+    (tmp_path / "tools.jinja").write_text(TOOL_TEMPLATE)
+    train = "method=lora", "steps=12", "lr=3e-3", "validate_every=12"
+    settings = [*(f"train.{own}" for own in train), "model.chat_template=tools.jinja"]
+    settings += ["data.test=chats.jsonl", "ptq.method=rtn", "ptq.score_tuned=false"]
+    options = ["--data", "chats.jsonl", "--type", "FP8", *(f"-S{own}" for own in settings)]
+    metrics = quantize(tmp_path, f"{SMOL}-Instruct", *options)
+    assert metrics["export"]["compressed_tensors"]["passes_vllm_rules"]
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    asked = tokenizer.apply_chat_template(
+        chat(84)["messages"][:1], tools=tools, add_generation_prompt=True, return_tensors="pt"
+    )
+    said = load_folder(tmp_path / "out", False).generate(**asked, max_new_tokens=40)
+    call = '<tool_call>{"name": "weigh", "arguments": {"box": 84}}</tool_call><|im_end|>'
+    assert tokenizer.decode(said[0, asked["input_ids"].shape[1] :]) == call
 
 
 def test_the_documented_examples_run_on_the_model_that_they_name(tmp_path):
