@@ -280,6 +280,12 @@ def test_what_would_teach_something_else_is_refused(row, message):
         encoded(row, template)
 
 
+def test_text_that_a_template_drops_beside_a_call_is_named():
+    template = turns_as("{% if not m.tool_calls %}{{ m.content }}{% endif %}" + CALLS)
+    _, encoder = encoded({"messages": [QUESTION, CALLING | {"content": "Wait."}]}, template)
+    assert list(encoder.unread) == ["content beside tool_calls"]
+
+
 def test_an_answer_that_does_not_follow_its_prompt_is_noted():
     _, encoder = encoded(
         {"messages": [QUESTION, REPLY]}, STYLES["the prompt opens the reasoning"].template
@@ -314,8 +320,10 @@ def test_unread_fields_are_named_and_a_template_of_ones_own_ships(project, tmp_p
         }
         for n in range(4)
     ]
+    rows[0]["messages"].append({"role": "Asistant", "content": "3 kg."})
     changes = {"data": {"train": write_rows(tmp_path / "a.jsonl", rows), "seq_len": 200}}
     found = project.run(changes, "tokenize").metrics("tokenize")["train"]
+    assert found["unknown_roles"] == ["asistant"]
     assert found["unused"] == ["id", "reasoning_content", "tools"]
     assert "reasoning_content, tools, which the chat template does not" in capsys.readouterr().err
 

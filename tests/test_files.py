@@ -163,6 +163,11 @@ def test_an_array_on_one_line_may_be_longer_than_any_row(tmp_path, monkeypatch):
     assert [e.target for e in examples(tmp_path / "a.json")] == [f"row {i}" for i in range(20_000)]
 
 
+def test_a_single_row_with_a_list_in_it_is_no_wrapper(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS[0] | {"votes": ROWS}))
+    assert [(e.prompt, e.target) for e in examples(tmp_path / "a.json")] == PAIRS[:1]
+
+
 def test_a_setting_settles_what_a_file_leaves_open(tmp_path, capsys):
     (path := tmp_path / "a.tsv").write_text('text\tn\n"So\t1\nit"\t2\n')
     assert [e.target for e in examples(path, "none")] == ['"So', 'it"']

@@ -6,6 +6,7 @@ import gc
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,11 @@ def prepare_process(weights: int = 0) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(mmap_threshold, 1 << (20 if large else 28))
     libc.mallopt(trim_threshold, 1 << (26 if large else 30))
+
+
+def do_without_torch() -> None:
+    """transformers would import it for a tokenizer, which takes longer than most tokenizing."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def total_memory() -> int:

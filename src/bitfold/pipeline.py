@@ -4,7 +4,7 @@ import sys
 
 from bitfold.config.jobs import ModelJob, TokenizeJob
 from bitfold.errors import BitfoldError
-from bitfold.machine import prepare_process
+from bitfold.machine import do_without_torch, prepare_process
 from bitfold.run.runner import read_job, run_stage
 from bitfold.run.workspace import Workspace
 
@@ -16,8 +16,7 @@ def main(name: str) -> None:
         job = read_job(name, workspace)
         prepare_process(job.model.weights if isinstance(job, ModelJob) else 0)
         if isinstance(job, TokenizeJob) and not (job.self_tokens or job.model.trust_remote_code):
-            # transformers would import torch for a tokenizer, which is most of this stage's time.
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+            do_without_torch()
         run_stage(name, workspace)
     except BitfoldError as error:
         sys.exit(f"error: {error}")

@@ -14,7 +14,7 @@ from bitfold.data.store import TokenFiles
 from bitfold.data.tokenizing import marked_rows, write_splits
 from bitfold.errors import BitfoldError, first_line
 from bitfold.files import explaining_full_disk, read_json
-from bitfold.machine import prepare_process
+from bitfold.machine import do_without_torch, prepare_process
 from bitfold.models.hub import download, load_tokenizer
 from bitfold.report.summary import data_table
 from bitfold.report.text import plain_table, printable
@@ -36,6 +36,8 @@ def data(source: list[str], model: str | None, rows: int, set_param: list[str]) 
     if params.data.samples_itself:
         raise BitfoldError("data.train: self is written by the model, which this does not load")
     prepare_process()
+    if not params.model.trust_remote_code:
+        do_without_torch()
     with TemporaryDirectory() as scratch, explaining_full_disk("data", "the command again"):
         _show(params, rows, Workspace(Path(scratch), Path(scratch, "state")))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bitfold.checkpoint.manifest import MANIFEST, TENSORS, read_chain
+from bitfold.checkpoint.manifest import MANIFEST, TENSORS, read_manifest
 from bitfold.commands.tools import dvc
 from bitfold.errors import BitfoldError
 from bitfold.export.checksums import SUMS, faults, listed_files
@@ -76,7 +76,6 @@ def _measured(export: Path, project: Path | None) -> str | None:
 
 
 def _checkpoint_faults(folder: Path) -> Iterator[str]:
-    for location, manifest in read_chain(folder)[-1:]:
-        file, expected = location / TENSORS, manifest.tensors_sha256
-        if expected and (not file.is_file() or hash_file(file) != expected):
-            yield f"{file} is missing or has changed"
+    file, expected = folder / TENSORS, read_manifest(folder).tensors_sha256
+    if expected and (not file.is_file() or hash_file(file) != expected):
+        yield f"{file} is missing or has changed"

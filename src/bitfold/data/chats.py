@@ -19,6 +19,7 @@ from bitfold.errors import BitfoldError, first_line
 from bitfold.models.chat import STAND_IN, end_of_turn
 
 THINK, THOUGHT = "<think>", "</think>"
+BESIDE_CALLS = "content beside tool_calls"
 NEAR = 8  # turns. Past that many, a turn is first tried after only the opening and the last few.
 
 Span = tuple[int, int]  # of characters
@@ -29,7 +30,7 @@ class ChatEncoder:
         self._encoder, self._tokenizer, self._seq_len = encoder, encoder.tokenizer, seq_len
         self.unread = Counter[str]()  # the rows in which the template passed over each field
         self.ending_of_prompt = ""  # what a generation prompt had, and the turn after it lacked
-        self._read, self._roles = set[str](), set[str]()  # which it is known to write
+        self._read, self._written = set[str](), set[str]()  # fields, and the texts of roles
 
     def rows(self, chat: Conversation, where: str) -> list[Encoded]:
         if self._encoder.seq2seq or not self._tokenizer.chat_template:
@@ -92,18 +93,19 @@ class ChatEncoder:
             turns = chat.turns[: last[key] + 1]
             without_key = [{k: own for k, own in turn.items() if k != key} for turn in turns]
             self._note(key, self._tried(chat, without_key) != self._tried(chat, turns))
-        for role in {turn["role"] for turn in chat.turns if text_of(turn).strip()} - self._roles:
-            at = max(i for i, own in enumerate(chat.turns) if own["role"] == role and text_of(own))
-            marked = [
-                *chat.turns[:at],
-                chat.turns[at] | {"content": STAND_IN},
-                *chat.turns[at + 1 :],
-            ]
-            if self._tried(chat, marked) == text:
-                raise BitfoldError(
-                    f"the chat template leaves out the text of turn {at + 1}, the {role}'s"
-                )
-            self._roles.add(role)
+        texts = {
+            BESIDE_CALLS if "tool_calls" in turn else turn["role"]: at
+            for at, turn in enumerate(chat.turns)
+            if text_of(turn).strip()
+        }
+        for kind, at in (item for item in texts.items() if item[0] not in self._written):
+            marked = chat.turns[at] | {"content": STAND_IN}
+            if self._tried(chat, [*chat.turns[:at], marked, *chat.turns[at + 1 :]]) != text:
+                self._written.add(kind)
+            elif kind == BESIDE_CALLS:
+                self.unread[kind] += 1
+            else:
+                raise BitfoldError(f"the chat template leaves out turn {at + 1}, the {kind}'s")
         if self.unread["tool_calls"]:
             raise BitfoldError(
                 "the chat template does not write tool_calls, so the model would learn to say "

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 
 from bitfold.data.jsonfiles import decoded, with_numbers
 from bitfold.data.textfiles import is_valid_unicode
@@ -11,10 +12,11 @@ from bitfold.errors import BitfoldError
 Turn = dict[str, Any]
 
 SPEAKERS = {
-    **dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "bot", "chatbot", "ai", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function"), "tool"),
     "human": "user",
 }
+ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 # By these keys OpenAI, axolotl and ms-swift say whether a turn is to be learnt.
 SWITCHES = "weight", "train", "training", "loss"
 # A row's columns that a template takes beside the turns.
@@ -86,7 +88,7 @@ def _turn(given: Any, where: str) -> tuple[Turn, bool]:
     if not isinstance(given, dict) or not isinstance(given.get("role") or given.get("from"), str):
         raise BitfoldError(f"{where}: a turn must have a role and content, or from and value")
     speaker, content = ("role", "content") if given.get("role") else ("from", "value")
-    name, said = given[speaker].strip().lower(), given.get(content)
+    name, said = normalize("NFKC", given[speaker]).strip().lower(), given.get(content)
     # Tables fill the fields that a turn lacks with null.
     turn = {
         k: with_numbers(v)

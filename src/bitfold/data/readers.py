@@ -87,7 +87,7 @@ def _wrapped(path: Path, only: dict[str, Any], reading: Reading) -> list[Any] | 
     lists = [
         k for k, own in only.items() if own and isinstance(own, list) and isinstance(own[0], dict)
     ]
-    if not lists or set(lists).intersection(reading.known_columns):
+    if not lists or only.keys() & reading.known_columns:
         return None
     if len(lists) > 1 and len(own := [k for k in lists if splits_in(k) == {reading.split}]) != 1:
         raise BitfoldError(f"{path}: {some(lists)} each hold rows. Save the right ones as a file.")

@@ -12,6 +12,7 @@ from bitfold.config.jobs import Source, TokenizeJob
 from bitfold.config.params import Columns
 from bitfold.console import notice, progress
 from bitfold.data.chats import ChatEncoder
+from bitfold.data.conversations import ROLES
 from bitfold.data.encoding import Encoded, Encoder, Piece
 from bitfold.data.formats import Example, RowReader, reasoning_prompt
 from bitfold.data.readers import Reading, Row, numbered, read_source
@@ -39,6 +40,7 @@ class Split:
     def __post_init__(self) -> None:
         self.reader = RowReader(self.job.format, self.job.columns)
         self._chats, self._digests = ChatEncoder(self.encoder, self.job.seq_len), array("q")
+        self._roles = set[str]()
         examples = self._read()
         first = next(examples, None)
         if first is None:
@@ -110,6 +112,11 @@ class Split:
         if fields:
             notice(f"{key}: not used: {some(fields, 12)}, which the chat template does not read")
         unused = {"unused": columns + fields[:MOST_NAMED]} if columns or fields else {}
+        if roles := sorted(self._roles.difference(ROLES))[:MOST_NAMED]:
+            notice(
+                f"{key}: turns of {some(map(repr, roles))} are not learnt. Those of 'assistant' are."
+            )
+            unused["unknown_roles"] = roles
         return {"format": self.format, **counts, **unused}
 
     # Text.
@@ -118,10 +125,10 @@ class Split:
         """A text file is one document, read a line at a time; any other row is a document."""
 
         def lines(row: Row, example: Example) -> Iterator[str]:
-            yield example.target
-            while row.is_line and not row.is_last_line:
-                row, example = next(self._examples, (Row("", {}), example))
-                yield example.target * row.is_line
+            for own, line in chain([(row, example)], self._examples):
+                yield line.target
+                if own.is_last_line or not own.is_line:
+                    return
 
         for row, example in self._examples:
             if example.dropped:
@@ -170,6 +177,7 @@ class Split:
 
     def _encoded(self, example: Example, for_training: bool) -> list[Encoded]:
         if example.chat:
+            self._roles.update(turn["role"] for turn in example.chat.turns)
             return self._chats.rows(example.chat, example.where)
         with_rationale = self.job.preset == "chain_of_thought"
         if example.format == "cot" and with_rationale and not example.target:
