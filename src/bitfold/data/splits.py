@@ -113,9 +113,7 @@ class Split:
             notice(f"{key}: not used: {some(fields, 12)}, which the chat template does not read")
         unused = {"unused": columns + fields[:MOST_NAMED]} if columns or fields else {}
         if roles := sorted(self._roles.difference(ROLES))[:MOST_NAMED]:
-            notice(
-                f"{key}: turns of {some(map(repr, roles))} are not learnt. Those of 'assistant' are."
-            )
+            notice(f"{key}: turns of {some(map(repr, roles))} are not learnt; the assistant's are")
             unused["unknown_roles"] = roles
         return {"format": self.format, **counts, **unused}
 
