@@ -98,7 +98,7 @@ def test_a_checkout_reproduces_experiments_and_reruns_only_what_changed(tmp_path
     for path in run.folder / "src/bitfold/solve/gptq.py", run.folder / "params.yaml":
         kept = path.read_text()
         path.write_text(kept.replace("seed: 0", "seed: 1") + "\n")
-        said = run("bitfold", "gate", "HEAD", fails=True)
+        said = Shell(run.folder, PYTHONPATH="src")("bitfold", "gate", "HEAD", fails=True)
         assert "| calibrate |  |  | FAIL: stale" in said and "Run `dvc repro`" in said
         path.write_text(kept)
 
@@ -137,6 +137,7 @@ def test_a_checkout_reproduces_experiments_and_reruns_only_what_changed(tmp_path
     assert run.stages_run("repro", "perplexity") == {"tokenize"}
     edit(run.folder / "src/bitfold/run/stages/perplexity.py")
     assert run.stages_run("repro", "perplexity") == {"perplexity"}
+    assert "another bitfold" in run("bitfold", "gate", "HEAD", fails=True)
     edit(model / "config.json")
     assert run.stages_run("repro", "tokenize") == {"tokenize"}
 

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +16,18 @@ from bitfold.errors import BitfoldError, first_line
 from bitfold.files import Metrics, read_json, write_text
 from bitfold.run import worker
 from bitfold.run.workspace import Workspace
+
+
+@contextmanager
+def _keeping_handlers() -> Iterator[None]:
+    """The launcher leaves its own in place, under which Ctrl-C in a later stage is a traceback."""
+    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def launch(job: TrainJob, cluster: Cluster, workspace: Workspace) -> Metrics:
@@ -44,7 +59,7 @@ def launch(job: TrainJob, cluster: Cluster, workspace: Workspace) -> Metrics:
         local_addr="127.0.0.1" if alone else None,
         max_restarts=0,
     )
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, _keeping_handlers():
         exchange = Path(name)
         apart = replace(workspace, models=None)
         order = worker.Order(job=job, cluster=cluster, workspace=apart, stage=os.getpid())

@@ -7,7 +7,9 @@ from typing import Any
 
 from bitfold.config.params import Params
 from bitfold.config.reading import read_yaml
+from bitfold.errors import BitfoldError
 from bitfold.files import read_json
+from bitfold.run.resolve.code import differs_from
 from bitfold.run.stages.resolve import job_files
 from bitfold.run.workspace import Workspace
 
@@ -31,6 +33,8 @@ def _md5(path: Path) -> str | None:
 
 def stale_stages(params: Params, workspace: Workspace) -> Iterator[tuple[str, str]]:
     """Each stage with metrics that `dvc repro` would run again, and why."""
+    if differs_from(workspace.root / "src"):  # which the stages would run
+        raise BitfoldError("src/ has another bitfold than this one. Set PYTHONPATH=src.")
     stages = _stages(workspace.root)
     made = {path: md5 for stage in stages.values() for path, md5 in _hashes(stage, "outs").items()}
     for name, text in job_files(params, workspace, must_fit=False).items():

@@ -29,6 +29,15 @@ def reachable(module: str, unused: Collection[str] = ()) -> set[str]:
     return found
 
 
+def differs_from(sources: Path) -> bool:
+    """Whether a folder has another bitfold than the one that is running."""
+
+    def texts(root: Path) -> dict[Path, bytes]:
+        return {f.relative_to(root): f.read_bytes() for f in (root / "bitfold").rglob("*.py")}
+
+    return (sources / "bitfold").is_dir() and texts(sources) != texts(SOURCES)
+
+
 def code_fingerprint(module: str, unused: Collection[str] = ()) -> str:
     digest = hashlib.sha256()
     for name in sorted(reachable(module, unused)):
