@@ -285,6 +285,25 @@ def test_a_long_text_is_tokenized_in_small_pieces_as_if_at_once(make, text):
     assert found == encoder.plain([text])[0]
 
 
+def test_a_long_line_is_never_held_whole_and_is_still_one_row(project, tmp_path):
+    long = " " * 70_000 + " ".join(corpus() * 3).replace("\n", " ") + " " * 140_000 + "end\n"
+    lines = ["First.\n", long, " \n", "Last."]
+    (path := tmp_path / "a.txt").write_text("".join(lines), newline="\r\n")
+    assert max(len(own.target) for own in examples(path)) <= 1 << 16
+
+    def run(train, test, **more):
+        data = {"train": str(train), "test": str(test), "max_tokens": None, **more}
+        project.run({"data": data}, "tokenize")
+        return tokens(project), tokens(project, "test/test")
+
+    whole = write_rows(tmp_path / "whole.jsonl", [{"text": "".join(lines)}])
+    apart = write_rows(tmp_path / "apart.jsonl", [{"text": line} for line in lines])
+    assert run(whole, apart) == run(path, path)
+    assert project.metrics("tokenize")["test"]["rows_read"] == 4
+    second = write_rows(tmp_path / "second.jsonl", [{"text": long}])
+    assert run(second, apart) == run(path, path, rows=[1])
+
+
 def test_bitfold_data_and_the_report_show_what_is_learnt(project, tmp_path, model_folder, capsys):
     rows = [{"prompt": f"<b>{n}</b>:", "completion": " yes" * bool(n), "id": n} for n in range(5)]
     path = write_rows(tmp_path / "a.jsonl", [*rows, rows[1]])

@@ -144,7 +144,6 @@ def test_a_broken_file_gets_its_line_and_cause(tmp_path, name, content, message)
         ("a.jsonl", '{{"text": "{}"}}\n'),
         ("a.json", '[{{"text": "{}"}}]'),
         ("a.csv", "text\n{}\n"),
-        ("a.txt", "{}\n"),
     ],
 )
 def test_a_row_past_the_limit_is_refused_without_reading_on(tmp_path, monkeypatch, name, form):

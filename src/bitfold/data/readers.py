@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice, starmap
+from itertools import chain, islice, pairwise, starmap
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from bitfold.data.builtin import builtin_rows
 from bitfold.data.folders import splits_in
 from bitfold.data.jsonfiles import read_json_rows
 from bitfold.data.tables import Quoting, column_name, read_table, read_workbook
-from bitfold.data.textfiles import file_kind, open_bytes, read_lines
+from bitfold.data.textfiles import file_kind, open_bytes, read_pieces
 from bitfold.errors import BitfoldError, first_line, some
 
 TEXT_KINDS = (".txt", ".raw", ".md")
@@ -26,6 +26,7 @@ class Row:
     values: dict[str, Any]  # by column name in lower case
     is_line: bool = False  # of a text file, which is one document
     is_last_line: bool = False
+    part: int = 0  # from 1, of a long line, which comes as several rows
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,13 @@ def numbered(origin: str, rows: Iterable[Any]) -> Iterator[Row]:
 
 
 def _text(path: Path, reading: Reading) -> Iterator[Row]:
-    lines = read_lines(path, reading.encoding)
-    line, number = next(lines, None), 1
-    while line is not None:
-        following = next(lines, None)
-        yield Row(f"{path}, line {number}", {"text": line}, True, following is None)
-        line, number = following, number + 1
+    number, part = 1, 0
+    for text, following in pairwise(chain(read_pieces(path, reading.encoding), [""])):
+        ends = text.endswith("\n") or not following
+        part += bool(part or not ends)
+        yield Row(f"{path}, line {number}", {"text": text}, True, not following, part)
+        if ends:
+            number, part = number + 1, 0
 
 
 def _json(path: Path, reading: Reading) -> Iterator[Row]:

@@ -58,7 +58,8 @@ class Split:
         )
         wanted = set(self.chosen_rows or ())
         index, first = -1, None
-        for index, (row, row_reader) in enumerate(progress(rows, self.key, "row")):
+        for row, row_reader in progress(rows, self.key, "row"):
+            index += (is_new := row.part <= 1)
             if self.chosen_rows and index not in wanted:
                 continue
             example = row_reader.read(row)
@@ -68,7 +69,7 @@ class Split:
                     f"{row.where} is in the {example.format} format, but {first[1]} is "
                     f"{first[0]}. {self.key} must keep to one."
                 )
-            self.counts["rows_read"] += 1
+            self.counts["rows_read"] += is_new
             if not row.is_line and not example.dropped:
                 self._digests.append(example.digest)
             yield row, example
@@ -162,9 +163,13 @@ class Split:
 
     def joined(self) -> Iterator[int]:
         """Rows joined by two newlines and tokenized as one text, as the GPTQ paper's code does."""
-        lines = (example.target if example.target.strip() else "" for _, example in self._examples)
-        parts = chain.from_iterable(("\n\n" * bool(at), line) for at, line in enumerate(lines))
-        for ids in self._tokens(self.encoder.pieces(parts), closes=False):
+
+        def parts() -> Iterator[str]:
+            for at, (row, example) in enumerate(self._examples):
+                yield "\n\n" * (at > 0 and row.part <= 1)
+                yield example.target if row.part or example.target.strip() else ""
+
+        for ids in self._tokens(self.encoder.pieces(parts()), closes=False):
             room = (self.job.max_tokens or len(ids) + self.counts["tokens"]) - self.counts["tokens"]
             self.counts["tokens"] += len(ids[:room])
             yield from ids[:room]
