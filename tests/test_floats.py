@@ -23,7 +23,9 @@ from bitfold.formats.scheme import FLOAT_TYPES, Scheme, Search
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.activations import FloatQuantizer
 from bitfold.models.graph import sample_logits
+from bitfold.solve.guided import aligned_gains
 from bitfold.solve.rounder import Rounder
+from bitfold.transforms.equalize import Fold
 from tests.test_guided import moments
 from tests.test_named_types import SIZES, quantized
 from tests.test_quant import random, seeds
@@ -95,6 +97,19 @@ def test_a_huge_weight_is_kept_however_cheap_its_column_looks(name, size):
     weight, costs = random(0, 1, 32), torch.ones(32)
     weight[0, 3], costs[3] = size, 1e-9
     assert quantized(weight, name, costs).dequantize()[0, 3] >= 0.75 * size
+
+
+@pytest.mark.parametrize("name", ["NVFP4", "MXFP4"])
+@given(seed=seeds, size=st.floats(50, 5000))
+def test_a_gain_puts_a_dominant_weight_on_a_level(name, seed, size):
+    weight, gains = random(seed, 512, 32), 1 + random(seed + 1, 40).abs()
+    weight[5, 3], weight[:, 4] = -size, 0
+    moved = aligned_gains(gains, torch.ones(512), Fold("", 40, torch.arange(8, 40)), weight)
+    assert set((moved != gains).nonzero().flatten().tolist()) <= {11}
+    assert 0.79 < moved[11] / gains[11] < 1.21
+    weight *= moved[8:]
+    costs = torch.ones(32).index_fill(0, torch.tensor(3), 1e4)  # as its inputs are huge too
+    torch.testing.assert_close(quantized(weight, name, costs).dequantize()[5, 3], weight[5, 3])
 
 
 @every_type

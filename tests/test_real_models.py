@@ -94,6 +94,13 @@ def test_smollm2_in_80_mb_writes_sense_in_llama_cpp(tmp_path):
     assert "Thursday, Friday" in said
 
 
+def test_mxfp4_bears_the_block_that_cancels_smollm2s_huge_activations(tmp_path):
+    rules = "[{match: layers.28, type: MXFP4}, {match: layers, bits: 16}]"
+    metrics = quantize(tmp_path, SMOL, "--type", "MXFP4", f"-Squant.layers={rules}")
+    assert metrics["export"]["compressed_tensors"]["max_weight_error"] == 0
+    assert 0 < metrics["perplexity"]["kl"] < 0.06  # It is 0.6 if no gain is aligned.
+
+
 TOOL_TEMPLATE = (
     "{% if tools %}<|im_start|>system\nTools: "
     "{{ tools | map(attribute='function') | list | tojson }}<|im_end|>\n{% endif %}"

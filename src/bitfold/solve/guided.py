@@ -7,6 +7,7 @@ errors in the outputs cost.
 import torch
 from torch import Tensor
 
+from bitfold.formats.floats import binade
 from bitfold.formats.grid import round_to_codes, stack
 from bitfold.formats.scheme import Scheme
 from bitfold.layers.product import product
@@ -22,6 +23,7 @@ VOCABULARY_DAMPING_FACTOR = 0.4
 OUTPUT_DAMPING = 0.6
 LARGEST_GAIN = 64.0
 BANDS = 8
+DOMINANT = 0.2  # of a column's energy, in one weight
 
 
 def damp(curvature: Curvature, damping: float, in_block: bool = True) -> None:
@@ -46,6 +48,23 @@ def best_gains(curvature: Curvature, fold: Fold, weight: Tensor) -> Tensor:
     known = logs.isfinite()
     logs = (logs - logs[known].mean()).where(known, 0.0)
     return logs.exp().clamp(1 / LARGEST_GAIN, LARGEST_GAIN).float()
+
+
+def aligned_gains(gains: Tensor, costs: Tensor, fold: Fold, weight: Tensor) -> Tensor:
+    """For FP4, move each gain so that a weight which dominates its column lands on a level.
+
+    Its scales are too coarse for that. Such weights make a first token's huge activations, and
+    offsetting their errors would spoil their rows for every other token.
+    """
+    if len(fold.channels) > fold.width:  # Several columns share each gain.
+        return gains
+    energies = costs[:, None] * weight.square()
+    top, rows = energies.max(0)
+    sizes = weight.gather(0, rows[None])[0].abs().cpu() * gains[fold.channels]
+    units = binade(sizes) / 2  # A group's largest weight can be at 2, 3 or 4 of these.
+    shifts = (sizes / units).round() * units / sizes
+    dominant = (top > DOMINANT * energies.sum(0)).cpu()
+    return gains.index_put((fold.channels,), gains[fold.channels] * shifts.where(dominant, 1.0))
 
 
 def stretched(hessian: Tensor, name: str, equalization: Equalization) -> Tensor:

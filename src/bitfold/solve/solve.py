@@ -25,7 +25,7 @@ from bitfold.solve.backward import BackwardPass, is_narrow
 from bitfold.solve.budget import Costs, allot, measure_costs
 from bitfold.solve.curvature import Curvature
 from bitfold.solve.drift import Aim, DriftPass
-from bitfold.solve.guided import best_gains, damp, guided, rescale, stretched
+from bitfold.solve.guided import aligned_gains, best_gains, damp, guided, rescale, stretched
 from bitfold.solve.hessians import hessians_by_block
 from bitfold.solve.journal import Entries, Journal
 from bitfold.solve.rounder import Rounder, Solved, gptq
@@ -167,6 +167,8 @@ class _Run:
             for names in folded:
                 fold, weight = self._folds[names], torch.cat(list(map(self._weight, names)))
                 gains = best_gains(groups[names], fold, weight)
+                if any(self.plan[name].type in ("NVFP4", "MXFP4") for name in names):
+                    gains = aligned_gains(gains, groups[names].costs, fold, weight)
                 found.add(self._model, names, fold, gains, self._dtype)
             entries[key] = found.tensors()
             self._equalization.update(found)
