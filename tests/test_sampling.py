@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from bitfold.data import builtin
 from bitfold.data.builtin import MIX_KINDS, mixed_documents
 from bitfold.data.sampling import openings, sample
 from bitfold.errors import BitfoldError
@@ -48,6 +49,13 @@ def test_a_run_needs_no_training_data_and_follows_the_seed(new_project):
     project = new_project(name="a").run(SELF, "train")
     assert project.metrics("train")["objective"] == "distill"
     assert project.metrics("tokenize")["train"]["tokens"] >= 576
+
+
+def test_another_mix_samples_again(project, monkeypatch):
+    assert "tokenize" in project.run(SELF, "tokenize").ran
+    assert "tokenize" not in project.run(SELF, "tokenize").ran
+    monkeypatch.setattr(builtin, "mixed_documents", lambda kind: mixed_documents(kind)[1:])
+    assert "tokenize" in project.run(SELF, "tokenize").ran
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,8 @@ def _source(entry: str, key: str, split: str, workspace: Workspace) -> Source:
     if entry == SELF:
         if split != "train":
             raise BitfoldError(f"{key}: {SELF} is for data.train only. For a folder, write ./self")
-        return Source(kind="self", name=entry, fingerprint="sampled by the model")
+        openings = hash_values(builtin_rows("builtin:mix", split))
+        return Source(kind="self", name=entry, fingerprint=openings)
     if entry.startswith("builtin:"):
         if entry not in BUILTINS:
             raise BitfoldError(f"{key}: there is no {entry}.{suggest(entry, BUILTINS)}")
