@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.project import Project
+from benchmarks.project import Project, processor_seconds
 from benchmarks.tables import Measurements, publish
 from bitfold.data.builtin import builtin_rows
 from bitfold.machine import prepare_process
@@ -45,11 +45,12 @@ CASES: dict[str, tuple[Callable[[int], str], str, str, int]] = {
 
 def measure(project: Project, content: str, split: str, name: str) -> dict[str, Any]:
     (path := project.folder / name).write_text(content, encoding="utf-8")
+    started = processor_seconds()
     project.run({f"data.{split}": str(path)}, "tokenize", alone=["tokenize"])
     path.unlink()
     if project.metrics("tokenize")[split]["rows_truncated"]:
         raise SystemExit("rows were cut, so the time is not that of all their turns")
-    return dict(project.timing("tokenize"))
+    return dict(project.timing("tokenize")) | {"seconds": processor_seconds() - started}
 
 
 def main() -> None:

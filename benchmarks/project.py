@@ -24,6 +24,12 @@ ROOT = Path(__file__).resolve().parents[1]
 Clock = Callable[[], float]
 
 
+def processor_seconds() -> float:
+    """Of the child processes that have ended. Other work on the machine does not count in it."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def run_peer(python: Path, folder: Path, program: str, *arguments: object) -> str:
     """A module of `peers`, in the peers' own environment."""
     with (folder / "peers.log").open("a") as log:

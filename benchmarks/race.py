@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from benchmarks.contest import OTHER_MODEL, OTHER_TEST, Contest, Settings, recipe
-from benchmarks.project import ROOT
+from benchmarks.project import ROOT, processor_seconds
 from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.params import ModelParams
 from bitfold.machine import prepare_process
@@ -33,12 +33,6 @@ class Point:
     setting: str
     kl: float
     seconds: float
-
-
-def processor_seconds() -> float:
-    """Of the child processes that have ended. Other work on the machine does not count in it."""
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def run(contest: Contest, bits: int) -> Iterator[Point]:
