@@ -14,13 +14,13 @@ from bitfold.machine import prepare_process
 class Entry:
     quant: Settings
     preset: str
-    recipes: tuple[str, ...]  # of llm-compressor
+    recipes: tuple[str, ...]  # of llm-compressor, or AutoRound
 
 
-FP4_RECIPES = "GPTQ", "AWQ + GPTQ", "AutoRound"
+FP4_RECIPES = "GPTQ", "AWQ + GPTQ"
 ENTRIES = {
-    "NVFP4": Entry({"type": "NVFP4"}, "NVFP4A16", FP4_RECIPES),
-    "MXFP4": Entry({"type": "MXFP4"}, "MXFP4A16", FP4_RECIPES),
+    "NVFP4": Entry({"type": "NVFP4"}, "NVFP4A16", (*FP4_RECIPES, "AutoRound, 50 iterations")),
+    "MXFP4": Entry({"type": "MXFP4"}, "MXFP4A16", (*FP4_RECIPES, "AutoRound, 200 iterations")),
     "FP8": Entry({"type": "FP8"}, "FP8_DYNAMIC weights", ("nearest", "GPTQ")),
     "NVFP4 with activations": Entry({"type": "NVFP4", "act_bits": 4}, "NVFP4", ("GPTQ",)),
     "FP8 with activations": Entry({"type": "FP8", "act_bits": 8}, "FP8_DYNAMIC", ("GPTQ",)),
@@ -29,8 +29,8 @@ ENTRIES = {
 
 def theirs(contest: Contest, steps: str, preset: str) -> Settings:
     folder = contest.project.folder / re.sub(r"\W+", "-", f"{preset} {steps}")
-    # Its 200 iterations of two windows would overfit the 64 that the others get.
-    windows = contest.windows_file("train", 256 if steps == "AutoRound" else 64)
+    # Its iterations of two windows would overfit the 64 that the others get.
+    windows = contest.windows_file("train", 256 if "AutoRound" in steps else 64)
     contest.run_peer("floats", steps, preset, contest.model, windows, folder)
     return contest.scorer.score_folder(folder)
 
@@ -52,7 +52,7 @@ def main() -> None:
         entry, contest = ENTRIES[label], Contest(options.work / label.replace(" ", "-"), settings)
         own = contest.kept.get("bitfold", partial(ours, contest, entry.quant))
         found = {
-            steps if steps == "AutoRound" else f"llm-compressor, {steps}": contest.kept.get(
+            steps if "AutoRound" in steps else f"llm-compressor, {steps}": contest.kept.get(
                 steps, partial(theirs, contest, steps, entry.preset)
             )
             for steps in entry.recipes

@@ -15,8 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.quantize import HEADS, run_recipe, tune_rounding
 
-ITERATIONS = 200  # AutoRound's default
-
 
 def modifiers(recipe: str, preset: str) -> list[Any]:
     name, _, weights_only = preset.partition(" ")
@@ -36,7 +34,7 @@ def modifiers(recipe: str, preset: str) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", help="such as 'AWQ + GPTQ'")
+    parser.add_argument("recipe", help="such as 'AWQ + GPTQ', or 'AutoRound, 50 iterations'")
     parser.add_argument("preset", help="of compressed-tensors, with ' weights' for those alone")
     parser.add_argument("model")
     parser.add_argument("windows", type=Path)
@@ -45,12 +43,14 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     windows = torch.tensor(json.loads(options.windows.read_text()))
-    if options.recipe == "AutoRound":
+    if options.recipe.startswith("AutoRound"):
         # llm-compressor's modifier for it takes FP4 only with activations, so this is AutoRound
-        # itself. It leaves the rounded values in the stock layers.
+        # itself. It leaves the rounded values in the stock layers, and wraps those of NVFP4.
         scheme, names = options.preset.removesuffix("A16"), list(model.state_dict())
-        tune_rounding(model, tokenizer, windows, ITERATIONS, scheme=scheme, act_bits=16)
-        stock, state = AutoModelForCausalLM.from_config(model.config), model.state_dict()
+        iterations = int(options.recipe.split()[1])
+        tune_rounding(model, tokenizer, windows, iterations, scheme=scheme, act_bits=16)
+        stock = AutoModelForCausalLM.from_config(model.config)
+        state = {key.replace(".orig_layer", ""): own for key, own in model.state_dict().items()}
         stock.load_state_dict({name: state[name] for name in names})
         stock.save_pretrained(options.output)
         return
