@@ -35,3 +35,14 @@ def test_without_onednns_op_the_product_is_torchs(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     square = torch.randn(256, 256)
     assert module.product(square, square).equal(square @ square)
+
+
+def test_an_export_is_checked_with_the_kernels_that_its_reader_uses(project, monkeypatch):
+    settings = {"quant": {"type": "FP8", "act_bits": 8}, "train.method": "none"}
+    project.run(settings, "ptq")
+    monkeypatch.setattr(module, "_prefers_onednn", lambda: True)
+    monkeypatch.setattr(module, "SMALLEST_FOR_ONEDNN", 1)
+    # In a real model the last bit is enough to round some activation the other way.
+    monkeypatch.setattr(module, "_onednn", lambda left, right: 1.01 * left @ right)
+    exported = project.run(settings, "export").metrics("export")
+    assert exported["compressed_tensors"]["max_weight_error"] == 0

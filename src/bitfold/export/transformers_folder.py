@@ -17,6 +17,7 @@ from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, first_line
 from bitfold.export.base import ExportInput, Written, weight_error
 from bitfold.files import read_json, write_json
+from bitfold.layers.product import stock_products
 from bitfold.models.experts import join_tensors, split_tensors
 from bitfold.models.graph import Model, Weights, distinct_tensors, logit_error, sample_logits
 from bitfold.models.load import load_folder
@@ -62,7 +63,7 @@ def verify_folder(given: ExportInput, folder: Path) -> float:
             loaded = load_folder(folder, final.ref.trust_remote_code, dtype="auto")
             if loaded.dtype != torch.float32:  # Only in float32 can its logits be checked closely.
                 torch.nn.Module.float(loaded)
-            with _unpacking_by_layer(loaded, expected, errors):
+            with _unpacking_by_layer(loaded, expected, errors), stock_products():
                 logits = sample_logits(loaded)
         except (AttributeError, KeyError, RuntimeError, ValueError) as error:
             raise BitfoldError(
@@ -70,8 +71,9 @@ def verify_folder(given: ExportInput, folder: Path) -> float:
                 "model is safe: choose another of export.formats, and only export runs again."
             ) from error
     difference = weight_error(split_tensors(loaded, loaded.state_dict()), expected.without(errors))
-    # On one device even rounded activations must agree.
-    logit_error(logits, sample_logits(final.model), "the export")
+    # Rounded activations agree only with the same kernels: one that flips moves all later ones.
+    with stock_products():
+        logit_error(logits, sample_logits(final.model), "the export")
     return max([difference, *errors.values()])
 
 

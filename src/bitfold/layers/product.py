@@ -1,5 +1,6 @@
 """The matrix product, by the faster of the two libraries that torch ships for a CPU."""
 
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,11 @@ def _prefers_onednn() -> bool:
     return available and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 
 
+def stock_products() -> AbstractContextManager[None]:
+    """Within it, a product has the bits of torch's own."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         left.is_cpu
@@ -32,6 +38,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         # It copies a transposed left side, which pays only if that is the smaller one.
         and (left.stride(-1) == 1 or len(left) <= right.shape[1])
         and not torch.is_autocast_enabled("cpu")
+        and bool(torch.backends.mkldnn.enabled)
         and _prefers_onednn()
     )
 
