@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.contest import Contest, Settings, recipe
+from benchmarks.contest import MOST_WINDOWS, Contest, Settings, recipe
 from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.params import ModelParams
 from bitfold.machine import prepare_process
@@ -30,7 +30,7 @@ ENTRIES = {
 def theirs(contest: Contest, steps: str, preset: str) -> Settings:
     folder = contest.project.folder / re.sub(r"\W+", "-", f"{preset} {steps}")
     # Its iterations of two windows would overfit the 64 that the others get.
-    windows = contest.windows_file("train", 256 if "AutoRound" in steps else 64)
+    windows = contest.windows_file("train", MOST_WINDOWS if "AutoRound" in steps else 64)
     contest.run_peer("floats", steps, preset, contest.model, windows, folder)
     return contest.scorer.score_folder(folder)
 
