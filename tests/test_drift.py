@@ -1,8 +1,6 @@
-"""Drift correction and the refitted scales, against dense algebra on whole forward passes."""
+"""Drift correction, against dense algebra on whole forward passes."""
 
 from copy import deepcopy
-from dataclasses import replace
-from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -11,15 +9,12 @@ import torch
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.layout import input_groups
 from bitfold.errors import BitfoldError
-from bitfold.formats.grid import quantize, round_to_codes
-from bitfold.formats.scheme import Scheme, Search
 from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_inputs, trace_calls
 from bitfold.models.residual import residual_gains
 from bitfold.models.stream import BlockStream
 from bitfold.solve import drift, solve
-from bitfold.solve.gptq import refit
-from tests.test_guided import CPU, GUIDED, moments
+from tests.test_guided import CPU, GUIDED
 from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
 LOW = GUIDED | {"quant.bits": 2, "export.formats": []}
@@ -93,25 +88,6 @@ def test_each_aim_is_the_ridge_regression_from_the_rounded_model_to_the_original
     assert done.keys() == block_layers(model).keys()
     inputs = sample_inputs(model)
     assert model(**inputs).logits.equal(original(**inputs).logits)
-
-
-@pytest.mark.parametrize("scheme", [Scheme(2, 8), Scheme(3, None, False), Scheme(2, "tensor")])
-def test_refitted_scales_err_less_and_the_last_is_at_its_best(scheme):
-    torch.manual_seed(0)
-    weight, hessian = torch.randn(12, 32), moments(32)
-    before, positions = quantize(weight, scheme, Search())
-    after, codes = refit(weight, before, positions, hessian), round_to_codes(positions, scheme)
-
-    def loss(grid):
-        error = grid.decode(codes) - weight
-        return (error.double() @ hessian.double() * error).sum()
-
-    assert loss(after) < loss(before)
-    assert after.scale.equal(after.storable(after.scale))
-    for row, factor in product(range(len(after.scale)), (0.995, 1.005)):
-        scale = after.scale.clone()
-        scale[row, -1] *= factor
-        assert loss(replace(after, scale=scale)) > loss(after)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "t5"])

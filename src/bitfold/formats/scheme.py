@@ -96,6 +96,12 @@ class Scheme:
         return bool(self.type and self.group_size)
 
     @property
+    def has_free_scales(self) -> bool:
+        """Whether each is a float of its own, and finer than FP4's."""
+        own = not self.type or TYPES[self.type].block == self.group_size
+        return not self.in_blocks or (own and not self.is_float)
+
+    @property
     def label(self) -> str:
         return self.type or f"{self.bits:g} bits"
 

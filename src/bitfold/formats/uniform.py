@@ -113,9 +113,12 @@ def signed_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = No
     """Put each group's largest weight at `lo`, whatever its sign, so that every level serves."""
     low, high = _extremes(weight, scheme)
     start = torch.where(high > -low, high, low) / (scheme.lo + (0.5 if scheme.midrise else 0.0))
+    factors = _shrink_factors(1.1, scheme)
     if scheme.midrise or scheme.lo == -scheme.hi:
         start = start.abs()  # These grids are their own mirror image.
-    candidates = (Uniform(scheme, storable_scale(start * f)) for f in _shrink_factors(1.1, scheme))
+    elif scheme.levels == 4:  # So much is clipped that the other side often needs `lo` more.
+        factors += [-factor for factor in factors[2:-2]]
+    candidates = (Uniform(scheme, storable_scale(start * f)) for f in factors)
     return least_error(weight, candidates, 2, importance)
 
 

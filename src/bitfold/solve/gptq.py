@@ -4,14 +4,13 @@ It is written in the equivalent form of Chee et al. 2023 (LDLQ), which inverts n
 H = RRᵀ and R upper triangular, column k is rounded from w_k + Σ_{j<k} (w_j - ŵ_j) · R_jk / R_kk.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from bitfold.errors import BitfoldError
-from bitfold.formats.grid import Grid, grouped, round_to_codes, stack
-from bitfold.layers.product import product
+from bitfold.formats.grid import Grid, round_to_codes, stack
 
 COLUMNS_PER_BLOCK = 64
 RETRIES = 8
@@ -77,25 +76,6 @@ def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> 
 
     moved = columns[feedback.order.argsort()].T.contiguous().split(heights)
     return [grid.positions(matrix) for grid, matrix in zip(grids, moved, strict=True)]
-
-
-def refit(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Grid:
-    """With the codes held, give one group after another the scale with the least tr(E H Eᵀ)."""
-    scheme, scale = grid.scheme, grid.scale.clone()
-    codes = round_to_codes(positions, scheme)
-    slopes = product(weight - grid.decode(codes), hessian)
-    levels = grid.over_groups().level_(grouped(codes, scheme)).view_as(weight)
-    size = weight.shape[1] // scale.shape[1]
-    for group in range(scale.shape[1]):
-        own = slice(group * size, (group + 1) * size)
-        moved = levels[:, own] @ hessian[own, own.start :]
-        gain = (levels[:, own] * slopes[:, own]).view(len(scale), -1).sum(1)
-        cost = (levels[:, own] * moved[:, :size]).view(len(scale), -1).sum(1)
-        before = scale[:, group].clone()
-        share = (gain / cost / before).nan_to_num(0.0).clamp(-0.5, 1.0)
-        scale[:, group] = grid.storable(before * (1 + share))
-        slopes[:, own.start :].addcmul_(moved, (before - scale[:, group])[:, None])
-    return replace(grid, scale=scale)
 
 
 def importance(costs: Tensor) -> Tensor:

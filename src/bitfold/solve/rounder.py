@@ -5,7 +5,8 @@ from torch import Tensor
 
 from bitfold.formats.grid import Grid, fit
 from bitfold.formats.scheme import Scheme, Search
-from bitfold.solve.gptq import Feedback, compensate, factorize, importance, refit
+from bitfold.solve.descent import descend, refit
+from bitfold.solve.gptq import Feedback, compensate, factorize, importance
 from bitfold.solve.grouped import GroupFeedback, blocks_of, factorize_groups, solve_groups
 
 Solution = tuple[Grid, Tensor]  # a grid, and the unrounded positions
@@ -16,7 +17,7 @@ class Rounder:
     """Factors H once for each order of columns that is asked of it.
 
     A uniform grid's search weighs a column by H's diagonal, or if `guided` by its variance. Then
-    its scales are also fitted again, to the codes.
+    a descent on the codes and the scales follows.
     """
 
     def __init__(self, hessian: Tensor, damping: float, search: Search, guided: bool) -> None:
@@ -41,6 +42,12 @@ class Rounder:
         return max((own.retries for own in used if own), default=0)
 
     def solve(self, matrices: list[Tensor], scheme: Scheme) -> list[Solution]:
+        found = self._in_turn(matrices, scheme)
+        if not self._guided:
+            return found
+        return [self._improved(matrix, *own) for matrix, own in zip(matrices, found, strict=True)]
+
+    def _in_turn(self, matrices: list[Tensor], scheme: Scheme) -> list[Solution]:
         if scheme.in_blocks:
             stacked = torch.cat(matrices)
             grid, positions = solve_groups(stacked, scheme, self._groups(scheme), self._search)
@@ -48,11 +55,16 @@ class Rounder:
         feedback = self.feedback(scheme)
         costs = importance(feedback.variances if self._guided else self._hessian.diagonal())
         grids = [fit(matrix, scheme, self._search, costs) for matrix in matrices]
-        placed = compensate(matrices, grids, feedback)
-        if self._guided:
-            parts = zip(matrices, grids, placed, strict=True)
-            grids = [refit(*own, self._hessian) for own in parts]
-        return list(zip(grids, placed, strict=True))
+        return list(zip(grids, compensate(matrices, grids, feedback), strict=True))
+
+    def _improved(self, matrix: Tensor, grid: Grid, positions: Tensor) -> Solution:
+        scheme = grid.scheme
+        # A codebook's weights cannot move alone, and at 8 bits there is no error worth the time.
+        if not scheme.has_codebook and scheme.width < 8:
+            positions = descend(matrix, grid, positions, self._hessian)
+        if scheme.has_free_scales:
+            grid = refit(matrix, grid, positions, self._hessian)
+        return grid, positions
 
 
 def split(grid: Grid, positions: Tensor, heights: list[int]) -> list[Solution]:

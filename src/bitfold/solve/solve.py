@@ -167,7 +167,7 @@ class _Run:
             for names in folded:
                 fold, weight = self._folds[names], torch.cat(list(map(self._weight, names)))
                 gains = best_gains(groups[names], fold, weight)
-                if any(self.plan[name].type in ("NVFP4", "MXFP4") for name in names):
+                if any(self.plan[name].is_float and self.plan[name].in_blocks for name in names):
                     gains = aligned_gains(gains, groups[names].costs, fold, weight)
                 found.add(self._model, names, fold, gains, self._dtype)
             entries[key] = found.tensors()
