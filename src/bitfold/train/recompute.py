@@ -1,7 +1,7 @@
 """Activations that one elementwise pass gives back are not kept for backward.
 
-In a gated MLP that is the activation function's output and its product: a quarter of all that a
-block keeps. Autograd holds their operands anyway, so the bits are the same.
+Those are the outputs of RMS norms, and in a gated MLP of the activation function and its product.
+Autograd holds their operands anyway, so the bits are the same.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,21 @@ REMAKERS: dict[str, Callable[[Any], Tensor]] = {
     "GeluBackward0": lambda node: functional.gelu(
         node._saved_self, approximate=node._saved_approximate
     ),
-    "MulBackward0": lambda node: node._saved_self * node._saved_other,
+    "MulBackward0": lambda node: node._saved_self * _second_factor(node),
 }
+
+
+def _second_factor(node: Any) -> Tensor:
+    """A product does not keep it if the first is frozen, as a norm's gains may be."""
+    (first, _), (second, _) = node.next_functions
+    return node._saved_other if first else REMAKERS[second.name()](second)
+
+
+def _can_remake(node: Any) -> bool:
+    if not node or node.name() not in REMAKERS:
+        return False
+    first, *others = (own for own, _ in node.next_functions)
+    return all(others) if first else _can_remake(others[0])
 
 
 def _remake(node: Any, shape: torch.Size) -> Tensor:
@@ -31,8 +44,7 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
     whole = tensor if tensor._base is None else tensor._base
     node = whole.grad_fn
     same = whole.numel() == tensor.numel() and whole.is_contiguous() and tensor.is_contiguous()
-    # A product keeps an operand only if the other one needs a gradient.
-    if node and same and node.name() in REMAKERS and all(own for own, _ in node.next_functions):
+    if same and _can_remake(node):
         return partial(_remake, node, tensor.shape)
     return tensor.detach().detach
 
