@@ -39,8 +39,11 @@ $(PEERS)/.installed: benchmarks/peers/requirements.txt
 bench: setup $(PEERS)/.installed
 	.venv/bin/python -m benchmarks.versus $(ARGS)
 
-race floats: setup $(PEERS)/.installed
-	.venv/bin/python -m benchmarks.$@ $(ARGS)
+$(PEERS)/any_maker.so: benchmarks/peers/any_maker.c $(PEERS)/.installed
+	$(CC) -shared -fPIC -o $@ $<
+
+race floats: setup $(PEERS)/any_maker.so
+	LD_PRELOAD=$(CURDIR)/$(PEERS)/any_maker.so .venv/bin/python -m benchmarks.$@ $(ARGS)
 
 # Needs llama.cpp on the path.
 sizes: setup $(PEERS)/.installed

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
 from benchmarks.contest import OTHER_MODEL, OTHER_TEST, Contest, Settings, recipe
 from benchmarks.project import ROOT, processor_seconds
@@ -65,10 +64,8 @@ def draw(results: dict[tuple[str, int], list[Point]]) -> Figure:
         for maker, colour in COLOURS.items():
             own = [(point.seconds / 60, point.kl) for point in points if point.maker == maker]
             axes.plot(*zip(*own, strict=True), "o-", color=colour, label=maker, ms=4)
-        axes.set(xlabel="Minutes on one core", ylabel="KL", yscale="log", xlim=0)
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.minorticks_off()
+        axes.set(xlabel="Minutes on one core", ylabel="KL", xlim=0)
+        axes.set_ylim(0, 1.1 * max(point.kl for point in points))
         axes.grid(axis="y", alpha=0.25)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
