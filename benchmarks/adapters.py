@@ -1,4 +1,4 @@
-"""Sylva's masks, random masks and LoRA on Dolly: python -m benchmarks.adapters"""
+"""Sylva's masks, random masks and LoRA, on two tasks: python -m benchmarks.adapters"""
 
 import argparse
 import statistics
@@ -16,15 +16,46 @@ from bitfold.run.resolve.sources import resolve_sources
 
 SEEDS = (0, 1, 2)
 HELD_OUT, TRAINED_ON = 24, 976
-METHODS = {
-    "Sylva masks, 95%": {"train.method": "sparse"},
-    "random masks, 95%": {"train.method": "sparse", "calibrate.importance": "random"},
-    "LoRA, rank 17": {"train.method": "lora", "train.rank": 17},
-}
+RANKS = {0.95: 17, 0.99: 4}  # for each sparsity, the LoRA with about as many weights
+HEADER = [
+    "Task",
+    "Sparsity",
+    "Original",
+    "Sylva's masks",
+    "Random masks",
+    "LoRA",
+    "Weights, millions",
+]
+
+
+def methods(sparsity: float) -> dict[str, dict[str, Any]]:
+    sparse = {"train.method": "sparse", "calibrate.sparsity": sparsity}
+    return {
+        "Sylva": sparse,
+        "random": sparse | {"calibrate.importance": "random"},
+        "LoRA": {"train.method": "lora", "train.rank": RANKS[sparsity]},
+    }
 
 
 def measure(project: Project, settings: dict[str, Any]) -> dict[str, Any]:
     return dict(project.run(settings, "train").metrics("train"))
+
+
+def split(entry: str, folder: Path) -> dict[str, Any]:
+    """Every seed validates on the same rows: the first ones, which none trains on."""
+    workspace = Project(folder, {}).workspace
+    (found,) = resolve_sources(entry, "--data", "train", workspace)
+    held_out = folder.resolve() / "validation.jsonl"
+    write_json_lines(
+        held_out, (row.values for row in islice(read_source(found, Reading()), HELD_OUT))
+    )
+    rows = list(range(HELD_OUT, HELD_OUT + TRAINED_ON))
+    return {"train": entry, "validation": str(held_out), "rows": rows}
+
+
+def spread(runs: list[dict[str, Any]]) -> str:
+    losses = [run["loss"] for run in runs]
+    return f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
 
 
 def main() -> None:
@@ -33,29 +64,29 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/adapters"))
     options = parser.parse_args()
     prepare_process()
-    # Every seed validates on the same rows: the first ones, which none trains on.
-    held_out = options.work.resolve() / "validation.jsonl"
-    workspace = Project(options.work, {}).workspace
-    (dolly,) = resolve_sources(source(options.data), "--data", "train", workspace)
-    write_json_lines(
-        held_out, (row.values for row in islice(read_source(dolly, Reading()), HELD_OUT))
-    )
-    rows = list(range(HELD_OUT, HELD_OUT + TRAINED_ON))
-    settings = {
-        "data": {"train": source(options.data), "validation": str(held_out), "rows": rows},
-        "train": {"steps": 12, "validate_every": 12, "validation_rows": None},
-        "calibrate.samples": 16,
-    }
-    project, kept, cells = Project(options.work, settings), Measurements(options.work), []
-    for name, method in METHODS.items():
-        runs = [
-            kept.get(f"{name}, {s}", partial(measure, project, method | {"seed": s})) for s in SEEDS
-        ]
-        losses = [run["loss"] for run in runs]
-        spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
-        cells.append([name, f"{runs[0]['trainable_parameters']:,}", spread])
-    cells.insert(0, ["original", "", f"{runs[0]['initial_loss']:.3f}"])
-    publish("adapters", ["Method", "Trained weights", "Validation loss"], cells)
+    rows = []
+    for task, entry in {"last letters": "builtin:last-letters", "Dolly": options.data}.items():
+        folder = options.work / task.replace(" ", "-")
+        settings = {
+            "data": split(source(entry), folder),
+            "train": {"steps": 12, "validate_every": 12, "validation_rows": None},
+            "calibrate.samples": 16,
+        }
+        project, kept = Project(folder, settings), Measurements(folder)
+        for sparsity in RANKS:
+            found = [
+                [
+                    kept.get(
+                        f"{name}, {sparsity}, {s}", partial(measure, project, own | {"seed": s})
+                    )
+                    for s in SEEDS
+                ]
+                for name, own in methods(sparsity).items()
+            ]
+            sizes = " / ".join(f"{runs[0]['trainable_parameters'] / 1e6:.1f}" for runs in found[1:])
+            start = f"{found[0][0]['initial_loss']:.3f}"
+            rows.append([task, f"{sparsity:.0%}", start, *map(spread, found), sizes])
+    publish("adapters", HEADER, rows)
 
 
 if __name__ == "__main__":
