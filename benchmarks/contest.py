@@ -62,7 +62,7 @@ class Contest:
     def run_peer(self, program: str, *arguments: object) -> str:
         return run_peer(PEER_PYTHON.absolute(), self.project.folder, program, *arguments)
 
-    def peer(self, peer: str, setting: str, bits: int, count: int = 64) -> Settings:
+    def peer(self, peer: str, setting: str, bits: int, count: int) -> Settings:
         name = f"{peer} {setting}, {bits} bits, {count} windows"
         weights = self.project.folder / (re.sub(r"\W+", "-", name) + ".safetensors")
 
