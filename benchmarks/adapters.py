@@ -37,8 +37,13 @@ def methods(sparsity: float) -> dict[str, dict[str, Any]]:
     }
 
 
-def measure(project: Project, settings: dict[str, Any]) -> dict[str, Any]:
-    return dict(project.run(settings, "train").metrics("train"))
+def each_seed(
+    project: Project, kept: Measurements, name: str, settings: dict[str, Any]
+) -> list[dict[str, Any]]:
+    def measure(seed: int) -> dict[str, Any]:
+        return dict(project.run(settings | {"seed": seed}, "train").metrics("train"))
+
+    return [kept.get(f"{name}, {seed}", partial(measure, seed)) for seed in SEEDS]
 
 
 def split(entry: str, folder: Path) -> dict[str, Any]:
@@ -75,12 +80,7 @@ def main() -> None:
         project, kept = Project(folder, settings), Measurements(folder)
         for sparsity in RANKS:
             found = [
-                [
-                    kept.get(
-                        f"{name}, {sparsity}, {s}", partial(measure, project, own | {"seed": s})
-                    )
-                    for s in SEEDS
-                ]
+                each_seed(project, kept, f"{name}, {sparsity}", own)
                 for name, own in methods(sparsity).items()
             ]
             sizes = " / ".join(f"{runs[0]['trainable_parameters'] / 1e6:.1f}" for runs in found[1:])

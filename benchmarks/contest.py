@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ Settings = dict[str, Any]
 OTHER_MODEL, OTHER_TEST = "EleutherAI/pythia-70m", "builtin:python-docs"
 MOST_WINDOWS = 256
 TEST_SHAPE = 16, 512
-TIMED_STAGES = ["calibrate", "train", "fuse", "ptq"]
+TIMED_STAGES = "calibrate", "train", "fuse", "ptq"
+AS_THE_PEERS = {"train.precision": "float32", "calibrate.precision": "float32"}
 PEER_PYTHON = Path("runs/peers/env/bin/python")
 
 
@@ -76,9 +78,9 @@ class Contest:
 
         return dict(self.kept.get(name, measure))
 
-    def ours(self, name: str, settings: Settings, tokenize: bool = False) -> Settings:
+    def ours(self, name: str, settings: Settings, stages: Sequence[str] = TIMED_STAGES) -> Settings:
         def measure() -> Settings:
-            seconds = self.project.timed(settings, ["tokenize"] * tokenize + TIMED_STAGES)
+            seconds = self.project.timed(settings, stages)
             size = self.project.metrics("ptq")["bits_per_weight"]
             scores = self.scorer.score_weights(self.project.final_weights())
             return scores | {"seconds": sum(seconds.values()), "stages": seconds, "bits": size}

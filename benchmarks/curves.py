@@ -1,13 +1,31 @@
-"""What time buys at low widths, from minutes to an hour: python -m benchmarks.curves"""
+"""What time buys at low widths, up to an hour: python -m benchmarks.curves"""
 
-from benchmarks.contest import Contest, recipe
+from collections.abc import Iterator
+
+from benchmarks.contest import TIMED_STAGES, Contest, Settings, recipe
 from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.params import ModelParams
+from bitfold.config.reading import nested, overlay
 from bitfold.machine import prepare_process
 
-WIDTHS = (3, 2, 1.58)
-# Windows of calibration and steps. The last takes an hour on two cores with bfloat16.
-EFFORTS = ((64, 48), (64, 256), (256, 1536))
+WIDTHS = 3, 2, 1.58
+WINDOWS, FEW_STEPS = 128, 48
+SECONDS = 0.96 * 3600  # The pace varies, and the hour is a limit.
+
+
+def curve(contest: Contest) -> Iterator[tuple[int, Settings]]:
+    """From one start: no steps, a few, and as many as fit in the hour at the pace of those few."""
+    start = contest.ours("the start", {"train.steps": 0})
+
+    def trained(steps: int) -> Settings:
+        found = contest.ours(f"{steps} steps", {"train.steps": steps}, TIMED_STAGES[1:])
+        return found | {"seconds": found["seconds"] + start["stages"]["calibrate"]}
+
+    yield 0, start
+    yield FEW_STEPS, (few := trained(FEW_STEPS))
+    most = int(FEW_STEPS * (SECONDS - start["seconds"]) / (few["seconds"] - start["seconds"]))
+    if most > FEW_STEPS:
+        yield most, trained(most)
 
 
 def main() -> None:
@@ -16,15 +34,14 @@ def main() -> None:
     options = parser.parse_args()
     prepare_process()
     settings = standard_protocol(options.train, options.test) | {"model.name": ModelParams().name}
-    contest, rows = Contest(options.work, settings), []
     for bits in (own for own in WIDTHS if own in options.bits):
-        for samples, steps in EFFORTS:
-            effort = {"calibrate.samples": samples, "quant.bits": bits}
-            effort |= {"train.steps": steps, "train.validate_every": steps}
-            found = contest.ours(f"{bits:g} bits, {samples}, {steps}", recipe("best") | effort)
-            figures = f"{found['seconds'] / 60:.0f}", f"{found['perplexity']:.1f}"
-            rows.append([f"{bits:g}", str(samples), str(steps), *figures, f"{found['kl']:.3f}"])
-    publish("curves", ["Bits", "Windows", "Steps", "Minutes", "Perplexity", "KL"], rows)
+        own = overlay(nested(settings), nested(recipe("best")))
+        own = overlay(own, nested({"calibrate.samples": WINDOWS, "quant.bits": bits}))
+        rows = [
+            [str(steps), f"{at['seconds'] / 60:.0f}", f"{at['perplexity']:.1f}", f"{at['kl']:.3f}"]
+            for steps, at in curve(Contest(options.work / str(bits), own))
+        ]
+        publish(f"curve at {bits} bits", ["Steps", "Minutes", "Perplexity", "KL"], rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.contest import OTHER_MODEL, OTHER_TEST, Contest, Settings, recipe
+from benchmarks.contest import AS_THE_PEERS, OTHER_MODEL, OTHER_TEST, Contest, Settings, recipe
 from benchmarks.project import ROOT, processor_seconds
 from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.params import ModelParams
@@ -95,8 +95,7 @@ def main() -> None:
     results = {}
     for model, test in ((ModelParams().name, options.test), (OTHER_MODEL, OTHER_TEST)):
         settings: Settings = standard_protocol(options.train, test) | {"model.name": model}
-        # As the peers compute.
-        settings |= dict.fromkeys(("train.precision", "calibrate.precision"), "float32")
+        settings |= AS_THE_PEERS
         label = model.rpartition("/")[2]
         for bits in options.bits:
             contest = Contest(options.work / f"{label}-{bits}", settings, clock=processor_seconds)

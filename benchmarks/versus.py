@@ -3,7 +3,7 @@
 import math
 
 from benchmarks import speeds
-from benchmarks.contest import Contest, Settings
+from benchmarks.contest import AS_THE_PEERS, TIMED_STAGES, Contest, Settings
 from benchmarks.tables import publish, standard_parser, standard_protocol
 from bitfold.config.params import CalibrateParams, ModelParams
 from bitfold.machine import prepare_process
@@ -25,11 +25,11 @@ def budget(contest: Contest) -> None:
 
 
 def own_text(contest: Contest) -> None:
-    rows = []
+    rows, stages = [], ("tokenize", *TIMED_STAGES)
     for text in ("builtin:mix", "self", "builtin:python-docs"):
         default = {"data.max_tokens": None, "calibrate.samples": CalibrateParams().samples}
         default |= dict.fromkeys(("train.precision", "calibrate.precision"), "auto")
-        found = contest.ours(f"default, {text}", default | {"data.train": text}, tokenize=True)
+        found = contest.ours(f"default, {text}", default | {"data.train": text}, stages)
         rows.append([text, *cells(found)])
     publish("self", ["Training text", *HEADER], rows)
 
@@ -41,8 +41,7 @@ def main() -> None:
     options = parser.parse_args()
     prepare_process()
     settings = standard_protocol(options.train, options.test) | {"model.name": ModelParams().name}
-    # As the peers compute.
-    settings |= dict.fromkeys(("train.precision", "calibrate.precision"), "float32")
+    settings |= AS_THE_PEERS
     contest = Contest(options.work, settings)
     for part in options.only:
         parts[part](contest)

@@ -20,6 +20,15 @@ SEARCHED_TOGETHER = 32
 
 def descend(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Tensor:
     """The positions, once each row has made its best move of one code again and again."""
+    rows = max(1, WEIGHTS_AT_ONCE[weight.is_cuda] // weight.shape[1])
+    found, shared = torch.empty_like(positions), grid.scheme.group_size == "tensor"
+    for own in torch.arange(len(weight), device=weight.device).split(rows):
+        part = grid if shared else grid.rows(own)
+        found[own] = _descend_rows(weight[own], part, positions[own], hessian)
+    return found
+
+
+def _descend_rows(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Tensor:
     scheme, codes = grid.scheme, round_to_codes(positions, grid.scheme)
     values = grid.decode(codes)
     slopes = product(weight - values, hessian)
@@ -27,9 +36,7 @@ def descend(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> T
     sides = (grouped(slopes, scheme) * grid.scale[..., None]).sign_().view_as(codes)
     others = round_to_codes(codes.add_(sides), scheme, out=codes)
     steps = grid.decode(others).sub_(values)
-    rows = max(1, WEIGHTS_AT_ONCE[weight.is_cuda] // weight.shape[1])
-    parts = zip(slopes.split(rows), steps.split(rows), strict=True)
-    return others.where(torch.cat([_moves(*part, hessian) for part in parts]), positions)
+    return others.where(_moves(slopes, steps, hessian), positions)
 
 
 def _moves(slopes: Tensor, steps: Tensor, hessian: Tensor) -> Tensor:
