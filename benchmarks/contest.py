@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from benchmarks.project import ROOT, Clock, Project, run_peer
 from benchmarks.stock_scorer import StockScorer
 from benchmarks.tables import Measurements
+from bitfold.config.reading import nested
 from bitfold.data.store import TokenRows
 from bitfold.files import write_json
 
@@ -34,7 +35,7 @@ def recipe(name: str) -> Settings:
 class Contest:
     def __init__(self, folder: Path, settings: Settings, clock: Clock = time.perf_counter) -> None:
         self.project, self.kept = Project(folder, settings, clock), Measurements(folder)
-        self.model: str = settings["model.name"]
+        self.model: str = nested(settings)["model"]["name"]
 
     @cached_property
     def _tokens(self) -> tuple[list[list[int]], list[int]]:
