@@ -50,3 +50,13 @@ def test_beside_linear_scales_the_share_is_their_rate_over_their_size():
     found = rates(model, train=train)
     share = 1e-4 / float(model.get_parameter(SCALE).detach().median())
     assert (found[SCALE], found[NORM]) == pytest.approx((1e-4, share), rel=0.1)
+
+
+@pytest.mark.parametrize(("bits", "scale"), [(4, 6.25e-4), (3, 2.5e-3), (2, 5e-3)])
+def test_a_guided_start_takes_lower_defaults(bits, scale):
+    found = rates(
+        make_model(),
+        **{"calibrate.init": "guided", "quant.bits": bits},
+        train={"method": "scales", "also": ["norms"]},
+    )
+    assert found[SCALE] == pytest.approx(scale)

@@ -77,8 +77,8 @@ def _levels(scheme: Scheme) -> int:
 
 def _coarseness(levels: int, guided: bool) -> float:
     """The default rates are for 16 levels. A coarser grid has more error to undo."""
-    # On a fine grid a guided start is so near its best that the usual rates only add noise.
-    return 16 / levels * (min(1.0, 4 / levels) if guided else 1.0)
+    # A guided start is so near its best that the usual rates add noise, most of all on a fine grid.
+    return 16 / levels * (min(0.5, 4 / levels) if guided else 1.0)
 
 
 def _norm_sizes(model: Model) -> dict[nn.Parameter, float]:
