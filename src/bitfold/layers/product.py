@@ -1,5 +1,6 @@
 """The matrix product, by the faster of the two libraries that torch ships for a CPU."""
 
+import math
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -11,18 +12,22 @@ from torch import Tensor
 SMALLEST_FOR_ONEDNN = 1 << 24
 # With fewer rows, as in generation, a product costs about as much as with this many.
 FEWEST_ROWS = 24
+# Without AVX-512, MKL is the faster from about here.
+MOST_ROWS_WITH_AVX2 = 128
 
 
 @cache
-def _prefers_onednn() -> bool:
-    """MKL, torch's choice in float32, runs slower kernels on AMD's CPUs.
+def _most_rows_for_onednn() -> float:
+    """On AMD's CPUs MKL, torch's choice in float32, is slow on few rows and leaves AVX-512 unused.
 
-    The maker decides and not a trial, so that two runs on one machine give the same bits.
+    The CPU decides and not a trial, so that two runs on one machine give the same bits.
     """
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     # The op is private, so a later torch may drop it.
     available = available and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return available and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    if not (available and "AMD" in str((cpu := torch.cpu.get_capabilities()).get("cpu_name"))):
+        return 0
+    return math.inf if cpu.get("avx512_f") else MOST_ROWS_WITH_AVX2
 
 
 def stock_products() -> AbstractContextManager[None]:
@@ -39,7 +44,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         and (left.stride(-1) == 1 or len(left) <= right.shape[1])
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
-        and _prefers_onednn()
+        and 0 < math.prod(left.shape[:-1]) <= _most_rows_for_onednn()
     )
 
 
