@@ -82,18 +82,27 @@ def find_folds(
     model: Model, groups: list[InputGroup], rescalable: Collection[str]
 ) -> dict[InputGroup, Fold]:
     """A producer is a norm of the same block, or one of its linear layers in `rescalable`."""
-    folds = {}
+    folds, latest = {}, dict[str, Fold]()  # by the first layer's name within its block
     for name, call in trace_calls(model, blocks(model))[0].items():
         block, prefix = model.get_submodule(name), f"{name}."
         run = partial(_output, block, *call)
         with cached_weights(block):
+            expected = run({})
             for layers in (group for group in groups if group[0].startswith(prefix)):
                 columns = shape_of(model.get_submodule(layers[0]))[1]
                 candidates = _candidates(model, prefix, columns, {*rescalable} - {*layers})
-                holds = partial(_holds, model, prefix, run, run({}), layers)
-                if fold := next(filter(holds, candidates), None):
-                    folds[layers] = fold
+                earlier = latest.get(place := layers[0].removeprefix(prefix))
+                likeliest = sorted(candidates, key=partial(_differs, earlier, prefix))
+                holds = partial(_holds, model, prefix, run, expected, layers)
+                if fold := next(filter(holds, likeliest), None):
+                    folds[layers] = latest[place] = fold
     return folds
+
+
+def _differs(earlier: Fold | None, prefix: str, fold: Fold) -> bool:
+    """Blocks are mostly alike, so what held in an earlier one is tried first."""
+    ending = "." + fold.producer.removeprefix(prefix)
+    return not (earlier and earlier.producer.endswith(ending) and earlier.offset == fold.offset)
 
 
 def _output(block: nn.Module, args: Any, kwargs: Any, tensors: dict[str, Tensor]) -> Tensor:
