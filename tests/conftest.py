@@ -10,6 +10,7 @@ os.environ.pop("DVC_ROOT", None)
 
 import itertools
 import json
+import signal
 from functools import cache
 
 import pytest
@@ -22,6 +23,8 @@ from tests.tiny import corpus, save_model
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 prepare_process()
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
