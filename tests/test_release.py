@@ -1,6 +1,7 @@
 """What users wrote against a release, or stored with it, must keep working."""
 
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -21,15 +22,24 @@ from tests.tiny import corpus, make_model, make_tokenizer
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("release/*/interface.json"))
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.name)
-def release(request):
-    return request.param
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
 @pytest.fixture
 def runs(release, tmp_path):
     shutil.unpack_archive(release / "runs.tar.xz", tmp_path)
     return tmp_path
+
+
+def each_run(without=()):
+    """Parametrize a test by each release, and each run that it has."""
+    pairs = []
+    for folder in RELEASES:
+        with tarfile.open(folder / "runs.tar.xz") as archive:
+            stored = {Path(name).name for name in archive.getnames()}
+        pairs += [(folder, name) for name in RUNS if name in stored and name not in without]
+    ids = [f"{folder.name}-{name}" for folder, name in pairs]
+    return pytest.mark.parametrize(("release", "name"), pairs, ids=ids)
 
 
 def assert_holds_the_released_weights(folder, run):
@@ -45,7 +55,7 @@ def figure_keys(folder):
     return set(flatten({path.stem: read_json(path) for path in folder.glob("metrics/*.json")}))
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run()
 def test_a_saved_model_and_the_pipelines_checkpoints_open_whole(runs, name):
     run = runs / name
     assert_holds_the_released_weights(run / "artifacts/export/bitfold", run)
@@ -56,7 +66,7 @@ def test_a_saved_model_and_the_pipelines_checkpoints_open_whole(runs, name):
         assert weight.dequantize().equal(expected[f"{layer}.weight"])
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("ternary", "binary")])
+@each_run(without=("ternary", "binary"))
 def test_a_calibration_and_what_trained_on_it_fuse_to_the_same_bytes(runs, name):
     old = runs / name / "artifacts"
     project = Project(runs / "new", read_json(runs / name / "params.yaml"))
@@ -69,7 +79,7 @@ def test_a_calibration_and_what_trained_on_it_fuse_to_the_same_bytes(runs, name)
         torch.testing.assert_close(ours, theirs, atol=1e-7 if name == "adapter" else 0, rtol=0)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run()
 def test_released_parameters_give_every_released_metric_and_file(runs, name):
     old = runs / name
     new = Project(runs / "new", read_json(old / "params.yaml")).run().folder
@@ -79,6 +89,7 @@ def test_released_parameters_give_every_released_metric_and_file(runs, name):
     assert not [path for path in paths if not (new / path).is_file()]
 
 
+@each_release
 def test_the_public_names_flags_and_keys_stay(release):
     released, names, flags = (
         read_json(release / "interface.json"),
@@ -94,6 +105,7 @@ def test_the_public_names_flags_and_keys_stay(release):
     assert set(released["parameters"]) <= set(interface.parameter_keys())
 
 
+@each_release
 def test_the_stages_and_their_outputs_stay(release):
     old, new = (
         yaml.safe_load((folder / "dvc.yaml").read_text())["stages"]
@@ -104,6 +116,7 @@ def test_the_stages_and_their_outputs_stay(release):
             assert all(entry in new[name][key] for entry in stage.get(key, [])), name
 
 
+@each_release
 def test_a_project_from_init_runs_under_dvc(release, tmp_path, small):
     run = Shell(shutil.copytree(release / "project", tmp_path / "project"))
     assert read_params(run.folder / "params.yaml").train.method == "lr_qat"

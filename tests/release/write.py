@@ -57,6 +57,22 @@ RUNS = {
     },
     "mask": MASKS | {"train.method": "sparse"},
     "rounded-mask": MASKS | {"train.method": "sparse_qat"},
+    "ggml-types": {
+        "model.name": "../long-rows",
+        "train.method": "scales",
+        "quant.type": "IQ4_NL",
+        "quant.layers": [
+            {"match": "layers.0.mlp.down_proj", "type": "Q4_K"},
+            {"match": "layers.1.mlp.down_proj", "type": "IQ2_XS"},
+            {"match": "o_proj", "type": "Q5_1"},
+        ],
+    },
+    "float-types": {
+        "train": {"method": "scales", "also": ["norms"]},
+        "quant.type": "NVFP4",
+        "quant.layers": [{"match": "mlp", "type": "MXFP4"}, {"match": "o_proj", "type": "FP8"}],
+    },
+    "experts": {"model.name": "../mixture", "train.method": "scales"},
 }
 TOKENS = torch.arange(3, 380, 47)[None]
 
@@ -64,7 +80,10 @@ TOKENS = torch.arange(3, 380, 47)[None]
 def write_runs(root):
     """Each run's checkpoints and metrics, with the weights and logits that it ended with."""
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    save_model(root / "model", num_attention_heads=2, num_key_value_heads=1, **shape)
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    save_model(root / "model", **shape)
+    save_model(root / "long-rows", **shape | {"intermediate_size": 256, "num_hidden_layers": 2})
+    save_model(root / "mixture", "mixtral", **shape | {"intermediate_size": 32})
     rows = (json.dumps({"text": text}) + "\n" for text in corpus()[:8])
     (root / "text.jsonl").write_text("".join(rows))
     for name, changes in RUNS.items():
