@@ -125,6 +125,7 @@ stages:
       # For the model card.
       - metrics/baseline.json
       - metrics/calibrate.json
+      - metrics/train.json
       - metrics/ptq.json
       - metrics/perplexity.json
       - metrics/lm_eval.json

@@ -13,7 +13,7 @@ data:
   validation: null             # null: held out from train
   test: builtin:python-docs
   format: auto                 # text | completion | chat | cot
-  seq_len: 256
+  seq_len: null                # null: 256 for text, and other rows whole
   validation_fraction: 0.05
   max_tokens: null             # stop reading each split here
   self_tokens: 10240           # how many the model samples for `train: self`
@@ -53,7 +53,7 @@ quant:
   act_range: dynamic           # dynamic | static | learned
 
 calibrate:
-  samples: 32
+  samples: 32                  # rows; auto: as many as there are, up to 64
   init: guided                 # rtn | gptq | guided
   damping: null                # null: 0.05 for guided, 0.01 for gptq
   drift: auto                  # true | false; auto: guided corrects it below 3.5 bits
@@ -66,11 +66,11 @@ calibrate:
 
 train:
   method: lr_qat               # none | full | lora | qlora | sparse | qat | lr_qat | sparse_qat | scales
-  loss: auto                   # ce | distill
+  loss: auto                   # ce learns from the data; distill stays like the original
   rule: plain                  # plain | sam | nso
   also: null                   # any of head, norms, embeddings; null: the method's own choice
   lr: null                     # null: the method's own default
-  steps: null                  # null: 12, or by the width if a guided start is distilled
+  steps: null                  # null: one epoch when tuning; else by the start and the bits
   epochs: null                 # if set, in place of steps
   batch_size: 2
   grad_accum: 1
@@ -108,7 +108,7 @@ train:
     two_point: false
 
   precision: auto              # float32 | bfloat16 | float16
-  gradient_checkpointing: false
+  gradient_checkpointing: auto
   offload_optimizer: false
   teacher: auto                # cached | live
 
@@ -123,7 +123,7 @@ train:
   histograms: []               # any of weights, scales, activations
 
 ptq:
-  method: gptq                 # rtn | gptq | guided
+  method: guided               # rtn | gptq | guided
   score_tuned: true            # after tuning in float, also score the model before it is rounded
 
 perplexity:

@@ -1,9 +1,8 @@
 # The least KL for the time: the guided solver, and at low widths a distillation of scales and norms.
-calibrate: {init: guided, samples: 64, damping: 0.05}
+calibrate: {init: guided, samples: auto, damping: 0.05}
 train:
   method: scales
   also: [norms]
   steps: null                  # by the width
   validate_every: 48
   validation_rows: 4
-  gradient_checkpointing: auto

@@ -1,4 +1,4 @@
-# LoRA on a generated reasoning task, then GPTQ, sized for two cores.
+# LoRA on a generated reasoning task, then the guided solver, sized for two cores.
 data: {train: "builtin:last-letters", test: "builtin:last-letters"}
 train: {method: lora, steps: 48, batch_size: 8}
 lm_eval: {tasks: []}

@@ -1,4 +1,4 @@
-# Sylva's sparse adapters on a generated reasoning task, then GPTQ, sized for two cores.
+# Sylva's sparse adapters on a generated reasoning task, then the guided solver, sized for two cores.
 data: {train: "builtin:last-letters", test: "builtin:last-letters"}
 calibrate: {sparsity: 0.95, block_size: 64}
 train: {method: sparse, steps: 48, batch_size: 8}

@@ -43,6 +43,7 @@ def small(tmp_path_factory, model_folder):
         "quant.group_size": 32,
         "calibrate": {"samples": 8, "block_size": 16, "sparsity": 0.75, "precision": "float32"},
         "calibrate.init": "gptq",
+        "ptq.method": "gptq",
         "train": {"steps": 4, "batch_size": 4, "validate_every": 4, "precision": "float32"},
         "perplexity": {"seq_len": 48, "max_windows": 3},
         "lm_eval": {"tasks": [], "limit": 6},

@@ -30,7 +30,7 @@ def test_the_documented_examples_run(example, tmp_path, model_folder):
     names = {}
     with chdir(tmp_path):
         exec(program, names)
-    shipped = AutoModelForCausalLM.from_pretrained(next(tmp_path.glob("shipped*")))
+    shipped = AutoModelForCausalLM.from_pretrained(next(tmp_path.glob("shipped*")), dtype="float32")
     trained = names["run"].model.eval()
     torch.testing.assert_close(
         sample_logits(shipped), sample_logits(trained.cpu()), atol=1e-4, rtol=0

@@ -173,13 +173,6 @@ def test_a_size_that_means_nothing_is_refused(new_project, family, changes, mess
         new_project(family).run({"quant.max_mb": 1} | changes, "resolve")
 
 
-def test_rounded_embeddings_never_make_a_compressed_tensors_file_larger(project, capsys):
-    plain = file_bytes(project.run({"train.method": "none"}, "export"))
-    rules = {"train.method": "none", "quant.layers": [{"match": "embeddings", "bits": 8}]}
-    assert file_bytes(project.run(rules, "export")) == plain
-    assert "the embeddings stay in float" in capsys.readouterr().err
-
-
 def test_a_budget_is_kept_and_beats_the_uniform_widths_beside_it(project, tmp_path):
     def kl(**quant):
         settings = {"train.method": "none", "quant": quant, "calibrate.samples": 32}

@@ -70,11 +70,27 @@ def test_a_damaged_calibration_is_done_again(new_project, capsys, quant, pattern
     assert hash_file(project.artifact(file)) == hash_file(whole.artifact(file))
 
 
-def test_a_journal_without_checksums_still_opens(tmp_path):
+def test_a_solved_block_without_its_checksum_is_done_again(tmp_path):
     Journal(tmp_path).add({"layer": {"scale": torch.ones(3)}})
     (seal,) = tmp_path.glob(".*.sha256")
     seal.unlink()
-    assert Journal(tmp_path).entries["layer"]["scale"].tolist() == [1, 1, 1]
+    assert not Journal(tmp_path).entries
+
+
+@pytest.mark.parametrize("size", [0, 9])
+@pytest.mark.parametrize("pattern", ["done/*", "hashes/*", "probes/*", "statistics/*/*.*"])
+def test_whatever_a_run_remembers_may_be_cut_short(project, pattern, size):
+    changes, file = {"quant.target_bits": 4}, "calibrate/tensors.safetensors"
+    expected = hash_file(project.run(changes, "calibrate").artifact(file))
+    found = [path for path in project.folder.glob(f".bitfold/{pattern}") if path.is_file()]
+    assert found
+    for path in found:
+        path.unlink() if path.suffix == ".sha256" else os.truncate(path, size)
+    job = hash_file(project.artifact("resolve/calibrate.json"))
+    shutil.rmtree(project.artifact("calibrate"))
+    shutil.rmtree(project.folder / ".bitfold/resume")
+    assert hash_file(project.run(changes, "calibrate").artifact(file)) == expected
+    assert hash_file(project.artifact("resolve/calibrate.json")) == job
 
 
 @pytest.fixture(scope="module")

@@ -278,11 +278,13 @@ def test_our_scoring_of_requests_equals_the_harnesss_own(family, monkeypatch):
 
 def test_the_harness_forks_no_pool_and_shows_only_our_bar(project, monkeypatch, capfd):
     monkeypatch.setattr("multiprocessing.Pool", None)
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
     scores = project.run({"lm_eval.tasks": ["last_word"]}, "baseline").metrics("baseline")
     assert scores["lm_eval"]["last_word"]["perplexity_stderr"] > 0
     said = capfd.readouterr()
     assert not said.out
-    labels = {line.partition(":")[0] for line in said.err.splitlines() if line.strip()}
+    lines = [line for line in said.err.splitlines() if line.strip() and "run needs" not in line]
+    labels = {line.partition(":")[0] for line in lines}
     assert labels == {"note", "data.train", "data.test", "Perplexity", "Tasks"}
 
 

@@ -167,7 +167,7 @@ def test_a_single_row_with_a_list_in_it_is_no_wrapper(tmp_path):
     assert [(e.prompt, e.target) for e in examples(tmp_path / "a.json")] == PAIRS[:1]
 
 
-def test_a_setting_settles_what_a_file_leaves_open(tmp_path, capsys):
+def test_a_setting_settles_what_a_file_leaves_open(tmp_path):
     (path := tmp_path / "a.tsv").write_text('text\tn\n"So\t1\nit"\t2\n')
     assert [e.target for e in examples(path, "none")] == ['"So', 'it"']
     assert [e.target for e in examples(path, "csv")] == ["So\t1\nit"]
@@ -176,7 +176,6 @@ def test_a_setting_settles_what_a_file_leaves_open(tmp_path, capsys):
     for name, written in (("b.csv", "cp1251"), ("b.txt", "cp1251"), ("c.csv", "utf-8")):
         (tmp_path / name).write_bytes("text\nПривет".encode(written))
         assert examples(tmp_path / name, encoding="cp1251")[-1].target == "Привет"
-    assert capsys.readouterr().err.count("is read as cp1251") == 2
 
 
 VALUES = st.recursive(

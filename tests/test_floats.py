@@ -152,7 +152,8 @@ def test_each_ships_what_was_measured_and_runs_in_stock_transformers(project, qu
     assert exported["compressed_tensors"]["passes_vllm_rules"]
     assert exported["compressed_tensors"]["widened_layers"] == 0
     folder = project.artifact("export/compressed-tensors")
-    stock = sample_logits(AutoModelForCausalLM.from_pretrained(folder))
+    dtype = "float32" if quant["type"] == "FP8" else "auto"  # FP4 runs only in bfloat16.
+    stock = sample_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
     measured = sample_logits(bitfold.load(project.artifact("export/bitfold")).model)
     # In bfloat16, 4-bit activations often round the other way.
     assert (stock - measured).norm() < (0.4 if quant.get("act_bits") == 4 else 0.05) * stock.norm()

@@ -37,7 +37,7 @@ def fit(weight, scheme, search):
     if scheme != TABLE:
         return grids.fit(weight, scheme, search)
     largest = grids.grouped(weight, scheme).abs().amax(-1)
-    return grids.format_of(scheme)(scheme, storable_scale(largest / 120))
+    return grids.format_of(scheme)(scheme, storable_scale(largest / 120, scheme))
 
 
 def ste(value):
@@ -187,7 +187,7 @@ def test_anchored_gradients(scheme):
 def test_paretoq_check_values(bits, alpha, values, grad_weight, grad_alpha):
     """Computed with the authors' code. Only the ternary scale, 2/3, is not a float16."""
     scheme = Scheme(bits, midrise=bits in (1, 2))
-    grid = Uniform(scheme, storable_scale(torch.tensor([[alpha / scheme.steps_per_alpha]])))
+    grid = Uniform(scheme, storable_scale(torch.tensor([[alpha / scheme.steps_per_alpha]]), scheme))
     weight = torch.tensor([[-1.3, -0.8, -0.42, -0.1, 0.07, 0.3, 0.62, 0.95]])
     module = LatentWeight(Scales(grid, "linear"), weight)
     outputs = Linear(module, None)(torch.eye(8)).flatten()

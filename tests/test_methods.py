@@ -25,7 +25,9 @@ def assert_exact(project, exported="compressed_tensors"):
 
 
 def stock(project, name="compressed-tensors"):
-    model = AutoModelForCausalLM.from_pretrained(project.artifact(f"export/{name}"))
+    model = AutoModelForCausalLM.from_pretrained(
+        project.artifact(f"export/{name}"), dtype="float32"
+    )
     model(torch.tensor([[1]]))
     return model
 

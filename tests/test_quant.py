@@ -78,7 +78,7 @@ def test_a_stored_weight_comes_back_and_rounds_to_itself(scheme, seed):
 
 @given(st.floats(-(2.0**20), 2.0**20, width=32))
 def test_a_scale_and_its_half_are_float16(value):
-    scale = storable_scale(torch.tensor(value))
+    scale = storable_scale(torch.tensor(value), Scheme(4))
     assert 0 < abs(scale) < float("inf")
     assert scale.half().float() == scale
     assert (scale / 2).half().float() == scale / 2

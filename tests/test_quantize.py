@@ -4,16 +4,19 @@ import signal
 import subprocess
 import sys
 from contextlib import chdir
+from pathlib import Path
 
 import pytest
 import transformers
 from filelock import FileLock
 
 import bitfold
+from bitfold.checkpoint.manifest import read_manifest
 from bitfold.commands.main import main
 from bitfold.commands.project import find_recipe
 from bitfold.config.reading import nested, overlay, read_params, read_yaml
 from bitfold.files import hash_file, read_json, write_json
+from bitfold.report.public import public_metrics
 from bitfold.run import quantize as module
 from tests.running import at_step, finish, planted
 from tests.tiny import make_model
@@ -61,8 +64,12 @@ def test_the_folder_is_the_export_and_equals_the_pipelines(
     assert (names(here), names(out)) == ({"recipes", "out"}, names(export) | EXTRAS)
     assert hash_file(out / "model.safetensors") == hash_file(export / "model.safetensors")
     stages = [path.stem for path in expected.folder.glob("metrics/*.json")]
-    assert read_json(out / "metrics.json") == {stage: expected.metrics(stage) for stage in stages}
-    assert read_params(out / "params.yaml") == read_params(expected.folder / "params.yaml")
+    ref = read_manifest(expected.artifact("ptq")).model
+    metrics = {stage: expected.metrics(stage) for stage in stages}
+    assert read_json(out / "metrics.json") == public_metrics(metrics, ref)
+    params = read_params(out / "params.yaml")
+    assert (params.model.name, params.data.train) == (Path(ref.name).name, "text.jsonl")
+    assert params.train == read_params(expected.folder / "params.yaml").train
     assert len(loads) == 2  # the source, and the export to check it
     assert "left" in said.err
     assert said.out.endswith("Model:  out\nReport: out/report.html\n")
@@ -77,7 +84,7 @@ def test_options_go_over_recipes_and_further_formats_go_inside(here, arguments, 
     assert names(here / "out") == EXTRAS | {"model.gguf", "Modelfile", "dense"}
     params = read_params(here / "out/params.yaml")
     assert (params.quant.type, params.train.lr, params.train.steps) == ("IQ4_NL", 2e-5, 4)
-    assert params.data.train == [text, "builtin:python-docs"]
+    assert params.data.train == ["text.jsonl", "builtin:python-docs"]
     assert [(rule.match, rule.model_fields_set) for rule in params.quant.layers] == [
         ("mlp", {"match", "bits"})
     ]
@@ -113,7 +120,7 @@ def test_a_mistake_is_explained_before_any_work_and_leaves_nothing(
     here, arguments, more, message, capsys
 ):
     with pytest.raises(SystemExit, match=message):
-        main([*arguments, *more])
+        main([*(own for own in arguments if more[0] != "-o" or own not in ("-o", "out")), *more])
     assert "tokenize" not in capsys.readouterr().err
     assert [path.name for path in here.rglob("*")] == ["recipes", "small.yaml"]
 
@@ -125,12 +132,12 @@ def test_its_own_folder_is_replaced_unless_someone_added_to_it(here, arguments, 
     assert "already holds this very run" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="holds the source model"):
         main(["quantize", "out", "-o", "out"])
-    main([*arguments, "--format", "gguf"])
+    main([*arguments, "--format", "gguf", "--overwrite"])
     assert names(here / "out") == EXTRAS | {"model.gguf", "Modelfile"}
     for name in ("README.md", ".notes"):
         (here / "out" / name).write_text("mine")
         with pytest.raises(SystemExit, match=f"added or changed since bitfold wrote it: {name}"):
-            main(arguments)
+            main([*arguments, "--overwrite"])
         assert (here / "out" / name).read_text() == "mine"
         (here / "out" / name).unlink()
 
@@ -175,12 +182,12 @@ def test_killed_and_run_again_it_goes_on_to_the_same_bytes(
 
     main(arguments)
     assert "] train" not in capsys.readouterr().err
-    main([*arguments, "-o", "undisturbed"])
+    main(["undisturbed" if own == "out" else own for own in arguments])
     assert read_json(here / "out/.bitfold.json") == read_json(here / "undisturbed/.bitfold.json")
 
 
 def test_two_runs_cannot_write_one_folder(here, arguments):
-    (here / ".out.bitfold").mkdir()
+    module._work_folder(here / "out")
     with FileLock(here / ".out.bitfold/lock"), pytest.raises(SystemExit, match="another process"):
         main(arguments)
 

@@ -54,7 +54,7 @@ def stock_kl(name, export):
     """On one sentence, with stock transformers on both sides."""
     source = cached_snapshot(name, None)
     ids = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")["input_ids"]
-    models = load_folder(source, False), load_folder(export, False, dtype="auto")
+    models = load_folder(source, False), load_folder(export, False)
     # The first token takes up the attention, with activations so large that even 8 bits move it.
     original, final = (model(ids, labels=ids).logits[0, 1:].log_softmax(-1) for model in models)
     return float(kl_div(final, original, log_target=True, reduction="batchmean"))

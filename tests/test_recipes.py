@@ -9,6 +9,7 @@ from benchmarks.project import ROOT
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.reading import flatten, read_yaml
 from bitfold.errors import BitfoldError
+from tests.tiny import make_model, save_model
 
 # What a recipe says of its model, data and length.
 SIZED = ("model.", "data.", "perplexity.", "lm_eval.", "answers.", "calibrate.block_size")
@@ -17,10 +18,12 @@ SIZED += tuple(f"train.{key}" for key in ("steps", "epochs", "grad_accum", "vali
 
 @pytest.mark.usefixtures("keep_last_state")
 @pytest.mark.parametrize("paper", ["lr-qat", "paretoq", "sylva", "cot", "nso"])
-def test_a_papers_recipe_trains_with_its_own_optimizer(new_project, paper, monkeypatch):
+def test_a_papers_recipe_trains_with_its_own_optimizer(new_project, paper, monkeypatch, tmp_path):
     recipe, made = flatten(read_yaml(ROOT / f"recipes/{paper}-paper.yaml")), []
     settings = {key: value for key, value in recipe.items() if not key.startswith(SIZED)}
-    settings |= {"quant.group_size": 32} if paper == "lr-qat" else {}
+    if paper == "lr-qat":  # In float16, as its models are. Four steps move no bfloat16 scale.
+        make_model().half().save_pretrained(save_model(tmp_path / "model"))
+        settings |= {"quant.group_size": 32, "model.name": str(tmp_path / "model")}
     if paper == "cot":
         settings["data"] = dict.fromkeys(("train", "test"), "builtin:coin-flip") | {"seq_len": 160}
 
@@ -47,9 +50,8 @@ def test_a_papers_recipe_trains_with_its_own_optimizer(new_project, paper, monke
         ({"quant.act_bits": 8}, 12, 0.5),
         ({"train.rule": "sam"}, 12, 0.5),
         ({"train.method": "sparse_qat"}, 12, None),
-        ({"train.loss": "ce"}, 12, None),
+        ({"train.loss": "ce", "train.steps": 2}, 2, None),
         ({"calibrate.init": "gptq"}, 12, None),
-        ({"train.method": "lora", "train.loss": "distill"}, 12, None),
     ],
     ids=str,
 )

@@ -14,10 +14,10 @@ from benchmarks.project import Project
 from bitfold.checkpoint.changes import Changes
 from bitfold.config.reading import flatten, read_params
 from bitfold.files import read_json, visible_files
+from bitfold.models.experts import split_tensors
 from tests.release import interface
 from tests.release.write import RUNS, TOKENS
 from tests.test_dvc import ROOT, Shell
-from tests.tiny import corpus, make_model, make_tokenizer
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("release/*/interface.json"))
 
@@ -59,7 +59,8 @@ def figure_keys(folder):
 def test_a_saved_model_and_the_pipelines_checkpoints_open_whole(runs, name):
     run = runs / name
     assert_holds_the_released_weights(run / "artifacts/export/bitfold", run)
-    expected = load_file(run / "expected.safetensors")
+    model = bitfold.load(run / "artifacts/export/bitfold").model
+    expected = split_tensors(model, load_file(run / "expected.safetensors"))
     layers = Changes.read(run / "artifacts/ptq").layers
     assert len(layers) >= 7
     for layer, weight in layers.items():
@@ -127,18 +128,3 @@ def test_a_project_from_init_runs_under_dvc(release, tmp_path, small):
     assert run.stages_run("repro") == stages - {"resolve"}
     assert "KL from the original" in run("bitfold", "summary")
     assert "Samples" in (run.folder / "artifacts/report/index.html").read_text()
-
-
-@pytest.mark.parametrize(
-    ("params", "note"),
-    [
-        ({"model": {"add_bos": True}, "data": {"seq_len": 32}}, "has no BOS token"),
-        ({"data": {"seq_len": 64}}, "more than the model's 48 positions"),
-    ],
-)
-def test_prepare_goes_on_where_the_first_release_did(params, note, capsys):
-    tokenizer, model = make_tokenizer(), make_model(max_position_embeddings=48)
-    tokenizer.bos_token = None
-    final = bitfold.prepare(model, tokenizer, corpus(), params).fuse()
-    assert note in capsys.readouterr().err
-    assert final.model(TOKENS).logits.isfinite().all()

@@ -56,7 +56,7 @@ def test_the_report_and_the_card_are_whole_and_keep_users_text_as_text(project, 
     assert not {"script", "b", "a", "link"} & report.tags
     assert [link[:19] for link in report.links] == ["data:image/svg+xml;"] * 4
     card = render(project.artifact("export/compressed-tensors/README.md").read_text())
-    assert str(data) in card.text
+    assert data.name in card.text
     assert not {"b", "em", "a"} & card.tags
     assert project.metrics("calibrate")["sample_sha256"] in card.text
     with chdir(project.folder):

@@ -97,8 +97,7 @@ def test_what_a_family_cannot_do_is_refused_by_name(new_project):
 
 def test_a_broken_model_folder_is_explained(project, tmp_path):
     folder = shutil.copytree(project.settings["model.name"], tmp_path / "model")
-    weights = folder / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-100])
+    (folder / "config.json").write_text("{")
     with pytest.raises(BitfoldError, match="transformers cannot load"):
         project.run({"model.name": str(folder)}, "resolve")
 
@@ -235,10 +234,10 @@ def test_checkpoints_that_are_newer_damaged_or_orphaned_are_refused(project):
     tensors.write_bytes(tensors.read_bytes()[:-1] + b"?")
     with pytest.raises(BitfoldError, match=r"tensors\.safetensors is damaged"):
         Changes.read(ptq)
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3, "new": 1}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4, "new": 1}))
     with pytest.raises(BitfoldError, match="has since changed"):
         Changes.read(ptq)
-    with pytest.raises(BitfoldError, match="format version 3"):
+    with pytest.raises(BitfoldError, match="format version 4"):
         Changes.read(fuse)
 
 

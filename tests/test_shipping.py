@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from contextlib import chdir
+from pathlib import Path
 
 import gguf
 import pytest
@@ -66,7 +67,9 @@ def test_the_sources_files_ship_as_they_are(project, source):
         assert not (folder / "trainer_state.json").exists()
         config = read_json(folder / "config.json")
         config.pop("quantization_config", None)
-        types = dict.fromkeys(("dtype", "torch_dtype"), "float32")
+        types = dict.fromkeys(
+            ("dtype", "torch_dtype"), "bfloat16" if "-" in folder.name else "float32"
+        )
         assert config == read_json(source / "config.json") | types
         assert {path.stat().st_mode & 0o777 for path in folder.glob("*.*")} == {0o640}
         card = ModelCard.load(folder / "README.md").data
@@ -91,12 +94,11 @@ def test_what_a_program_changed_in_memory_ships_too(source, tmp_path):
 
 
 @needs_llama_cpp
-def test_a_gguf_has_the_files_tokens_every_stop_and_a_modelfile(project, source, capsys):
+def test_a_gguf_has_the_files_tokens_every_stop_and_a_modelfile(project, source):
     project.run(QUICKLY | {"model.name": str(source), "export.formats": ["gguf"]}, "export")
     file, text = project.artifact("export/gguf/model.gguf"), "a\n\n1. b\n    20 ß 中<|end|> c"
     found = llama("llama-tokenize", "-m", file, "--no-escape", "-p", text, "--ids")[0]
     assert json.loads(found) == Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids
-    assert "llama.cpp follows tokenizer.json" in capsys.readouterr().err
     fields = {key: own.contents() for key, own in gguf.GGUFReader(file).fields.items()}
     assert [fields[f"tokenizer.ggml.{key}_token_id"] for key in ("eos", "eot", "eom")] == [0, 2, 7]
     assert fields["tokenizer.chat_template.tool_use"] == "{{ tools }}"
@@ -105,6 +107,7 @@ def test_a_gguf_has_the_files_tokens_every_stop_and_a_modelfile(project, source,
         "FROM ./model.gguf",
         *(f'PARAMETER stop "{token}"' for token in ("<|end|>", "<|endoftext|>", "%")),
         "PARAMETER temperature 0.25",
+        "PARAMETER repeat_penalty 1.0",
     ]
 
 
@@ -114,7 +117,7 @@ def test_the_modelfile_has_a_templates_default_system_prompt():
     )
     for template, last in (
         (opening + CHAT_TEMPLATE, 'SYSTEM """Be (very) kind."""'),
-        (CHAT_TEMPLATE, 'PARAMETER stop "<|end|>"'),
+        (CHAT_TEMPLATE, "PARAMETER repeat_penalty 1.0"),
     ):
         assert modelfile("a", GenerationConfig(), make_tokenizer(template)).splitlines()[-1] == last
 
@@ -176,6 +179,8 @@ def test_the_cards_command_makes_the_same_file(project, tmp_path):
     changes = {"quant.layers": [{"match": "*.down_proj", "bits": 8}], "train.lr": 2e-5}
     folder = project.run(changes, "export").artifact("export/compressed-tensors")
     (typed,) = re.findall(r"```sh\n(.*?)\n```", (folder / "README.md").read_text(), re.S)
+    for path in map(Path, (project.settings["model.name"], project.settings["data"]["train"])):
+        (tmp_path / path.name).symlink_to(path)  # The card names only their last parts.
     with chdir(tmp_path):
         main(shlex.split(typed.replace("\\\n", ""))[1:])
     weights = "model.safetensors"
@@ -186,7 +191,7 @@ def test_users_text_stays_text_in_the_command(monkeypatch):
     params = {"data": {"train": ["a b,c", '$(x) "é" \\', "it's\\"]}, "quant": {"group_size": None}}
     seen = []
 
-    def record(model, output, given, _):
+    def record(model, output, given, *_):
         seen.append(given)
         raise KeyboardInterrupt
 

@@ -148,10 +148,15 @@ def test_a_run_goes_on_from_an_earlier_result(project, tmp_path, method):
     earlier = shutil.copytree(project.artifact(""), tmp_path / "earlier")
     again = trained(
         project,
-        first | {"train.start_from": str(earlier), "train.steps": 0, "calibrate.samples": 2},
+        first | {"train.start_from": str(earlier), "train.steps": 0},
     )
     torch.testing.assert_close(again, state, atol=0, rtol=0)
     assert project.metrics("train")["initial_loss"] == before["loss"]
+    if method == "qat":
+        with pytest.raises(BitfoldError, match=r"samples is 2, but .* made with 8"):
+            project.run(
+                first | {"train.start_from": str(earlier), "calibrate.samples": 2}, "resolve"
+            )
     with pytest.raises(BitfoldError, match=r"had another .*train\.method"):
         project.run({"train.start_from": str(earlier)}, "resolve")
 

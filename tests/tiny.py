@@ -72,6 +72,18 @@ _GEMMA3 |= {"num_hidden_layers": 6, "intermediate_size": 64}
 _QWEN35 = _LLAMA | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
 _QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_SIGLIP = _TOWER | {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+_WRAPPED_LLAMA = {"text_config": _LLAMA | {"model_type": "llama"}, "vision_config": _SIGLIP}
+_WRAPPED_LLAMA |= {
+    "image_token_id": VOCABULARY - 1,
+    "pad_token_id": 0,
+    "tie_word_embeddings": False,
+}
 # Only the tests of families and of experts take all of these.
 MORE_FAMILIES = {
     "qwen3": (tf.Qwen3Config, _LLAMA | {"head_dim": 32}),
@@ -97,8 +109,7 @@ MORE_FAMILIES = {
         tf.Gemma3Config,
         {
             "text_config": _GEMMA3,
-            "vision_config": _TOWER
-            | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+            "vision_config": _SIGLIP,
             "mm_tokens_per_image": 4,
         },
     ),
@@ -110,6 +121,16 @@ MORE_FAMILIES = {
         | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 32},
     ),
     "phi3": (tf.Phi3Config, _LLAMA),
+    "glm4_moe": (
+        tf.Glm4MoeConfig,
+        _MIXTURE | {"n_routed_experts": 4, "first_k_dense_replace": 1, "head_dim": 16},
+    ),
+    "llama4_text": (
+        tf.Llama4TextConfig,
+        _LLAMA | {"num_local_experts": 4, "intermediate_size_mlp": 128, "head_dim": 16},
+    ),
+    "idefics3": (tf.Idefics3Config, _WRAPPED_LLAMA),
+    "smolvlm": (tf.SmolVLMConfig, _WRAPPED_LLAMA),
     "lfm2": (
         tf.Lfm2Config,
         _LLAMA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},

@@ -5,39 +5,42 @@ from copy import deepcopy
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.settings import is_sources
 from bitfold.checkpoint.standalone import Standalone, assemble
 from bitfold.config.jobs import ModelRef, PtqJob
 from bitfold.config.layout import Layout
 from bitfold.config.params import ExportFormat, ExportParams, Params
 from bitfold.config.reading import flatten, parse_params
-from bitfold.console import notice
 from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenRow
-from bitfold.errors import BitfoldError, some
+from bitfold.errors import BitfoldError, explaining_limits, some
 from bitfold.export.base import ExportInput
 from bitfold.export.card import Origin, model_card
 from bitfold.export.exporters import EXPORTERS, export
 from bitfold.export.gguf.architectures import obstacle
 from bitfold.export.rules import check_formats
-from bitfold.files import atomic_folder, explaining_full_disk, write_text
+from bitfold.files import atomic_folder, write_text
 from bitfold.methods.prepared import Prepared
 from bitfold.methods.prepared import prepare as prepare_method
 from bitfold.methods.setup import Setup
+from bitfold.models.audit import SourceFiles
 from bitfold.models.describe import describe
 from bitfold.models.experts import join_experts, split_experts
-from bitfold.models.graph import distinct_tensors, is_tied, sample_inputs
-from bitfold.models.head import hidden_states
-from bitfold.models.hub import cached_snapshot
+from bitfold.models.graph import distinct_tensors, is_tied
+from bitfold.models.hub import cached_snapshot, weight_files, with_stored_rules
 from bitfold.models.lazy import materialize
+from bitfold.report.public import public_params
 from bitfold.run import quantize as one_process
 from bitfold.run.judge import judge
 from bitfold.run.resolve.checks import check_combinations, effective
+from bitfold.run.resolve.data import check_model_fits
 from bitfold.run.resolve.jobs import WeightJobs
 from bitfold.run.resolve.sources import described
 from bitfold.solve.calibrate import calibrate, quantize_rest
@@ -75,7 +78,7 @@ class FinalModel:
         self, folder: str | PathLike[str], format: ExportFormat = "compressed-tensors"
     ) -> None:
         """Write a new folder, load it back with the format's own reader, and compare."""
-        path, final = Path(folder).absolute(), self._final
+        path, final = Path(folder).expanduser().resolve(), self._final
         offered = [name for name in EXPORTERS if name != "peft"]
         if format not in offered:
             raise BitfoldError(f"format is {format!r}, but should be one of {', '.join(offered)}")
@@ -87,10 +90,15 @@ class FinalModel:
             layout = self._layout(format)
             plan = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
             check_formats([format], self._params, layout, plan, final.changes.activations)
-            with explaining_full_disk("export", "it again"), atomic_folder(path) as draft:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                explaining_limits("export", "it again"),
+                TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch,
+                atomic_folder(path, Path(scratch, "draft")) as draft,
+            ):
                 _, remarks = export(ExportInput(final, layout), format, draft)
                 stated = self._params.model_dump(exclude_unset=True)
-                origin = Origin(stated, self._params.train.tunes_in_float)
+                origin = Origin(public_params(stated, final.ref), self._params.train.tunes)
                 write_text(draft / "README.md", model_card(format, final, remarks, origin))
         finally:
             join_experts(final.model).to(device)
@@ -100,7 +108,8 @@ class FinalModel:
         found = (
             obstacle(self.model, self.tokenizer, self._final.source) if format == "gguf" else None
         )
-        return layout.model_copy(update={"gguf_obstacle": found})
+        carried = {k: (list(t.shape), t.itemsize) for k, t in self._final.changes.carried.items()}
+        return layout.model_copy(update={"gguf_obstacle": found, "carried": carried})
 
 
 class Trainable:
@@ -139,9 +148,8 @@ class Trainable:
         changes = changes.then(
             quantize_rest(model, self._rest.after(done), self._rows, Journal())[0]
         )
-        source = Path(ref.name) if Path(ref.name, "config.json").is_file() else None
-        if not source and ref.revision:
-            source = cached_snapshot(ref.name, ref.revision)
+        if (source := _source_folder(ref)) and weight_files(source):
+            changes.carried = SourceFiles(source, ref.trust_remote_code).carried()
         final = Standalone(ref, model, replace(changes, floats={}), self._tokenizer, source)
         return FinalModel(final, self._params)
 
@@ -178,15 +186,16 @@ def prepare(
         trust_remote_code=type(model).__module__.startswith("transformers_modules."),
     )
     ref = described(ref, layout, settings.model)
-    # The pipeline refuses these two. This function has always gone on, and so still does.
-    if settings.model.add_bos and not layout.has_bos:
-        notice("model.add_bos has no effect: the tokenizer has no BOS token")
-    if settings.data.seq_len > (positions := layout.max_positions or settings.data.seq_len):
-        _try_length(model, settings.data.seq_len, positions)
+    check_model_fits(settings, layout)
     # No export is chosen yet, so none limits the plan.
     unlimited = settings.model_copy(update={"export": ExportParams(formats=["bitfold"])})
     jobs = WeightJobs(unlimited, ref, layout)
-    rows = _windows(texts, Encoder(tokenizer, ref.add_bos, layout.seq2seq), settings)
+    reader, source = tokenizer, _source_folder(ref)
+    if source and is_sources(tokenizer, source, ref.trust_remote_code):
+        reader = with_stored_rules(deepcopy(tokenizer), source)
+    length = min(settings.data.text_len, layout.max_positions or settings.data.text_len)
+    encoder = Encoder(reader, ref.add_bos, layout.seq2seq)
+    rows = _windows(texts, encoder, length, settings.calibrate.rows)
 
     _to_float32(model).requires_grad_(False)
     job, training = jobs.calibrate(), jobs.train()
@@ -199,7 +208,11 @@ def prepare(
 
 
 def quantize(
-    model: str | PathLike[str], output: str | PathLike[str], params: Mapping[str, Any] | None = None
+    model: str | PathLike[str],
+    output: str | PathLike[str],
+    params: Mapping[str, Any] | None = None,
+    *,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """As the command `bitfold quantize`. Returns the metrics, by stage.
 
@@ -211,7 +224,7 @@ def quantize(
             "that is in memory, see bitfold.prepare."
         )
     with torch.random.fork_rng(devices=[]):
-        return one_process.quantize(fspath(model), Path(output), params or {})
+        return one_process.quantize(fspath(model), Path(output), params or {}, overwrite=overwrite)
 
 
 def evaluate(
@@ -239,17 +252,11 @@ def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> Fin
     return FinalModel(final, Params())
 
 
-@torch.no_grad()
-def _try_length(model: Any, length: int, positions: int) -> None:
-    """Rotary embeddings go on past their last position, and learned ones cannot."""
-    tokens = dict.fromkeys(sample_inputs(model), torch.zeros(1, length, dtype=torch.long))
-    try:
-        hidden_states(model.cpu(), tokens)
-    except (IndexError, RuntimeError):
-        raise BitfoldError(
-            f"data.seq_len is {length}, but the model has {positions} positions"
-        ) from None
-    notice(f"data.seq_len is more than the model's {positions} positions")
+def _source_folder(ref: ModelRef) -> Path | None:
+    """Where a model in memory was loaded from, if that is still there."""
+    if Path(ref.name, "config.json").is_file():
+        return Path(ref.name)
+    return cached_snapshot(ref.name, ref.revision) if ref.revision else None
 
 
 def _to_float32(model: Any) -> Any:
@@ -257,17 +264,16 @@ def _to_float32(model: Any) -> Any:
     return model.to("cpu", torch.float32)
 
 
-def _windows(texts: Iterable[str], encoder: Encoder, params: Params) -> list[TokenRow]:
+def _windows(texts: Iterable[str], encoder: Encoder, length: int, count: int) -> list[TokenRow]:
     if isinstance(texts, str):
         raise BitfoldError("texts should be a list of strings, not one string")
-    length, stream = params.data.seq_len, list[int]()
-    for text in texts:
-        for piece in encoder.pieces([text]):
-            if len(stream) < length * params.calibrate.samples:
-                stream += next(encoder.tokens([piece], closes=True))
-        if len(stream) >= length * params.calibrate.samples:
-            break
-    count = min(len(stream) // length, params.calibrate.samples)
-    if not count:
+    stream, rows = list[int](), list[TokenRow]()
+    for piece in (piece for text in texts for piece in encoder.pieces([text])):
+        stream += next(encoder.tokens([piece], closes=True))
+        while len(stream) >= length:
+            rows.append((encoder.take_row(stream, length), None))
+            if len(rows) == count:
+                return rows
+    if not rows:
         raise BitfoldError(f"texts hold {len(stream)} tokens, fewer than data.seq_len ({length})")
-    return [(stream[row * length : (row + 1) * length], None) for row in range(count)]
+    return rows

@@ -1,11 +1,73 @@
 """The error that users are meant to read."""
 
-from collections.abc import Iterable
+import errno
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class BitfoldError(Exception):
     """A problem with the user's input or machine. Stages print it without a traceback."""
+
+
+class LimitError(BitfoldError):
+    """The machine ran out of something."""
+
+
+def _system_errors(*codes: int) -> str:
+    return "|".join(re.escape(os.strerror(code)) for code in codes)
+
+
+# How the libraries report each limit, what to tell the user, and what they can do. They wrap the
+# system's error in their own, and numpy says only that it wrote less than it was asked to.
+LIMITS = (
+    (
+        _system_errors(errno.EFBIG),
+        "a file reached the size limit",
+        "Raise `ulimit -f`, or use another file system,",
+    ),
+    (
+        _system_errors(errno.ENOSPC, errno.EDQUOT) + r"|\d+ requested and \d+ written",
+        "the disk filled up",
+        "Free space, check `ulimit -f`,",
+    ),
+    (
+        "CUDA out of memory",
+        "the GPU ran out of memory",
+        "Lower data.seq_len or train.batch_size, or free the GPU,",
+    ),
+    (
+        _system_errors(errno.ENOMEM)
+        + "|MemoryError|can't allocate memory|bad_alloc|failed to map segment|start new thread",
+        "memory ran out",
+        "Raise the limit (see `ulimit -v`), or state it in resources.memory_gb,",
+    ),
+    (_system_errors(errno.EMFILE), "too many files were open", "Raise `ulimit -n`"),
+)
+
+
+@contextmanager
+def explaining_limits(work: str, rerun: str) -> Iterator[None]:
+    """Turn running out of disk, memory or file handles into one line."""
+    try:
+        yield
+    except LimitError:
+        raise
+    except Exception as error:
+        # Our own messages may quote the user's text, so only what caused them counts.
+        causes = (
+            [error.__context__] if isinstance(error, BitfoldError) else [error, error.__context__]
+        )
+        said = " ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
+        for pattern, problem, advice in LIMITS:
+            if re.search(pattern, said):
+                raise LimitError(
+                    f"{problem} during {work}. {advice} and run {rerun}: finished stages and the "
+                    "last checkpoint are kept."
+                ) from None
+        raise
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

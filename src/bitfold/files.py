@@ -1,23 +1,24 @@
 """Hashing, and writing that leaves a whole result or none."""
 
-import errno
 import hashlib
 import json
 import math
 import os
-import re
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bitfold.errors import BitfoldError
+from bitfold.errors import BitfoldError, some
 
 Metrics = dict[str, Any]
+
+_check_inputs: ContextVar[Callable[[], None]] = ContextVar("check_inputs", default=lambda: None)
 
 
 def hash_file(path: Path) -> str:
@@ -39,6 +40,51 @@ def visible_files(folder: Path) -> list[Path]:
     )
 
 
+def last_part(path: str) -> str:
+    """A local path as it may be published: without the folders above it."""
+    return Path(os.path.abspath(os.path.expanduser(path))).name
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Values that change whenever the file is written, even with its old content."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def changed_inputs(paths: Iterable[object]) -> BitfoldError:
+    return BitfoldError(
+        f"the source changed during the run: {some(sorted(map(str, paths)))}. Nothing that was "
+        "made from it since is kept. Run again once nothing writes to it, or give bitfold a copy."
+    )
+
+
+@contextmanager
+def watching(inputs: Callable[[], Iterable[Path]]) -> Iterator[None]:
+    """Fail if one of the `inputs` is written, added or removed while the block runs.
+
+    No `atomic_file` or `atomic_folder` is completed after that, so a rerun finds none that was
+    made from the changed files.
+    """
+
+    def stamps() -> set[tuple[Path, tuple[int, ...]]]:
+        return {(path, file_stamp(path)) for path in inputs() if path.is_file()}
+
+    def check() -> None:
+        if changed := before ^ stamps():
+            raise changed_inputs({path for path, _ in changed}) from None
+
+    before = stamps()
+    token = _check_inputs.set(check)
+    try:
+        yield
+    except Exception:
+        check()  # A changed input is the likelier cause.
+        raise
+    finally:
+        _check_inputs.reset(token)
+    check()
+
+
 @contextmanager
 def atomic_file(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a draft that takes the place of `path` if the block succeeds.
@@ -52,6 +98,7 @@ def atomic_file(path: Path, durable: bool = False) -> Iterator[Path]:
         if durable:
             with draft.open("rb+") as stream:
                 os.fsync(stream.fileno())
+        _check_inputs.get()()
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -70,9 +117,9 @@ def _seal(path: Path) -> Path:
 
 
 def is_intact(path: Path) -> bool:
-    """Of a `sealed_file`. The first release wrote no checksums."""
+    """Whether a `sealed_file` and its checksum are both there, and agree."""
     seal = _seal(path)
-    return path.is_file() and (not seal.exists() or seal.read_bytes() == hash_file(path).encode())
+    return path.is_file() and seal.is_file() and seal.read_bytes() == hash_file(path).encode()
 
 
 def is_intact_archive(path: Path) -> bool:
@@ -85,36 +132,34 @@ def is_intact_archive(path: Path) -> bool:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty draft folder that takes the place of `path` if the block succeeds."""
-    draft = path.with_name(f".{path.name}.partial")
+def atomic_folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
+    """Yield an empty draft folder that takes the place of `path` if the block succeeds.
+
+    Whatever a killed run left at the draft's place is deleted, so it must be bitfold's own.
+    """
+    draft = draft or path.with_name(f".{path.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
+        _check_inputs.get()()
         for file in draft.rglob("*.safetensors"):  # Its writer ignores the umask.
             file.chmod(draft.stat().st_mode & 0o666)
+        keep_access(path, draft)
         shutil.rmtree(path, ignore_errors=True)
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-@contextmanager
-def explaining_full_disk(stage: str, rerun: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # safetensors, Arrow and torch each wrap the system's error in one of their own.
-        causes = " ".join(map(str, (error, error.__context__)))
-        named = any(os.strerror(code) in causes for code in (errno.ENOSPC, errno.EDQUOT))
-        # numpy, through which GGUF is written, says only that it wrote less.
-        if not (named or re.search(r"\d+ requested and \d+ written", causes)):
-            raise
-        raise BitfoldError(
-            f"the disk filled up during {stage}. Free space and run {rerun}: finished stages "
-            "and the last checkpoint are kept."
-        ) from None
+def keep_access(old: Path, new: Path) -> None:
+    """Give a folder the group, mode and access lists of the one that it replaces, if any."""
+    if not old.is_dir():
+        return
+    if old.stat().st_gid != new.stat().st_gid:
+        os.chown(new, -1, old.stat().st_gid)
+    shutil.copystat(old, new)
+    os.utime(new)
 
 
 def publishable(value: Any, key: str) -> Any:

@@ -23,6 +23,8 @@ from bitfold.models.lazy import Lazy, lazy_layers
 from bitfold.models.load import narrow_if_exact, source_dtype
 from bitfold.transforms.base import Transform, transformed
 
+CARRIED = "<carried>"
+
 
 @dataclass
 class Changes:
@@ -33,6 +35,8 @@ class Changes:
     activations: Activations | None = None
     costs: dict[str, float] = field(default_factory=dict)
     routes: dict[str, list[int]] = field(default_factory=dict)
+    # The source's tensors that transformers does not load, by their names in its files.
+    carried: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Changes":
@@ -51,13 +55,14 @@ class Changes:
                 manifest.activations,
                 {name: entry.cost for name, entry in entries if entry.cost is not None},
                 manifest.routes,
+                tensors.get(CARRIED, {}),
             )
             changes = changes.then(own)
         return changes
 
     def write(self, folder: Path, ref: ModelRef, parent: Parent | None = None) -> None:
         floats = {k: narrow_if_exact(t, source_dtype(ref)) for k, t in self.floats.items()}
-        tensors, entries = dict(floats), {}
+        tensors, entries = floats | under(CARRIED, self.carried), {}
         for name, weight in self.layers.items():
             tensors |= under(name, weight.tensors())
             entries[name] = LayerEntry(
@@ -88,6 +93,7 @@ class Changes:
             later.activations or self.activations,
             self.costs | later.costs,
             self.routes | later.routes,
+            self.carried | later.carried,
         )
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from bitfold.errors import BitfoldError, first_line
 from bitfold.files import hash_file, write_text
 from bitfold.formats.scheme import Scheme
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 TENSORS = "tensors.safetensors"
 SEPARATOR = "::"  # in a tensor's key, after the name of its layer

@@ -4,24 +4,20 @@ transformers would write them anew in its latest layout, which older readers mis
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from bitfold.config.layout import StoredDtype
 from bitfold.files import read_json, write_json, write_text
 from bitfold.models.chat import listed_stops, stop_tokens
 from bitfold.models.graph import Model
+from bitfold.models.hub import OTHER_FILES, TOKENIZER_FILES, read_tokenizer, with_stored_rules
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
-OTHER_FILES = "*processor_config.json", "chat_template.json", "LICEN[CS]E*", "NOTICE*"
 DTYPE_KEYS = "dtype", "torch_dtype"
 # What transformers notes about its own loading and saving.
 BOOKKEEPING = (*DTYPE_KEYS, "transformers_version", "architectures")
@@ -36,15 +32,18 @@ def write_settings(
     folder.mkdir(parents=True, exist_ok=True)
     if source:
         _copy(source, folder, *OTHER_FILES, *["*.py"] * trust)
-    has_files = source and any(source.glob("tokenizer*.json"))
-    theirs: Any = has_files and AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
-    if source and has_files and _state(tokenizer) == _state(theirs):
+    if source and is_sources(tokenizer, source, trust):
         _copy(source, folder, *TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
-        _replace_template(folder, tokenizer.chat_template, theirs.chat_template)
+        theirs = read_tokenizer(source, trust).chat_template
+        _replace_template(folder, tokenizer.chat_template or theirs, theirs)
     else:
         tokenizer.save_pretrained(folder)
+    for file in folder.glob("*_config.json"):
+        if (public := _without_paths(stated := read_json(file))) != stated:
+            write_json(file, public)
     write_json(
-        folder / CONFIG, {"dtype": dtype} | _with_dtype(_config(model, source, trust), dtype)
+        folder / CONFIG,
+        {"dtype": dtype} | _with_dtype(_without_paths(_config(model, source, trust)), dtype),
     )
 
     own, stops = model.generation_config, stop_tokens(model.generation_config, tokenizer)
@@ -58,6 +57,25 @@ def write_settings(
         _copy(source, folder, GENERATION)
     else:
         write_json(folder / GENERATION, after | more)
+
+
+def is_sources(tokenizer: Any, source: Path, trust: bool) -> bool:
+    """Whether a tokenizer is the folder's, unchanged but for its chat template."""
+    if not any(source.glob("tokenizer*.json")):
+        return False
+    theirs, state = read_tokenizer(source, trust), _state(tokenizer)
+    return state == _state(theirs) or state == _state(with_stored_rules(theirs, source))
+
+
+def _without_paths(settings: Any) -> Any:
+    """Without the notes of older transformers on where it loaded a model and its files from."""
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: _without_paths(value)
+        for key, value in settings.items()
+        if not (key.endswith(("name_or_path", "_file")) and re.search(r"[/\\]", str(value)))
+    }
 
 
 def _copy(source: Path, folder: Path, *patterns: str) -> None:

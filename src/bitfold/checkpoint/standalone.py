@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from bitfold.checkpoint.changes import Changes
@@ -16,6 +16,7 @@ from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, some
 from bitfold.models.experts import split_experts, split_tensors
 from bitfold.models.graph import Model, block_layers, distinct_tensors, is_tied
+from bitfold.models.hub import read_tokenizer
 from bitfold.models.lazy import can_be_lazy, make_lazy
 from bitfold.models.load import auto_class
 
@@ -37,7 +38,7 @@ class Standalone:
         everything = replace(
             self.changes, floats=self.float_tensors(), untied=not is_tied(self.model)
         )
-        everything.write(folder, self.ref)
+        everything.write(folder, self.ref.public())
         self.save_settings(folder)
 
     def save_settings(self, folder: Path, dtype: StoredDtype = "float32") -> None:
@@ -59,7 +60,7 @@ class Standalone:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         model = assemble(config, changes, trust_remote_code)
         model.generation_config = GenerationConfig.from_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = read_tokenizer(folder, trust_remote_code)
         return cls(ref, model, changes, tokenizer, folder)
 
 

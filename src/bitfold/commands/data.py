@@ -13,13 +13,13 @@ from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenFiles
 from bitfold.data.tokenizing import marked_rows, write_splits
 from bitfold.errors import BitfoldError, first_line
-from bitfold.files import explaining_full_disk, read_json
+from bitfold.files import read_json
 from bitfold.machine import do_without_torch, prepare_process
 from bitfold.models.hub import download, load_tokenizer
 from bitfold.report.summary import data_table
 from bitfold.report.text import plain_table, printable
 from bitfold.run.resolve.checks import check_columns
-from bitfold.run.resolve.data import tokenize_job
+from bitfold.run.resolve.data import for_model, tokenize_job
 from bitfold.run.resolve.sources import missing, read_template
 from bitfold.run.workspace import Workspace
 
@@ -38,7 +38,7 @@ def data(source: list[str], model: str | None, rows: int, set_param: list[str]) 
     prepare_process()
     if not params.model.trust_remote_code:
         do_without_torch()
-    with TemporaryDirectory() as scratch, explaining_full_disk("data", "the command again"):
+    with TemporaryDirectory() as scratch:
         _show(params, rows, Workspace(Path(scratch), Path(scratch, "state")))
 
 
@@ -56,14 +56,17 @@ def _show(params: Params, rows: int, workspace: Workspace) -> None:
     ref = ref.model_copy(update={"chat_template": read_template(params.model)})
     try:
         tokenizer = load_tokenizer(ref)
-        seq2seq = bool(read_json(folder / "config.json").get("is_encoder_decoder"))
+        config = read_json(folder / "config.json")
     except Exception as error:  # transformers and the readers under it raise many kinds.
         raise BitfoldError(f"model.name: cannot read {folder}: {first_line(error)}") from None
     bos, asked = tokenizer.bos_token_id, params.model.add_bos
     add_bos = bos is not None and (
         tokenizer("a")["input_ids"][0] == bos if asked is None else asked
     )
-    job = tokenize_job(params, ref.model_copy(update={"add_bos": add_bos}), seq2seq, workspace)
+    seq2seq, text = bool(config.get("is_encoder_decoder")), config.get("text_config") or config
+    shape = text.get("max_position_embeddings", text.get("n_positions")), text.get("vocab_size")
+    ref = ref.model_copy(update={"add_bos": add_bos})
+    job = for_model(tokenize_job(params, workspace), params, ref, seq2seq, *shape)
     files = TokenFiles(workspace.root)
     limited = job.model_copy(update={"max_tokens": job.max_tokens or MOST_TOKENS})
     metrics = write_splits(limited, tokenizer, (), files)

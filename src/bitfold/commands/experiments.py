@@ -132,7 +132,10 @@ def _comparable(found: list[Experiment], metric: str) -> list[Experiment]:
     )
 
 
-def seeds(recipe: str | None, seeds: list[int], csv: Path) -> None:
+def seeds(recipe: str | None, seeds: list[int], csv: Path, overwrite: bool) -> None:
+    is_ours = csv.resolve().is_relative_to(Workspace.of_project().artifacts.resolve())
+    if csv.exists() and not (overwrite or is_ours):
+        raise BitfoldError(f"--csv: {csv} exists. Name another file, or add --overwrite.")
     if len(set(seeds)) < max(len(seeds), 2):
         raise BitfoldError("--seeds: a deviation needs two or more different seeds")
     changes = read_yaml(find_recipe(recipe)) if recipe else {}

@@ -6,12 +6,32 @@ import sys
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from bitfold.errors import BitfoldError
+from bitfold.errors import BitfoldError, explaining_limits
+
+
+class _Once(argparse.Action):
+    """Stores a value. argparse's own action would let a second one replace it."""
+
+    earlier: Any = None
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        if self.earlier not in (None, values):
+            raise argparse.ArgumentError(self, f"takes one value, not {self.earlier} and {values}")
+        self.earlier = values
+        setattr(namespace, self.dest, values)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _Once)
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    """It parses one command line."""
+    parser = _Parser(
         prog="bitfold",
         description="Shrink and fine-tune language models. Start with `bitfold quantize`.",
     )
@@ -39,9 +59,10 @@ def make_parser() -> argparse.ArgumentParser:
     repeatable(
         "--data",
         metavar="SOURCE",
-        help="text to calibrate and train on: a file, a folder, hub:NAME or self",
+        help="text to calibrate on: a file, a folder, hub:NAME or self",
     )
     repeatable("-S", "--set-param", metavar="KEY=VALUE", help="set any key of params.yaml")
+    quantize.add_argument("--overwrite", action="store_true", help="replace an earlier result")
 
     judge = command("eval", "eval", "score anyone's files of a model against the original")
     judge.add_argument("original", metavar="ORIGINAL", help="a hub id or a folder")
@@ -94,6 +115,7 @@ def make_parser() -> argparse.ArgumentParser:
     seeds.add_argument("recipe", nargs="?", metavar="RECIPE", help="default: params.yaml as it is")
     seeds.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="N")
     seeds.add_argument("--csv", type=Path, default=Path("artifacts/seeds.csv"), metavar="FILE")
+    seeds.add_argument("--overwrite", action="store_true", help="replace that file")
     return parser
 
 
@@ -115,7 +137,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that know only ASCII
     try:
-        module = import_module(f"{__package__}.{options.pop('module')}")
-        getattr(module, options.pop("command"))(**options)
+        with explaining_limits(command := options.pop("command"), "the command again"):
+            module = import_module(f"{__package__}.{options.pop('module')}")
+            getattr(module, command)(**options)
     except BitfoldError as error:
         sys.exit(f"error: {error}")

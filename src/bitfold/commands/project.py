@@ -13,9 +13,11 @@ from bitfold.console import notice
 from bitfold.errors import BitfoldError, some, suggest
 from bitfold.files import write_text
 from bitfold.report.text import plain_table
+from bitfold.run.runner import STAGES
 from bitfold.run.workspace import TEMPLATE, Workspace
 
 COPIED = ("dvc.yaml", "params.yaml", "stages")
+CURVES = ("metrics/train_loss.csv", "metrics/validation_loss.csv")
 IGNORED = {
     ".gitignore": ["/artifacts/", "/dvc_plots/", "__pycache__/"],
     ".dvcignore": ["__pycache__/"],
@@ -26,7 +28,9 @@ def init(folder: Path, recipe: str | None) -> None:
     chosen = find_recipe(recipe) if recipe else None
     if folder.exists() and not folder.is_dir():
         raise BitfoldError(f"{folder} is a file")
-    if taken := [name for name in (*COPIED, "dvc.lock", "artifacts") if (folder / name).exists()]:
+    metrics = [f"metrics/{stage}.json" for stage in STAGES]
+    written = *COPIED, "dvc.lock", "artifacts", *metrics, *CURVES
+    if taken := [name for name in written if (folder / name).exists()]:
         raise BitfoldError(f"{folder} already has {some(taken)}. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -44,6 +48,7 @@ def init(folder: Path, recipe: str | None) -> None:
         write_recipe(chosen, folder / "params.yaml")
     if not (folder / ".dvc").is_dir():
         dvc("init", *["--subdir"] * (not top.samefile(folder)), folder=folder)
+        dvc("config", "core.analytics", "false", folder=folder)
     for name, patterns in IGNORED.items():
         with (folder / name).open("a", encoding="utf-8") as file:
             file.write("\n" * bool(file.tell()) + "\n".join(patterns) + "\n")

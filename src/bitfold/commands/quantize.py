@@ -1,16 +1,20 @@
 """bitfold quantize"""
 
 import sys
+from collections.abc import Container
+from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from bitfold.commands.project import find_recipe
 from bitfold.config.jobs import ModelJob
-from bitfold.config.reading import flatten, nested, overlay, read_yaml
+from bitfold.config.reading import flatten, nested, overlay, parse_params, read_yaml, remove_key
 from bitfold.errors import BitfoldError, first_line
 from bitfold.machine import prepare_process
 from bitfold.report.summary import summary_table
 from bitfold.run import quantize as one_process
+from bitfold.run.resolve.checks import effective, idle_settings
 from bitfold.run.runner import read_job
 from bitfold.run.workspace import Workspace
 
@@ -25,6 +29,7 @@ def quantize(
     max_mb: float | None,
     data: list[str],
     set_param: list[str],
+    overwrite: bool,
 ) -> None:
     """Recipes come first, in their order, and the options go over them."""
     params: dict[str, Any] = {}
@@ -44,10 +49,24 @@ def quantize(
         "quant.max_mb": max_mb,
         "data.train": data[0] if len(data) == 1 else data or None,
     }
-    overlay(params, settings_from(flags, set_param))
+    typed = settings_from(flags, set_param)
+    _drop_idle(overlay(params, deepcopy(typed)), flatten(typed))
+    samples = flatten(typed).get("calibrate.samples")
+
+    def before_stage(stage: str, workspace: Workspace) -> None:
+        if stage == "baseline" and isinstance(samples, int):
+            rows = workspace.read_metrics("tokenize")["tokenize"]["train"]["rows"]
+            if rows < samples:
+                raise BitfoldError(
+                    f"calibrate.samples is {samples}, but data.train has only {rows} rows. Add "
+                    "text, such as with --data self, or ask for fewer."
+                )
+        if isinstance(job := read_job(stage, workspace), ModelJob):
+            prepare_process(job.model.weights)  # The model's size is known only after resolve.
+
     prepare_process()
     try:
-        metrics = one_process.quantize(model, output, params, _tune_memory)
+        metrics = one_process.quantize(model, output, params, before_stage, overwrite)
     except KeyboardInterrupt:
         sys.exit("error: interrupted. Run the same command again to go on.")
     print(f"\n{summary_table(metrics)}\n")
@@ -57,7 +76,8 @@ def quantize(
 def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]:
     """Laid out as params.yaml. `flags` are by key, and None where they were not given."""
     chosen = {key: value for key, value in flags.items() if value is not None}
-    for key, value in flatten(nested(dict(map(_assignment, set_param)))).items():
+    assignments = (flatten(nested({key: value})) for key, value in map(_assignment, set_param))
+    for key, value in chain.from_iterable(own.items() for own in assignments):
         if chosen.setdefault(key, value) != value:
             raise BitfoldError(
                 f"-S sets {key} to {value}, but the command also gives {chosen[key]}"
@@ -65,10 +85,12 @@ def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]
     return nested(chosen)
 
 
-def _tune_memory(stage: str, workspace: Workspace) -> None:
-    """The model's size is known only after resolve."""
-    if isinstance(job := read_job(stage, workspace), ModelJob):
-        prepare_process(job.model.weights)
+def _drop_idle(params: dict[str, Any], typed: Container[str]) -> None:
+    """Refuse a typed setting that does nothing, and take out a recipe's that options replaced."""
+    for key, reason in idle_settings(effective(parse_params(params))).items():
+        if key in typed:
+            raise BitfoldError(f"{key} has no effect {reason}. Leave it out.")
+        remove_key(params, key)
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -11,9 +11,11 @@ from bitfold.errors import BitfoldError
 def _run(command: list[str], label: str, folder: Path | None, show: bool) -> str:
     # The stages call `python`, which must be the one that has bitfold.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    # `dvc init` would report its use before the project's own setting could stop it.
+    variables = os.environ | {"PATH": path, "DVC_NO_ANALYTICS": "1"}
     try:
         done = subprocess.run(
-            command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=not show, text=True
+            command, cwd=folder, env=variables, capture_output=not show, text=True
         )
     except FileNotFoundError:
         raise BitfoldError(f"{command[0]} is not installed") from None

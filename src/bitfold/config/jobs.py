@@ -19,6 +19,7 @@ from bitfold.config.params import (
     Strict,
     TrainParams,
 )
+from bitfold.files import last_part
 from bitfold.formats.scheme import Scheme, Search
 
 # Of the work that resolve predicts the memory of, each as (on a CPU, on a GPU).
@@ -52,6 +53,10 @@ class ModelRef(Strict):
     def bytes_per_weight(self) -> int:
         return 4 if self.dtype == "float32" else 2
 
+    def public(self) -> "ModelRef":
+        """As an export may name it: a folder only by its last part."""
+        return self if self.revision else self.model_copy(update={"name": last_part(self.name)})
+
 
 class Source(Strict):
     """One entry of `data.train`, `data.validation` or `data.test`, pinned."""
@@ -59,9 +64,19 @@ class Source(Strict):
     kind: Literal["files", "hub", "builtin", "self"]
     name: str
     fingerprint: str
-    files: list[str] = []
+    files: dict[str, str] = {}  # in their order, each with its SHA-256
     config: str | None = None
     split: str | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether its text is bitfold's or the model's, and so not the user's."""
+        return self.kind in ("builtin", "self")
+
+    def public(self) -> "Source":
+        """As an export may name it: files only by the last part of their path."""
+        local = {"name": last_part(self.name), "files": {}}
+        return self.model_copy(update=local) if self.kind == "files" else self
 
 
 class Unit(Strict):
@@ -165,16 +180,33 @@ class Windows(Strict):
     seq_len: int
     max_windows: int | None
     stride: int | None
+    add_bos: bool = False  # to the start of each
 
 
 class Harness(Strict):
     params: LmEvalParams
     fingerprint: str  # of the harness, and of the user's task files and their data
     needs_stock_tasks: bool
+    files: dict[str, str] = {}  # those task files and data, each with its SHA-256
+
+
+class Enough(Strict):
+    """How much of a hub set a run can use: rows of chats and pairs, or tokens of text."""
+
+    rows: int
+    tokens: int
+
+
+class Limits(Strict):
+    """What this machine allows. No stage depends on it, so machines share their results."""
+
+    row_len: int | None = None  # the longest row that fits in memory, if data.seq_len is null
 
 
 class Job(Strict):
     code: str = ""  # a hash of the source files that the stage can import
+    libraries: dict[str, str] = {}  # the version of each that decides the stage's result
+    inputs: dict[str, str] = {}  # the SHA-256 of each of the user's files that the stage reads
 
 
 class ModelJob(Job):
@@ -193,7 +225,11 @@ class TokenizeJob(ModelJob):
     validation: list[Source] | None
     tests: dict[str, list[Source]]
     format: Literal["auto"] | RowFormat
-    seq_len: int
+    seq_len: int  # of packed text
+    row_len: int  # Rows of the other formats are cut at this.
+    keeps_tail: bool = False  # whether the text that does not fill a last row is trained on too
+    vocabulary: int | None = None  # the tokens that the model has embeddings for
+    enough: dict[str, Enough] = {}  # by split. A hub set is read no further.
     validation_fraction: float
     max_tokens: int | None
     rows: list[int] | None
@@ -224,6 +260,7 @@ class TrainJob(ModelJob):
     seed: int
     train: TrainParams
     targets: list[str]
+    recomputes_above: int = 0  # tokens a row, for `gradient_checkpointing: auto`
     processes: int = 1  # on all machines
     sharded: bool = False
     activations: Activations | None = None
@@ -239,7 +276,8 @@ class PtqJob(ModelJob):
     activations: Activations | None
     weights: int  # more than the source has, if training untied the head
     block_weights: dict[str, int]
-    narrows_beside: list[str] = []  # If any: the quantized layers. All else becomes bfloat16.
+    float_type: StoredDtype | None = None  # to round the tensors to that are not quantized
+    exempt: list[str] = []  # from that: the quantized weights, and those that must stay wide
 
     def after(self, done: Mapping[str, Scheme]) -> "PtqJob":
         """Calibration may have rounded the embeddings, and spent a part of the budget."""
@@ -270,7 +308,8 @@ class ExportJob(ModelJob):
 
 
 class ReportJob(ModelJob):
+    tunes: bool
     targets: dict[str, Target]
     floats: dict[str, int]  # the bytes of each kind of tensor that is not quantized
-    test: list[Source]
+    data: dict[str, list[Source]]
     params: dict[str, Any]

@@ -38,6 +38,9 @@ class Layout(Strict):
     max_positions: int | None
     weights: int  # a tied matrix counted once
     dtype: StoredDtype
+    wide: list[str]  # float tensors that are never rounded to `dtype`
+    carried: dict[str, tuple[list[int], int]] = {}  # shape and bytes a value; see models/audit.py
+    huge: list[str] = []  # targets with a weight past float16's range
     layers: dict[str, Target]  # the linear layers of the blocks
     uncovered: list[Target]  # other matrices in the blocks, such as routers and convolutions
     others: dict[str, int]  # the weights of every parameter that is no target's

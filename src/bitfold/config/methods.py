@@ -12,7 +12,7 @@ ALL_PARTS: tuple[Part, ...] = ("head", "norms", "embeddings")
 PARTS_LR = 1e-4
 LOG_SCALE_LR = 2.5e-3
 LINEAR_SCALE_LR = 1e-5
-STEPS = 12
+STEPS, MOST_DEFAULT_STEPS = 12, 48  # of a distillation
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from bitfold.formats.scheme import FLOAT_TYPES, TERNARY, TYPES, RangeRule
 
 FLOAT_BITS = 16
 NARROWEST_ALLOTTED, WIDEST_ALLOTTED = 2, 6  # under quant.target_bits
+TEXT_LEN, AUTO_SAMPLES = 256, 64
 SELF = "self"  # as a source: text that the model samples
 
 
@@ -85,7 +86,7 @@ class DataParams(Strict):
     validation: Text | Texts | None = None
     test: Text | Texts = "builtin:python-docs"
     format: Literal["auto"] | RowFormat = "auto"
-    seq_len: Length = 256
+    seq_len: Length | None = None
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.05
     max_tokens: Count | None = None
     self_tokens: Count = 10240
@@ -94,6 +95,11 @@ class DataParams(Strict):
     columns: Columns = Columns()
     encoding: Annotated[Text, AfterValidator(_check_encoding)] | None = None
     quoting: Literal["auto", "csv", "none"] = "auto"
+
+    @property
+    def text_len(self) -> int:
+        """The length of the rows that text is packed into."""
+        return self.seq_len or TEXT_LEN
 
     @property
     def samples_itself(self) -> bool:
@@ -139,7 +145,7 @@ class QuantParams(Strict):
 
 
 class CalibrateParams(Strict):
-    samples: Count = 32
+    samples: Count | Literal["auto"] = 32
     init: Solver = "guided"
     damping: NonNegative | None = None
     drift: bool | Literal["auto"] = "auto"
@@ -149,6 +155,11 @@ class CalibrateParams(Strict):
     block_size: Count = 64
     partitions: NonNegativeInt = 8
     importance: Literal["sylva", "magnitude", "random"] = "sylva"
+
+    @property
+    def rows(self) -> int:
+        """The most rows to calibrate on."""
+        return AUTO_SAMPLES if self.samples == "auto" else self.samples
 
     def damping_of(self, solver: Solver) -> float:
         usual = 0.05 if solver == "guided" else 0.01
@@ -205,7 +216,7 @@ class TrainParams(Strict):
     nso: NsoParams = NsoParams()
 
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    gradient_checkpointing: bool | Literal["auto"] = False
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
     offload_optimizer: bool = False
     teacher: Literal["auto", "cached", "live"] = "auto"
 
@@ -236,6 +247,15 @@ class TrainParams(Strict):
         return self.trains_anything and not self.traits.rounds
 
     @property
+    def tunes(self) -> bool:
+        """Whether the model is to learn from the data, and not only to stay like the original."""
+        return self.tunes_in_float or (self.traits.rounds and self.loss == "ce")
+
+    @property
+    def distils(self) -> bool:
+        return self.loss == "distill" or (self.loss == "auto" and self.traits.rounds)
+
+    @property
     def moves_codes(self) -> bool:
         return self.traits.rounds and self.traits.trains is not None
 
@@ -249,7 +269,7 @@ class TrainParams(Strict):
 
 
 class PtqParams(Strict):
-    method: Solver = "gptq"
+    method: Solver = "guided"
     score_tuned: bool = True
 
 

@@ -58,6 +58,15 @@ def overlay(base: Any, changes: dict[str, Any]) -> Any:
     return base
 
 
+def remove_key(values: dict[str, Any], key: str) -> None:
+    """Take a dotted key out of nested values, in place, if they have it."""
+    first, _, rest = key.partition(".")
+    if rest:
+        remove_key(values.get(first, {}), rest)
+    else:
+        values.pop(first, None)
+
+
 def nested(settings: dict[str, Any]) -> dict[str, Any]:
     """{'a.b': 1} becomes {'a': {'b': 1}}."""
     result: dict[str, Any] = {}

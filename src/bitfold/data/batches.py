@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitfold.config.jobs import TOKENS_PER_BATCH
 from bitfold.data.store import IGNORED, TokenRow, TokenRows
+from bitfold.errors import BitfoldError
 
 BATCHES_SORTED_TOGETHER = 50
 LENGTH_BAND = 1.4  # rows within this factor of each other count as equally long
@@ -34,8 +35,15 @@ def _padded(rows: list[list[int]], filler: int) -> Tensor:
     return torch.tensor([row + [filler] * (longest - len(row)) for row in rows])
 
 
+def check_tokens(rows: Iterable[list[int]], config: Any) -> None:
+    """A tokenizer may have added tokens past the model's embeddings."""
+    if (token := max(map(max, rows))) >= config.get_text_config().vocab_size:
+        raise BitfoldError(f"the text holds token {token}, which the model has no embedding for")
+
+
 def collate(rows: list[TokenRow], config: Any) -> Batch:
     """Pad on the right. Labels follow position, not token, so pad and end may be one token."""
+    check_tokens((part for row in rows for part in row if part), config)
     if not config.is_encoder_decoder:
         # No attention mask: under causal attention no real token sees the padding.
         targets = [[*(labels or ids)[1:], IGNORED] for ids, labels in rows]

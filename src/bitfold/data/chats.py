@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from bitfold.data.conversations import Conversation, Turn, text_of
-from bitfold.data.encoding import CHARACTERS_PER_TOKEN, Encoded, Encoder
+from bitfold.data.encoding import Encoded, Encoder
 from bitfold.data.store import IGNORED
 from bitfold.errors import BitfoldError, first_line
 from bitfold.models.chat import STAND_IN, end_of_turn
@@ -182,7 +182,7 @@ class ChatEncoder:
 
     def _encode(self, text: str) -> tuple[list[int], list[Span]]:
         found = self._tokenizer(
-            text[: (self._seq_len + 1) * CHARACTERS_PER_TOKEN],
+            self._encoder.start_of(text, self._seq_len),
             add_special_tokens=False,
             return_offsets_mapping=True,
             verbose=False,

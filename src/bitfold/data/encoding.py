@@ -10,12 +10,12 @@ from bitfold.data.formats import Example, reasoning_prompt
 from bitfold.data.grading import MARKER
 from bitfold.data.store import IGNORED
 from bitfold.errors import BitfoldError
+from bitfold.models.chat import render_turns
 
 # A tokenizer takes hundreds of bytes for each character, so it is never given much at once.
 PIECE = 1 << 14  # characters
 CONTEXT = 128  # characters on each side of a cut, that decide how the text there is split
 CUTS_TRIED = 64
-CHARACTERS_PER_TOKEN = 128  # at most. Text past that many for each token of a row cannot be in it.
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,22 @@ class Encoder:
 
     def asked(self, question: str) -> list[int]:
         """A chat's first turn, up to where the model answers."""
-        turns = [{"role": "user", "content": question}]
-        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        text = render_turns(self.tokenizer, {"user": question}, add_generation_prompt=True)
         return self.plain([text])[0]
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """All of the text, or enough of it for more than that many tokens."""
+        size, wanted = 4 * tokens + CONTEXT, tokens + CONTEXT  # A cut may change the last few.
+        while size < len(text) and len(self.plain([text[:size]])[0]) < wanted:
+            size *= 2
+        return text[:size]
+
+    def take_row(self, stream: list[int], length: int) -> list[int]:
+        """Remove a row from the front of packed text. Each starts as a document does."""
+        opening = [] if stream[:1] == self.bos else self.bos
+        row = opening + stream[: length - len(opening)]
+        del stream[: length - len(opening)]
+        return row
 
     def supervised(self, example: Example, with_rationale: bool, seq_len: int) -> Encoded:
         prompt, target = example.prompt, example.target
@@ -118,8 +131,8 @@ class Encoder:
             prompt = reasoning_prompt(prompt, self.seq2seq)
             steps = f" {target} {MARKER}" if with_rationale else ""
             target = f"{steps} {example.answer}"
-        most = (seq_len + 1) * CHARACTERS_PER_TOKEN
-        ids, labels = self._pair(prompt[:most], self._trimmed(target[:most]))
+        prompt, target = (self.start_of(text, seq_len) for text in (prompt, target))
+        ids, labels = self._pair(prompt, self._trimmed(target))
         return Encoded(ids[:seq_len], labels[:seq_len], max(len(ids), len(labels)) > seq_len)
 
     def _pair(self, prompt: str, target: str) -> tuple[list[int], list[int]]:

@@ -32,6 +32,7 @@ NEEDED_ROLES: dict[RowFormat, tuple[str, ...]] = {
     "text": ("text",),
 }
 GSM8K_MARKER = "####"
+IDENTIFYING = 1 << 17  # characters of a turn. Splitting all of a huge one takes 30 times its size.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ class Example:
         """Rows with the same one belong in the same split."""
         asked = [text_of(turn) for turn in self._turns if turn["role"] != "assistant"]
         # A digest, since one is kept for every row.
-        return hash_values(" ".join([self.prompt, *asked]).lower().split())[:20]
+        starts = (text[:IDENTIFYING] for text in (self.prompt, *asked))
+        return hash_values(" ".join(starts).lower().split())[:20]
 
 
 class RowReader:

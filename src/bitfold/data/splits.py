@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from bitfold.config.jobs import Source, TokenizeJob
+from bitfold.config.jobs import Enough, Source, TokenizeJob
 from bitfold.config.params import Columns
 from bitfold.console import notice, progress
 from bitfold.data.chats import ChatEncoder
@@ -35,12 +35,15 @@ class Split:
     watch: Callable[[str], None]  # is shown all the text
     chosen_rows: list[int] | None = None
     sampled: Iterable[str] = ()  # the documents of the source `self`
+    enough: Enough | None = None  # of each hub set
     counts: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(COUNTS, 0)))
 
     def __post_init__(self) -> None:
         self.reader = RowReader(self.job.format, self.job.columns)
-        self._chats, self._digests = ChatEncoder(self.encoder, self.job.seq_len), array("q")
-        self._roles = set[str]()
+        self._chats, self._digests = ChatEncoder(self.encoder, self.job.row_len), array("q")
+        self._roles, self._longest = set[str](), 0
+        added, known = self.encoder.tokenizer.added_tokens_decoder, self.job.vocabulary
+        self._unknown = [own.content for token, own in added.items() if known and token >= known]
         examples = self._read()
         first = next(examples, None)
         if first is None:
@@ -57,12 +60,18 @@ class Split:
             for row in self._rows(source)
         )
         wanted = set(self.chosen_rows or ())
-        index, first = -1, None
+        index, first, last = -1, None, max(wanted, default=0)
         for row, row_reader in progress(rows, self.key, "row"):
             index += (is_new := row.part <= 1)
-            if self.chosen_rows and index not in wanted:
+            if wanted and index > last:
+                break
+            if wanted and index not in wanted:
                 continue
             example = row_reader.read(row)
+            if unknown := [token for token in self._unknown if token in example.text]:
+                raise BitfoldError(
+                    f"{row.where} holds {unknown[0]}, a token that the model has no embedding for"
+                )
             first = first or (example.format, example.where)
             if example.format != first[0]:
                 raise BitfoldError(
@@ -80,7 +89,21 @@ class Split:
         if source.kind == "self":
             return numbered(source.name, ({"text": text} for text in self.sampled))
         job, known = self.job, self.reader.known_columns
-        return read_source(source, Reading(known, job.encoding, job.quoting, source.split))
+        rows = read_source(source, Reading(known, job.encoding, job.quoting, source.split))
+        return (
+            self._until_enough(rows, self.enough) if source.kind == "hub" and self.enough else rows
+        )
+
+    def _until_enough(self, rows: Iterator[Row], enough: Enough) -> Iterator[Row]:
+        before = self.counts.copy()
+        for row in rows:
+            yield row
+            read = self.counts - before
+            if self.format == "text":
+                if read["tokens"] >= enough.tokens:
+                    return
+            elif read["rows_read"] - read["rows_dropped"] >= enough.rows:
+                return
 
     def _drop(self, reason: str) -> None:
         self.counts.update(["rows_dropped", f"rows_{reason}"])
@@ -95,7 +118,8 @@ class Split:
         if counts["rows_dropped"] or counts["rows_truncated"]:
             notice(
                 f"{key}: of {counts['rows_read']} rows, {counts['rows_dropped']} were dropped "
-                f"and {counts['rows_truncated']} truncated; the metrics of tokenize say why"
+                f"and {counts['rows_truncated']} cut at {self.job.row_len} tokens; the metrics of "
+                "tokenize say why"
             )
         if counts["rows_added"]:
             notice(
@@ -116,7 +140,8 @@ class Split:
         if roles := sorted(self._roles.difference(ROLES))[:MOST_NAMED]:
             notice(f"{key}: turns of {some(map(repr, roles))} are not learnt; the assistant's are")
             unused["unknown_roles"] = roles
-        return {"format": self.format, **counts, **unused}
+        longest = {"longest_row": self._longest} if self._longest else {}
+        return {"format": self.format, **counts, **longest, **unused}
 
     # Text.
 
@@ -147,19 +172,22 @@ class Split:
         if batch:
             yield from self.encoder.tokens(batch, closes)
 
-    def windows(self) -> Iterator[TokenRow]:
+    def windows(self, keeps_tail: bool) -> Iterator[TokenRow]:
         """Documents, each closed by the end token, packed into rows of seq_len."""
         stream, length = list[int](), self.job.seq_len
         pieces = chain.from_iterable(map(self.encoder.pieces, self._documents()))
         for ids in self._tokens(pieces, closes=True):
             stream += ids
-            whole = len(stream) - len(stream) % length
-            for start in range(0, whole, length):
+            while len(stream) >= length:
                 if self._budget_spent(self.counts["tokens"]):
                     return
                 self.counts["tokens"] += length
-                yield stream[start : start + length], None
-            del stream[:whole]
+                yield self.encoder.take_row(stream, length), None
+        is_wanted = keeps_tail and not self._budget_spent(self.counts["tokens"])
+        if is_wanted and self.counts["tokens"] and len(stream) > 1:
+            tail = self.encoder.take_row(stream, length)
+            self.counts["tokens"] += len(tail)
+            yield tail, None
 
     def joined(self) -> Iterator[int]:
         """Rows joined by two newlines and tokenized as one text, as the GPTQ paper's code does."""
@@ -189,7 +217,7 @@ class Split:
                     f"{example.where} has no rationale. Add one, or set data.preset: answer_only."
                 )
             with_rationale = False
-        return [self.encoder.supervised(example, with_rationale, self.job.seq_len)]
+        return [self.encoder.supervised(example, with_rationale, self.job.row_len)]
 
     def supervised(self, for_training: bool) -> Iterator[tuple[Example, list[TokenRow]]]:
         """Each usable example, with those of its rows that have something to predict."""
@@ -211,12 +239,13 @@ class Split:
                 self._drop("without_labels")
             self.counts.update(["rows_added"] * (len(rows) - 1))
             self.counts["tokens"] += sum(len(ids) for ids, _ in rows)
+            self._longest = max([self._longest, *(len(ids) for ids, _ in rows)])
             yield example, rows
         if not self.counts["tokens"]:
             reasons = {k: n for k, n in self.counts.items() if n and k not in COUNTS[1:2]}
             raise BitfoldError(
                 f"no row of {self.key} is left with anything to predict: {reasons}. "
-                f"If they were truncated, raise data.seq_len from {self.job.seq_len}."
+                f"If they were truncated, raise data.seq_len from {self.job.row_len}."
             )
 
     def question(self, example: Example) -> dict[str, object]:

@@ -11,8 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bitfold.console import notice
-
 IGNORED = -100
 MAIN_TEST = "test"
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
@@ -94,10 +92,7 @@ class TokenFiles:
 
     def calibration_rows(self, samples: int) -> list[TokenRow]:
         """The first rows of the training split, which tokenize has shuffled by the seed."""
-        rows = TokenRows(self.train).first(samples) if samples else []
-        if len(rows) < samples:
-            notice(f"calibrate.samples is {samples}, but data.train has only {len(rows)} rows")
-        return rows
+        return TokenRows(self.train).first(samples) if samples else []
 
 
 class Spool:

@@ -10,11 +10,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bitfold.console import notice
-from bitfold.data.textfiles import MAX_LINE_CHARACTERS, file_kind, open_bytes, read_lines
+from bitfold.data.textfiles import (
+    MAX_LINE_CHARACTERS,
+    excels_encoding,
+    file_kind,
+    open_bytes,
+    read_lines,
+)
 from bitfold.errors import BitfoldError, first_line, some
 
 HEADER_SEARCH_LINES = 20
-EXCELS_ENCODING = "windows-1252"  # of a plain CSV that is saved in a Western language
 
 Quoting = Literal["auto", "csv", "none"]
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each one's place, and its cells by column
@@ -70,7 +75,7 @@ def _under_header(path: Path, rows: Iterable[tuple[str, Cells]], above: list[Cel
 
 def read_table(path: Path, known: Collection[str], encoding: str | None, quoting: Quoting) -> Rows:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    lines = read_lines(path, encoding or EXCELS_ENCODING)
+    lines = read_lines(path, encoding or excels_encoding(path))
     top, quotes = list(islice(lines, HEADER_SEARCH_LINES)), quoting != "none"
     split = {
         own: [next(csv.reader([line], delimiter=own, skipinitialspace=True), []) for line in top]

@@ -1,5 +1,6 @@
 """Opening users' text files: compression, encodings and line ends."""
 
+import codecs
 import gzip
 import io
 import json
@@ -8,14 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
 import zstandard
-from bs4 import UnicodeDammit
 
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, first_line
 
 COMPRESSIONS = (".gz", ".zst", ".zstd")
 MAX_LINE_CHARACTERS = 64 << 20
+UNREADABLE = OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError
+EXCELS_ENCODING = "windows-1252"  # of a plain CSV that is saved in a Western language
+MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
 
 def _suffixes(path: Path) -> list[str]:
@@ -83,31 +87,64 @@ def read_pieces(path: Path, legacy: str | None = None, longest: int = 1 << 16) -
         # Bad bytes are let through as surrogates, so that their line can be named.
         with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as text:
             while piece := text.readline(longest):
-                _check_line(piece, f"{path}, line {finished + 1}")
+                _check_line(piece, f"{path}, line {finished + 1}", encoding)
                 finished += piece.endswith("\n")
                 yield piece
-    except (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError) as error:
+    except UNREADABLE as error:
         raise BitfoldError(f"{path}, after line {finished}: {first_line(error)}") from None
 
 
-def _encoding(path: Path, legacy: str | None) -> str:
-    with open_bytes(path) as raw:
-        start = raw.read(1 << 20) + raw.readline(MAX_LINE_CHARACTERS) if legacy else raw.read(4)
-    unicode = json.detect_encoding(start)  # of any UTF-8, UTF-16 or UTF-32
-    if unicode != "utf-8" or not legacy or not start:
-        return unicode
-    found = UnicodeDammit(start, user_encodings=[unicode, legacy]).original_encoding or unicode
-    if found != unicode:
-        notice(f"{path} is not UTF-8, and is read as {found}. If that is wrong, set data.encoding.")
-    return found
+def _start(path: Path) -> bytes:
+    try:
+        with open_bytes(path) as raw:
+            return raw.read(1 << 20) + raw.readline(1 << 20)
+    except UNREADABLE as error:
+        raise BitfoldError(f"{path}: {first_line(error)}") from None
 
 
-def _check_line(line: str, where: str) -> None:
+def _encoding(path: Path, named: str | None) -> str:
+    """`named` is data.encoding. It gives way to a byte order mark, and to valid UTF-8."""
+    start = _start(path)
+    if named and not start.startswith(MARKS):
+        is_wide = "\n".encode(named) != b"\n"
+        if b"\0" in start if is_wide else b"\0" not in start and not _is_utf8(start):
+            return named
+    return json.detect_encoding(start)  # of any UTF-8, UTF-16 or UTF-32
+
+
+def _is_utf8(start: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def excels_encoding(path: Path) -> str | None:
+    """Windows-1252, if the file is in that. Read so, any other encoding would be garbled."""
+    lines = b"".join(line for line in _start(path).splitlines(True) if not line.isascii())
+    # No detector tells UTF-8 with a damaged byte from Windows-1252. Its other accents do.
+    if not lines or b"\0" in lines or not lines.decode("utf-8", "ignore").isascii():
+        return None
+    guess = chardet.detect(lines[: 1 << 14])["encoding"]
+    if not guess or lines.decode(guess, "replace") != lines.decode(EXCELS_ENCODING, "replace"):
+        return None
+    notice(
+        f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, set data.encoding."
+    )
+    return EXCELS_ENCODING
+
+
+def _check_line(line: str, where: str, encoding: str) -> None:
     if "\0" in line:
-        raise BitfoldError(f"{where}: holds a NUL byte, so this is not a text file")
+        raise BitfoldError(
+            f"{where}: holds a NUL byte, so this is not a text file, or is UTF-16 that needs "
+            "data.encoding"
+        )
     if not is_valid_unicode(line):
         raise BitfoldError(
-            f"{where}: not valid UTF-8. Save the file as UTF-8, or set data.encoding."
+            f"{where}: not valid {encoding.upper().removesuffix('-SIG')}. Save the file as UTF-8, "
+            "or set data.encoding."
         )
 
 

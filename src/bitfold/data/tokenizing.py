@@ -63,7 +63,10 @@ def write_splits(
         key, label = (
             ("data.test", name) if is_main else (f"perplexity.extra {name}", f"test_{name}")
         )
-        tests[label], splits[label] = test, Split(job, encoder, key, sources, test.watch)
+        tests[label], splits[label] = (
+            test,
+            Split(job, encoder, key, sources, test.watch, enough=job.enough.get("test")),
+        )
         _write_test(splits[label], test, files, name)
     texts = [test.passages for label, test in tests.items() if splits[label].format == "text"]
 
@@ -73,7 +76,16 @@ def write_splits(
 
     metrics: Metrics = {}
     if job.train:
-        train = Split(job, encoder, "data.train", job.train, look_for_tests, job.rows, sampled)
+        train = Split(
+            job,
+            encoder,
+            "data.train",
+            job.train,
+            look_for_tests,
+            job.rows,
+            sampled,
+            job.enough.get("train"),
+        )
         metrics, trained_on = _write_training(job, train, list(splits.values()), files)
         write_json(files.preview, marked_rows(files, encoder, PREVIEWED))
     else:
@@ -126,12 +138,12 @@ def marked_rows(files: TokenFiles, encoder: Encoder, count: int) -> list[Marked]
     return [marked(*row) for row in TokenRows(files.train).first(count)]
 
 
-def _spool(split: Split, spool: Spool) -> tuple[list[str], Questions]:
+def _spool(split: Split, spool: Spool, keeps_tail: bool = False) -> tuple[list[str], Questions]:
     """Fill the spool. For supervised data, also return each row's identity and the questions."""
     identities: list[str] = []
     questions: Questions = {}
     if split.format == "text":
-        for window in split.windows():
+        for window in split.windows(keeps_tail):
             spool.append(*window)
     else:
         for example, rows in split.supervised(for_training=True):
@@ -150,12 +162,19 @@ def _write_training(
 ) -> tuple[Metrics, set[str]]:
     rng = np.random.default_rng(job.seed)
     with closing(Spool(files.folder)) as spool, closing(Spool(files.folder)) as other:
-        identities, questions = _spool(train, spool)
-        order = rng.permutation(len(spool))
+        identities, questions = _spool(train, spool, job.keeps_tail)
+        # The tail of a text stays last, so that it is not held out in place of a whole row.
+        tails = int(train.format == "text" and train.counts["tokens"] % job.seq_len > 0)
+        order = np.append(rng.permutation(len(spool) - tails), np.full(tails, len(spool) - 1))
         validation = None
         if job.validation:
             validation = Split(
-                job, train.encoder, "data.validation", job.validation, lambda _: None
+                job,
+                train.encoder,
+                "data.validation",
+                job.validation,
+                lambda _: None,
+                enough=job.enough.get("validation"),
             )
             held_identities, questions = _spool(validation, other)
         _check_columns([train, *tests, *filter(None, [validation])])

@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from bitfold.config.params import AnswersParams
 from bitfold.console import progress
+from bitfold.data.batches import check_tokens
 from bitfold.data.grading import MARKER, detect_kind, grade
 from bitfold.errors import BitfoldError
 from bitfold.files import Metrics, hash_values
@@ -22,6 +23,7 @@ def generate(
     model: Model, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int
 ) -> list[tuple[str, bool]]:
     """Each prompt's greedy continuation, and whether it ended by itself."""
+    check_tokens(prompts, model.config)
     seq2seq, longest = model.config.is_encoder_decoder, max(map(len, prompts))
     room = getattr(model.config, "max_position_embeddings", None)
     if room and not seq2seq:

@@ -49,18 +49,21 @@ class TestSet:
             return
         length, stream = self._windows.seq_len, list[int]()
         chunks = (self._rows[index][0] for index in range(len(self._rows)))
+        bos = self._rows[0][0][:1] if self._windows.add_bos else []  # The text starts with it.
         for window in range(self._count):
             while len(stream) < length:
                 stream += next(chunks)
             # Tokens that an earlier window has scored are only context.
             context = length - self._stride if window else 0
             labels = [IGNORED] * context + stream[context:length] if context else None
-            yield stream[:length], labels
+            # As in llama-perplexity, it takes the place of the first token, which is not scored.
+            yield bos + stream[len(bos) : length], labels
             del stream[: self._stride]
 
     def protocol(self, ref: ModelRef) -> Metrics:
         """Figures compare only if all of this is equal."""
         cut = {"seq_len": self._windows.seq_len, "stride": self._stride}
+        cut |= {"bos_in_each_window": True} if self._windows.add_bos else {}
         return {
             "model": ref.name,
             "tokens_sha256": hash_file(self._path)[:16],

@@ -22,7 +22,7 @@ def write_adapter(given: ExportInput, folder: Path) -> Written:
     manifest, ref = read_manifest(given.trained), given.final.ref
     assert manifest.train, "resolve allows this format only after training"
     config = lora_config(manifest.train, manifest.targets)
-    config.base_model_name_or_path, config.revision = ref.name, ref.revision
+    config.base_model_name_or_path, config.revision = ref.public().name, ref.revision
     config.task_type = "SEQ_2_SEQ_LM" if given.layout.seq2seq else "CAUSAL_LM"
     config.fan_in_fan_out = given.layout.layers[manifest.targets[0]].transposed
     config.inference_mode = True

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from bitfold.checkpoint.standalone import Standalone
@@ -49,6 +50,17 @@ class Written:
     @property
     def sentences(self) -> list[str]:
         return [f"{self.widening}."] * bool(self.widening.layers) + self.remarks
+
+
+def check_carried(loaded: Mapping[str, Tensor], final: Standalone) -> None:
+    """The tensors that transformers does not load must come back bit for bit."""
+
+    def bits(tensor: Tensor) -> Tensor:
+        return tensor.flatten().view(torch.uint8)
+
+    for key, tensor in final.changes.carried.items():
+        if key not in loaded or not bits(loaded[key]).equal(bits(tensor)):
+            raise BitfoldError(f"the export loads back without the source's {key}")
 
 
 def weight_error(loaded: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:

@@ -28,7 +28,8 @@ _EXACT = "In the type that config.json names, no weight is rounded again."
 LOADING: dict[ExportFormat, tuple[str, str, str]] = {
     "compressed-tensors": (
         "transformers",
-        f"Install transformers and compressed-tensors. {_EXACT}",
+        'Install transformers and compressed-tensors. With `dtype="float32"` the weights are '
+        "exactly those that were measured; in 16 bits, each code times its scale is rounded.",
         _TRANSFORMERS,
     ),
     "dense": ("transformers", _EXACT, _TRANSFORMERS),
@@ -58,7 +59,7 @@ class Origin:
 
 
 def model_card(name: ExportFormat, final: Standalone, remarks: list[str], origin: Origin) -> str:
-    ref, seq2seq = final.ref, final.model.config.is_encoder_decoder
+    ref, seq2seq = final.ref.public(), final.model.config.is_encoder_decoder
     pinned = (
         f"revision {ref.revision}"
         if ref.revision

@@ -8,7 +8,7 @@ from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.params import ExportFormat
 from bitfold.console import notice
 from bitfold.export.adapter import verify_adapter, write_adapter
-from bitfold.export.base import ExportInput, Written, weight_error
+from bitfold.export.base import ExportInput, Written, check_carried, weight_error
 from bitfold.export.checksums import WEIGHTS, write_sums
 from bitfold.export.compressed.write import write_compressed
 from bitfold.export.gguf.model import write_gguf
@@ -31,6 +31,7 @@ def _write_own(given: ExportInput, folder: Path) -> Written:
 
 def _verify_own(given: ExportInput, folder: Path) -> float:
     loaded = Standalone.load(folder, given.final.ref.trust_remote_code)
+    check_carried(loaded.changes.carried, given.final)
     return weight_error(Weights(loaded.model), Weights(given.final.model))
 
 

@@ -36,6 +36,8 @@ def check_formats(
             )
         elif name == "gguf" and layout.gguf_obstacle:
             obstacle = f"{layout.gguf_obstacle}. Use {_alternatives(layout)}."
+        elif name == "gguf" and layout.carried:
+            obstacle = f"it has no place for {some(layout.carried)}. Use {_alternatives(layout)}."
         elif name == "gguf":
             obstacle = _types(name, plan) or _gguf(layout, plan)
         else:
@@ -61,7 +63,8 @@ def note_vllm(
 ) -> None:
     """Say before the work what vLLM will make of a compressed-tensors file."""
     narrowest = {name: own[0] for name, own in budget.options.items()} if budget else {}
-    linear = [*layout.layers, layout.head.name]
+    routers = [own.name for own in layout.uncovered if own.role == "router"]
+    linear = [*layout.layers, *routers, layout.head.name]
     for own in plan | narrowest, plan:
         verdict = vllm.judge(quantization_config(layout, own, activations, linear), layout)
         if verdict.obstacles:

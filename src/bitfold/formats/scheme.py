@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from bitfold.errors import BitfoldError, some
 
 TERNARY = 1.58
 SCALE_BYTES = 2
@@ -77,6 +79,8 @@ class Scheme:
     symmetric: bool = True
     midrise: bool = False  # no level at 0
     type: str | None = None
+    # Whether a uniform grid's float16 scales are exact in bfloat16 too. The layout is the same.
+    bfloat16_scales: bool = field(default=False, compare=False)
 
     @classmethod
     def named(cls, name: str) -> "Scheme":
@@ -175,6 +179,13 @@ class Scheme:
         if self.levels == 2 and group % 128 == 0:
             return "Q1_0"
         return "Q8_0" if self.symmetric_width > 5 else f"Q{max(self.symmetric_width, 4)}_0"
+
+
+def too_large(names: Iterable[str]) -> BitfoldError:
+    return BitfoldError(
+        f"{some(names)}: a weight is larger than 65,504, which float16 scales may not reach. "
+        "Leave the layer in float with a rule in quant.layers, such as {match: NAME, bits: 16}."
+    )
 
 
 def needs_bfloat16(schemes: Iterable[Scheme]) -> bool:

@@ -14,10 +14,14 @@ from bitfold.formats.grid import LARGEST_SCALE, Grid, grouped, least_error
 from bitfold.formats.packing import bit_fields, nibbles, pack, unpack
 from bitfold.formats.scheme import GGML_SIZES, Scheme, Search
 
+LARGEST_IN_BOTH = 65280.0  # float16 and bfloat16
 
-def storable_scale(scale: Tensor) -> Tensor:
+
+def storable_scale(scale: Tensor, scheme: Scheme) -> Tensor:
     """A float16 whose half is one too, so that an export can double a midrise grid's codes."""
     magnitude = scale.float().abs().clamp(2.0**-23, LARGEST_SCALE)
+    if scheme.bfloat16_scales:
+        magnitude = magnitude.clamp_(max=LARGEST_IN_BOTH).bfloat16().float()
     return ((magnitude / 2).half().float() * 2).copysign(scale.float())
 
 
@@ -56,7 +60,7 @@ class Uniform(Grid):
         return codes if self.offset is None else codes.sub_(self.offset)
 
     def storable(self, scale: Tensor) -> Tensor:
-        return storable_scale(scale)
+        return storable_scale(scale, self.scheme)
 
     def tensors(self) -> dict[str, Tensor]:
         zero = {} if self.zero is None else {"zero": pack(self.zero, self.scheme)}
@@ -118,7 +122,7 @@ def signed_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = No
         start = start.abs()  # These grids are their own mirror image.
     elif scheme.levels == 4:  # So much is clipped that the other side often needs `lo` more.
         factors += [-factor for factor in factors[2:-2]]
-    candidates = (Uniform(scheme, storable_scale(start * f)) for f in factors)
+    candidates = (Uniform(scheme, storable_scale(start * f, scheme)) for f in factors)
     return least_error(weight, candidates, 2, importance)
 
 
@@ -126,7 +130,9 @@ def positive_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = 
     """For kernels that multiply integers, some of which take no negative scale."""
     (low, high), shift = _extremes(weight, scheme), 0.5 if scheme.midrise else 0.0
     start = torch.maximum(low / (scheme.lo + shift), high / (scheme.hi + shift))
-    candidates = (Uniform(scheme, storable_scale(start * f)) for f in _shrink_factors(1.0, scheme))
+    candidates = (
+        Uniform(scheme, storable_scale(start * f, scheme)) for f in _shrink_factors(1.0, scheme)
+    )
     return least_error(weight, candidates, 2, importance)
 
 
@@ -136,15 +142,15 @@ def paretoq_start(weight: Tensor, scheme: Scheme) -> Uniform:
         alpha = magnitudes.mean(-1)
     else:
         alpha = magnitudes.amax(-1) / (1 if scheme.is_stretched else scheme.hi)
-    return Uniform(scheme, storable_scale(alpha / scheme.steps_per_alpha))
+    return Uniform(scheme, storable_scale(alpha / scheme.steps_per_alpha, scheme))
 
 
 def _spanning(low: Tensor, high: Tensor, scheme: Scheme) -> Uniform:
     """The grid whose outer levels reach `low` and `high`."""
     if scheme.symmetric:
         top = scheme.hi + (0.5 if scheme.midrise else 0.0)
-        return Uniform(scheme, storable_scale(torch.maximum(-low, high) / top))
-    scale = storable_scale((high - low) / (scheme.hi - scheme.lo))
+        return Uniform(scheme, storable_scale(torch.maximum(-low, high) / top, scheme))
+    scale = storable_scale((high - low) / (scheme.hi - scheme.lo), scheme)
     zero = (scheme.lo - low / scale).round().clamp(scheme.lo, scheme.hi)
     return Uniform(scheme, scale, zero)
 

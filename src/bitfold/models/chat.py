@@ -1,27 +1,44 @@
 """What a chat template does of its own accord, and where a model's answer ends."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 STAND_IN = "\ue000turn\ue001"  # for a turn's text. No template has a use for these characters.
+DATE = "\ue000date\ue001"
 
 
 def _rendered(tokenizer: Any, **said: str) -> str:
-    """Nothing, if there is no template or it refuses such a chat."""
-    turns = [{"role": role, "content": text} for role, text in said.items()]
+    """With a stand-in for today's date. Nothing, if there is no template or it refuses the chat."""
     try:
-        return str(tokenizer.apply_chat_template(turns, tokenize=False))
+        clock = f"{{% macro strftime_now(format) %}}{DATE}{{% endmacro %}}"
+        return render_turns(tokenizer, said, chat_template=clock + tokenizer.get_chat_template())
     except Exception:  # Templates raise what they like.
         return ""
 
 
+def render_turns(tokenizer: Any, said: dict[str, str], **options: Any) -> str:
+    """One turn for each role. A vision model's template may take text only in parts."""
+
+    def render(content: Callable[[str], Any]) -> str:
+        turns = [{"role": role, "content": content(text)} for role, text in said.items()]
+        return str(tokenizer.apply_chat_template(turns, tokenize=False, **options))
+
+    if STAND_IN in render(lambda _: STAND_IN):
+        return render(str)
+    return render(lambda text: [{"type": "text", "text": text}])
+
+
 def default_system(tokenizer: Any) -> str | None:
-    """The system prompt that the chat template puts into a chat that has none."""
+    """The system prompt that the template puts into a chat that has none, without today's date."""
     before, found, after = _rendered(tokenizer, system=STAND_IN, user="Hello").partition(STAND_IN)
     own = re.fullmatch(
         f"(?s){re.escape(before)}(.+){re.escape(after)}", _rendered(tokenizer, user="Hello")
     )
-    return own[1] if found and own else None
+    if not (found and own):
+        return None
+    sentence_with_date = rf"(?:[^.\n ][^.\n]*)?{DATE}[^.\n]*\.?\s*"
+    return re.sub(sentence_with_date, "", own[1]).strip() if DATE in own[1] else own[1]
 
 
 def end_of_turn(tokenizer: Any) -> int | None:

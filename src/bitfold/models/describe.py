@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from bitfold.errors import BitfoldError
 from bitfold.models.activations import find_attention
 from bitfold.models.experts import PROJECTIONS, Fused, chosen_in, expert_modules, fused_parameters
 from bitfold.models.graph import (
-    LINEAR_TYPES,
     Call,
     Model,
     block_layers,
     blocks,
+    is_linear,
     is_tied,
     is_transposed,
     name_of,
@@ -25,7 +26,7 @@ from bitfold.models.graph import (
 )
 from bitfold.models.head import Head
 from bitfold.models.lazy import lazy_layers
-from bitfold.models.load import check_is_float
+from bitfold.models.load import check_is_float, narrow_if_exact
 from bitfold.models.stored import expert_names
 from bitfold.models.stream import find_spans
 
@@ -93,7 +94,7 @@ def _linear_targets(
 
 def _uncovered_targets(block: str, module: nn.Module) -> Iterator[Target]:
     for name, inner in module.named_modules(prefix=block):
-        if isinstance(inner, (*LINEAR_TYPES, nn.Embedding)):
+        if is_linear(inner) or isinstance(inner, nn.Embedding):
             continue
         for key, parameter in inner.named_parameters(prefix=name, recurse=False):
             if len(shape := parameter.squeeze().shape) > 1:
@@ -118,6 +119,23 @@ def _check_head(model: Model, call: Call | None, logits: Tensor) -> None:
         )
 
 
+def _wide_tensors(model: Model, dtype: torch.dtype) -> list[str]:
+    """The float tensors that `dtype` cannot hold, or that a runtime keeps in float32."""
+    kept = model._keep_in_fp32_modules_strict or ()
+    buffers = dict(model.named_buffers())
+    lazy = ((f"{name}.weight", layer.stored) for name, layer in lazy_layers(model).items())
+    return [
+        key
+        for key, tensor in chain(model.state_dict().items(), lazy)
+        if tensor.is_floating_point()
+        and (
+            key in buffers
+            or any(name in key for name in kept)
+            or (tensor.dtype != dtype and narrow_if_exact(tensor, dtype).dtype != dtype)
+        )
+    ]
+
+
 def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> Layout:
     """Its experts are split. `dtype` is that of its files, if it was loaded in another."""
     check_is_float(model.config)
@@ -130,7 +148,9 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         name_of(model, head),
         blocks(model),
     )
-    if len(tokenizer) > embeddings.num_embeddings:
+    # Gemma 3's smallest models have no row for the token of an image. Only text with it fails.
+    past = range(embeddings.num_embeddings, len(tokenizer))
+    if any(token not in tokenizer.added_tokens_decoder for token in past):
         raise BitfoldError(
             f"model.name: the tokenizer has {len(tokenizer)} tokens, but the model has "
             f"embeddings for {embeddings.num_embeddings}"
@@ -152,7 +172,7 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
     for parameter in model.parameters():
         dtypes[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
     chosen = (
-        chosen_in(*calls[n]).shape[1] / len(m.extra_tokens)
+        chosen_in(m, *calls[n]).shape[1] / len(m.extra_tokens)
         for n, m in experts.items()
         if n in calls
     )
@@ -165,7 +185,8 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         seq2seq=bool(model.config.is_encoder_decoder),
         max_positions=getattr(model.config.get_text_config(), "max_position_embeddings", None),
         weights=dtypes.total() + sum(layer.count for layer in lazy_layers(model).values()),
-        dtype=dtype or dtypes.most_common(1)[0][0],
+        dtype=(dtype := dtype or dtypes.most_common(1)[0][0]),
+        wide=_wide_tensors(model, getattr(torch, dtype)),
         layers={target.name: target for target in targets},
         uncovered=[target for item in all_blocks.items() for target in _uncovered_targets(*item)],
         others={key: own.numel() for key, own in model.named_parameters() if key not in known},

@@ -18,6 +18,10 @@ PROJECTIONS = {
     "down_proj": ("down_proj",),
 }
 
+# Llama 4's experts lack the flags, and are called on every token, scaled to 0 if it is not theirs.
+# In a compressed-tensors file, transformers reads them as a list of MLPs.
+SEQUENTIAL = "Llama4TextExperts"
+
 
 @dataclass(frozen=True)
 class Fused:
@@ -62,13 +66,24 @@ class Fused:
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
-    """Those of transformers' `use_experts_implementation`, split or not."""
-    return {name: m for name, m in model.named_modules() if hasattr(m, "is_concatenated")}
+    """Those of transformers' `use_experts_implementation` and Llama 4's, split or not."""
+    modules = model.named_modules()
+    return {name: m for name, m in modules if hasattr(m, "is_concatenated") or _is_sequential(m)}
+
+
+def _is_sequential(module: nn.Module) -> bool:
+    return type(module).__name__ == SEQUENTIAL
+
+
+def has_sequential_experts(model: nn.Module) -> bool:
+    return any(map(_is_sequential, model.modules()))
 
 
 def _fused_in(name: str, module: Any) -> list[Fused]:
     if hasattr(module, "fused"):
         return list(module.fused)
+    if _is_sequential(module):
+        module.is_transposed = module.is_concatenated = True
     return [
         Fused(name, key, tuple(own.shape), module.is_transposed, not module.is_concatenated)
         for key, own in module.named_parameters(recurse=False)
@@ -115,7 +130,7 @@ def split_experts(model: Any) -> Any:
             if key.endswith(".weight"):
                 layer_name = key.removesuffix(".weight")
                 model.set_submodule(layer_name, _linear(weight, pieces.get(f"{layer_name}.bias")))
-        module.forward = partial(_forward, module)
+        module.forward = partial(_forward_scaled if _is_sequential(module) else _forward, module)
     return model
 
 
@@ -132,9 +147,23 @@ def join_experts(model: Any) -> Any:
     return model
 
 
-def chosen_in(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
+def chosen_in(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
     """From a call of the experts: those that each token goes to."""
+    if _is_sequential(module):
+        return _scaled_routes(module, args[0])[1]
     return args[1] if len(args) > 1 else kwargs["top_k_index"]
+
+
+def _scaled_routes(module: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Of [experts × tokens, width] inputs: the rows that are not 0, and the expert of each."""
+    rows = inputs.any(-1).nonzero()
+    return rows[:, 0], rows // (len(inputs) // len(module.extra_tokens))
+
+
+def _forward_scaled(module: Any, hidden_states: Tensor) -> Tensor:
+    rows, experts = _scaled_routes(module, hidden_states)
+    outputs = _forward(module, hidden_states[rows], experts, hidden_states.new_ones(experts.shape))
+    return torch.zeros_like(hidden_states).index_copy(0, rows, outputs)
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
@@ -173,10 +202,14 @@ def _forward(
 
 def _expert(module: Any, index: int, inputs: Tensor) -> Tensor:
     expert = getattr(module, str(index))
+    if _is_sequential(module):
+        gated = module.act_fn(expert.gate_proj(inputs)) * expert.up_proj(inputs)
+        outputs: Tensor = expert.down_proj(gated)
+        return outputs
     if module.has_gate:
         both = [expert.gate_proj(inputs), expert.up_proj(inputs)]
         joined = torch.cat(both, -1) if module.is_concatenated else torch.stack(both, -1).flatten(1)
-        outputs: Tensor = expert.down_proj(module._apply_gate(joined))
+        outputs = expert.down_proj(module._apply_gate(joined))
     else:
         outputs = expert.down_proj(module.act_fn(expert.up_proj(inputs)))
     if module.has_post_expert_norm:

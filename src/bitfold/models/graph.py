@@ -20,13 +20,18 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
 LINEAR_TYPES = (nn.Linear, Conv1D, Linear)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Some routers derive from `nn.Linear`, but return their choice of experts."""
+    return isinstance(module, LINEAR_TYPES) and "Router" not in type(module).__name__
+
+
 def block_stacks(model: Model) -> dict[str, nn.ModuleList]:
     """The outermost module lists that hold linear layers: one, or an encoder's and a decoder's."""
     stacks: dict[str, nn.ModuleList] = {}
     for name, module in model.named_modules():
         nested = any(name.startswith(f"{outer}.") for outer in stacks)
         outermost = isinstance(module, nn.ModuleList) and not nested
-        if outermost and any(isinstance(inner, LINEAR_TYPES) for inner in module.modules()):
+        if outermost and any(map(is_linear, module.modules())):
             stacks[name] = module
     return stacks
 
@@ -44,7 +49,7 @@ def block_layers(model: Model) -> dict[str, nn.Module]:
         name: module
         for prefix, stack in block_stacks(model).items()
         for name, module in stack.named_modules(prefix=prefix)
-        if isinstance(module, LINEAR_TYPES)
+        if is_linear(module)
     }
 
 

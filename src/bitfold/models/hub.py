@@ -7,11 +7,18 @@ from typing import Any
 from bitfold.config.jobs import ModelRef
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, first_line
+from bitfold.files import read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "README.md"]
 SMALL_FILES += ["LICEN[CS]E*", "NOTICE*"]
 TEMPLATES = "additional_chat_templates/*.jinja"
 OTHER_LAYOUTS = ["*/*", "consolidated*"]
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
+    *("chat_template.jinja", TEMPLATES),
+)
+OTHER_FILES = "*processor_config.json", "chat_template.json", "LICEN[CS]E*", "NOTICE*"
 
 
 def model_folder(ref: ModelRef) -> Path:
@@ -22,15 +29,48 @@ def model_folder(ref: ModelRef) -> Path:
     )
 
 
-def load_tokenizer(ref: ModelRef) -> Any:
+def model_files(name: str) -> list[Path]:
+    """The files that a run reads from a model's folder. For a hub id there are none."""
+    if not (folder := Path(name).expanduser()).is_dir():
+        return []
+    patterns = *TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.index.json", "README.md"
+    found = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    return sorted({*found, *weight_files(folder)})
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """As transformers loads it, with the processor's chat template if it has none of its own."""
     from transformers import AutoTokenizer
 
-    found = AutoTokenizer.from_pretrained(
-        model_folder(ref), trust_remote_code=ref.trust_remote_code
-    )
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    for file in (folder / "chat_template.json", folder / "processor_config.json"):
+        if not tokenizer.chat_template and file.is_file():
+            tokenizer.chat_template = read_json(file).get("chat_template")
+    return tokenizer
+
+
+def with_stored_rules(tokenizer: Any, folder: Path) -> Any:
+    """Make it split text as its tokenizer.json says, in place.
+
+    The model was trained so, and llama.cpp runs it so. transformers 5 rebuilds some tokenizers
+    from their class, and loses steps such as SmolLM2's splitting of digits.
+    """
+    from tokenizers import Tokenizer
+
+    backend, file = getattr(tokenizer, "backend_tokenizer", None), folder / "tokenizer.json"
+    if backend and file.is_file():
+        stored = Tokenizer.from_file(str(file))
+        for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(backend, step, getattr(stored, step))
+    return tokenizer
+
+
+def load_tokenizer(ref: ModelRef) -> Any:
+    folder = model_folder(ref)
+    tokenizer = with_stored_rules(read_tokenizer(folder, ref.trust_remote_code), folder)
     if ref.chat_template:
-        found.chat_template = ref.chat_template
-    return found
+        tokenizer.chat_template = ref.chat_template
+    return tokenizer
 
 
 def licence_of(folder: Path | None) -> dict[str, Any]:
@@ -43,8 +83,10 @@ def licence_of(folder: Path | None) -> dict[str, Any]:
     try:
         stated = metadata_load(folder / "README.md") or {}
     except (ValueError, YAMLError) as error:
-        notice(f"the licence in {folder / 'README.md'} cannot be read: {first_line(error)}")
-        return {}
+        raise BitfoldError(
+            f"the header of {folder / 'README.md'} cannot be read ({first_line(error)}), so the "
+            "export would lose the licence that it states. Mend the header."
+        ) from None
     return {
         key: stated[key] for key in ("license", "license_name", "license_link") if stated.get(key)
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging
 
 from bitfold.config.jobs import ModelRef
@@ -14,7 +15,7 @@ from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, some
 from bitfold.files import read_json
 from bitfold.models.experts import fused_parameters, split_experts
-from bitfold.models.graph import Model, block_layers, name_of
+from bitfold.models.graph import Model, block_layers, is_tied, name_of
 from bitfold.models.hub import model_folder
 from bitfold.models.lazy import OnDisk, can_be_lazy, lazy_layers, make_lazy
 from bitfold.models.stored import locate, stored_tensors
@@ -39,6 +40,10 @@ def check_is_float(config: Any) -> None:
         raise BitfoldError("model.name: the model is already quantized. Start from float weights.")
 
 
+def _has_own_head(model: Model) -> bool:
+    return hasattr(model.get_output_embeddings(), "weight") and not is_tied(model)
+
+
 def _from_pretrained(kind: Any, folder: Path, *arguments: Any, **options: Any) -> Model:
     """Stock `from_pretrained`, except that weights it would invent are an error."""
     logging.disable_progress_bar()
@@ -46,8 +51,13 @@ def _from_pretrained(kind: Any, folder: Path, *arguments: Any, **options: Any) -
     model, report = kind.from_pretrained(
         *arguments, output_loading_info=True, use_kernels=False, **options
     )
-    if report["missing_keys"]:
-        raise BitfoldError(f"{folder} has no weights for {some(sorted(report['missing_keys']))}")
+    if missing := {k: t for k, t in model.state_dict().items() if k in report["missing_keys"]}:
+        as_stored = sorted(revert_weight_conversion(model, missing))
+        raise BitfoldError(f"{folder} has no weights for {some(as_stored)}")
+    says_tied = getattr(model.config, "tie_word_embeddings", False)
+    if says_tied and not model.config.is_encoder_decoder and _has_own_head(model):
+        # Its files have a head of their own. A runtime that trusted the config would skip it.
+        model.config.tie_word_embeddings = False
     return model.requires_grad_(False).eval()
 
 
@@ -87,6 +97,15 @@ def stored_dtype(ref: ModelRef) -> StoredDtype:
     return found if found in ("float16", "bfloat16") else "float32"  # type: ignore[return-value]
 
 
+def model_outline(folder: Path, trust_remote_code: bool) -> Model:
+    """The modules that a folder's config describes, with no weights."""
+    trust = {"trust_remote_code": trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    check_is_float(config)
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, dtype=torch.float32, **trust)
+
+
 def open_model(ref: ModelRef, opened: dict[str, Model] | None = None) -> Model:
     """As `load_model`, with split experts, and lazy layers for the matrices that the files hold.
 
@@ -103,13 +122,11 @@ def open_model(ref: ModelRef, opened: dict[str, Model] | None = None) -> Model:
 
 
 def _open(ref: ModelRef) -> Model:
-    folder, trust = model_folder(ref), {"trust_remote_code": ref.trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    check_is_float(config)
+    folder = model_folder(ref)
+    outline = model_outline(folder, ref.trust_remote_code)
+    config = outline.config
     if not (stored := stored_tensors(folder)):
         return split_experts(load_model(ref))
-    with torch.device("meta"):
-        outline = auto_class(config).from_config(config, dtype=torch.float32, **trust)
     located, conversions = locate(outline, stored)
 
     layers = block_layers(outline)
@@ -129,13 +146,10 @@ def _open(ref: ModelRef) -> Model:
     model._weight_conversions = conversions
     split_experts(model)
     for key, source in sources.items():
-        layer = model.get_submodule(key.removesuffix(".weight"))
-        if (shape := source.read().shape) != layer.weight.shape:
-            raise BitfoldError(
-                f"model.name: {source.key} is {list(shape)} in {folder}, but config.json makes "
-                f"it {list(layer.weight.shape)}"
-            )
-        make_lazy(layer, source)
+        make_lazy(model.get_submodule(key.removesuffix(".weight")), source)
+    generation = transformers.GenerationConfig
     if (folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        model.generation_config = generation.from_pretrained(folder)
+    else:  # Older models keep these settings in config.json.
+        model.generation_config = generation.from_model_config(read_json(folder / "config.json"))
     return model

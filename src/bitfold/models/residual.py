@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.models.graph import LINEAR_TYPES
+from bitfold.models.graph import is_linear
 from bitfold.models.stream import states_in
 
 TRIED_TOKENS = 64
@@ -20,7 +20,7 @@ Take = Callable[[nn.Module, Tensor, Tensor | None], None]
 
 
 def _layers(block: nn.Module) -> list[nn.Module]:
-    return [layer for layer in block.modules() if isinstance(layer, LINEAR_TYPES)]
+    return list(filter(is_linear, block.modules()))
 
 
 def _entering(block: nn.Module, seen: dict[nn.Module, Tensor]) -> Any:

@@ -1,12 +1,12 @@
 """Where each of a model's tensors is in its files, by transformers' own table of conversions."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -16,8 +16,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from bitfold.errors import BitfoldError, first_line, some
 from bitfold.files import read_json
-from bitfold.models.experts import PROJECTIONS, fused_parameters
+from bitfold.models.experts import PROJECTIONS, fused_parameters, has_sequential_experts
 from bitfold.models.graph import Model
 from bitfold.models.lazy import OnDisk
 
@@ -27,12 +28,24 @@ STACKING = [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]
 def stored_tensors(folder: Path) -> dict[str, OnDisk]:
     index, files = folder / "model.safetensors.index.json", [folder / "model.safetensors"]
     if not files[0].is_file():
-        names = read_json(index)["weight_map"].values() if index.is_file() else ()
+        try:
+            names = read_json(index)["weight_map"].values() if index.is_file() else ()
+        except (ValueError, KeyError) as error:
+            raise BitfoldError(f"model.name: {index} is damaged ({first_line(error)})") from None
         files = [folder / name for name in sorted(set(names))]
     stored: dict[str, OnDisk] = {}
     for file in files:
-        with safe_open(file, "pt") as tensors:
-            stored |= {key: OnDisk(file.absolute(), key) for key in tensors.keys()}  # noqa: SIM118
+        try:
+            with safe_open(file, "pt") as tensors:
+                keys = tensors.keys()
+        except (SafetensorError, FileNotFoundError) as error:
+            raise BitfoldError(
+                f"model.name: {file} is missing, damaged or cut short ({first_line(error)}). "
+                "Copy or download it again."
+            ) from None
+        if twice := sorted(stored.keys() & keys):
+            raise BitfoldError(f"model.name: {file} and another shard both hold {some(twice)}")
+        stored |= {key: OnDisk(file.absolute(), key) for key in keys}
     return stored
 
 
@@ -47,6 +60,8 @@ def _stacked_names(converter: Any) -> dict[str, str]:
 
 def expert_names(model: Model) -> dict[str, str]:
     """What the family's files call each projection, if they hold a matrix for each expert."""
+    if has_sequential_experts(model):
+        return {name: name for name in ("gate_proj", "up_proj", "down_proj")}
     return {
         name: re.findall(r"\w+", pattern)[-2]
         for converter in get_model_conversion_mapping(model)
@@ -55,29 +70,58 @@ def expert_names(model: Model) -> dict[str, str]:
     }
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a stored tensor goes in the model. One expert's matrix has its split name."""
+
+    name: str
+    shape: tuple[int, ...] | None  # None if transformers converts it as it loads
+    is_float: bool
+
+
+class StoredNames:
+    def __init__(self, outline: Model) -> None:
+        self._conversions = get_model_conversion_mapping(outline)
+        self._renamings = [own for own in self._conversions if isinstance(own, WeightRenaming)]
+        self._converters = [own for own in self._conversions if isinstance(own, WeightConverter)]
+        self._stacked = {p: n for own in self._converters for n, p in _stacked_names(own).items()}
+        self._state, self._fused = outline.state_dict(), fused_parameters(outline)
+        self._pieces = {name: own.split(self._state[name]) for name, own in self._fused.items()}
+        self._prefix = outline.base_model_prefix
+
+    def place(self, key: str) -> Place | None:
+        rename = partial(
+            rename_source_key, base_model_prefix=self._prefix, meta_state_dict=self._state
+        )
+        name, pattern = rename(key, self._renamings, self._converters)
+        if name not in self._state:
+            name, pattern = rename(key, [], [])
+        if (slot := self._state.get(name)) is None:
+            return None
+        if name in self._fused and pattern in self._stacked:
+            expert = re.findall(r"\.(\d+)\.", key)[-1]
+            piece = f"{self._fused[name].module}.{expert}.{self._stacked[pattern]}.weight"
+            slot = self._pieces[name].get(piece)
+            return None if slot is None else Place(piece, tuple(slot.shape), True)
+        return Place(name, None if pattern else tuple(slot.shape), slot.is_floating_point())
+
+    def used_conversions(self) -> list[Any]:
+        """Those that `place` has needed so far. Saving must reverse them."""
+        return [own for own in self._conversions if own.was_used()]
+
+
 def locate(outline: Model, stored: dict[str, OnDisk]) -> tuple[dict[str, OnDisk], list[Any]]:
     """The tensors that the files hold as they are used, by their names with the experts split.
 
     Also returns the conversions that these files need, which saving must reverse.
     """
-    conversions = get_model_conversion_mapping(outline)
-    renamings = [own for own in conversions if isinstance(own, WeightRenaming)]
-    converters = [own for own in conversions if isinstance(own, WeightConverter)]
-    stacked = {p: name for own in converters for name, p in _stacked_names(own).items()}
-    state, fused, found = outline.state_dict(), fused_parameters(outline), {}
-    rename = partial(
-        rename_source_key, base_model_prefix=outline.base_model_prefix, meta_state_dict=state
-    )
+    names, fused, found = StoredNames(outline), fused_parameters(outline), {}
     for key, source in stored.items():
-        name, pattern = rename(key, renamings, converters)
-        if name not in state:
-            name, pattern = rename(key, [], [])
-        if name in fused and pattern in stacked:
-            expert = re.findall(r"\.(\d+)\.", key)[-1]
-            found[f"{fused[name].module}.{expert}.{stacked[pattern]}.weight"] = source
-        elif name in fused and not pattern:
-            for piece in fused[name].keys():  # noqa: SIM118
-                found[piece] = replace(source, part=partial(fused[name].piece, piece))
-        elif name in state and not pattern:
-            found[name] = source
-    return found, [own for own in conversions if own.was_used()]
+        if not (place := names.place(key)) or place.shape is None:
+            continue
+        if whole := fused.get(place.name):
+            for piece in whole.keys():  # noqa: SIM118
+                found[piece] = replace(source, part=partial(whole.piece, piece))
+        else:
+            found[place.name] = source
+    return found, names.used_conversions()

@@ -78,6 +78,8 @@ def _check_vocabulary(tokens: Mapping[int, str], original: ModelRef) -> None:
     """Added tokens may be spelt otherwise, as converters do."""
     tokenizer = load_tokenizer(original)
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        if index >= len(tokens) and index in tokenizer.added_tokens_decoder:
+            continue  # The embeddings may lack the last added tokens, and a GGUF file then does.
         spellings = token, *[token.replace("▁", " ")] * (index in tokenizer.added_tokens_decoder)
         if tokens.get(index) not in spellings:
             raise BitfoldError(

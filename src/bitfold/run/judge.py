@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,13 +12,13 @@ from bitfold.config.reading import flatten, parse_params
 from bitfold.console import say
 from bitfold.data.store import TokenFiles
 from bitfold.data.tokenizing import write_splits
-from bitfold.errors import BitfoldError, some
+from bitfold.errors import BitfoldError, explaining_limits, some
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 from bitfold.evaluation.scoring import TestSet, nest, score_against, score_recording
-from bitfold.files import Metrics, explaining_full_disk, publishable
+from bitfold.files import Metrics, publishable, watching
 from bitfold.models.graph import Model
 from bitfold.models.head import Head
-from bitfold.models.hub import load_tokenizer, model_folder, weight_files
+from bitfold.models.hub import load_tokenizer, model_files, model_folder, weight_files
 from bitfold.models.lazy import to_device
 from bitfold.models.load import best_device, open_model
 from bitfold.run.candidates import find_candidate
@@ -64,13 +65,17 @@ def _settings(original: str, given: Mapping[str, Any]) -> Params:
 def judge(original: str, names: Sequence[str], given: Mapping[str, Any]) -> Judgement:
     """`given` is laid out as params.yaml."""
     params = _settings(original, given)
-    with TemporaryDirectory() as scratch, explaining_full_disk("eval", "the command again"):
+    with (
+        TemporaryDirectory() as scratch,
+        explaining_limits("eval", "the command again"),
+        watching(partial(model_files, original)),
+    ):
         return _judge(params, names, Workspace(Path(scratch), Path(scratch, "state"), models={}))
 
 
 def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgement:
     job, layout = resolve_inputs(params, workspace, trains=False)
-    ref, windows = job.model, resolve_windows(params, layout)
+    ref, windows = job.model, resolve_windows(params, layout, job.model.add_bos)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
     candidates = [find_candidate(name, ref) for name in names]
     files, states = TokenFiles(workspace.root), workspace.root / "states"

@@ -40,10 +40,7 @@ def stale_stages(params: Params, workspace: Workspace) -> Iterator[tuple[str, st
     for name, text in job_files(params, workspace, must_fit=False).items():
         if not workspace.metrics_file(name).exists():
             continue
-        job, inputs = (
-            workspace.folder("resolve") / f"{name}.json",
-            _hashes(stages.get(name, {}), "deps"),
-        )
+        job, inputs = workspace.job_file(name), _hashes(stages.get(name, {}), "deps")
         # Without DVC, the job that resolve last wrote is all that can be known.
         ran = inputs.get(job.relative_to(workspace.root).as_posix()) if stages else _md5(job)
         if ran != hashlib.md5(text.encode(), usedforsecurity=False).hexdigest():

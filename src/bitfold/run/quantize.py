@@ -11,26 +11,28 @@ from typing import Any
 from filelock import FileLock, Timeout
 from ruamel.yaml import YAML
 
+from bitfold.config.jobs import ExportJob
 from bitfold.config.params import Params
 from bitfold.config.reading import overlay, parse_params
 from bitfold.console import notice, say
-from bitfold.errors import BitfoldError, first_line, some
+from bitfold.errors import BitfoldError, explaining_limits, first_line, some
 from bitfold.files import (
     Metrics,
-    explaining_full_disk,
     hash_file,
     hash_values,
+    keep_access,
     read_json,
-    visible_files,
     write_json,
     write_text,
 )
-from bitfold.run.runner import STAGES, run_stage, run_stale
+from bitfold.report.public import public_metrics, public_params
+from bitfold.run.runner import STAGES, read_job, run_stage, run_stale
 from bitfold.run.workspace import Workspace
 
 METRICS, REPORT = "metrics.json", "report.html"
 # What was written into the folder, and from which jobs.
 RECEIPT = ".bitfold.json"
+MARK = "made-by-bitfold"  # in the work folder
 
 
 def quantize(
@@ -38,18 +40,14 @@ def quantize(
     output: Path,
     given: Mapping[str, Any],
     before_stage: Callable[[str, Workspace], None] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Metrics]:
     """`given` is laid out as params.yaml. Returns the metrics, by stage."""
-    values, formats = _parameters(model, given)
+    values = _parameters(model, given)
     output = output.expanduser().resolve()
     _check_output(output, model)
-    # Beside the output, so that one rename publishes it.
-    root = output.with_name(f".{output.name}.bitfold")
+    root = _work_folder(output)
     workspace = Workspace(root, root / "state", "the same command again", models={})
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BitfoldError(f"cannot write beside {output}: {first_line(error)}") from None
 
     def run(name: str, workspace: Workspace) -> None:
         say(f"[{list(STAGES).index(name) + 1}/{len(STAGES)}] {name}: {STAGES[name].doing}")
@@ -58,29 +56,59 @@ def quantize(
         run_stage(name, workspace)
 
     try:
-        with FileLock(root / "lock", timeout=0), explaining_full_disk("quantize", workspace.rerun):
+        with FileLock(root / "lock", timeout=0), explaining_limits("quantize", workspace.rerun):
             _write_params(workspace.params_file, values)
             first, *rest = STAGES
             try:
                 run_stale([first], workspace, run)
-                jobs = hash_values(list(map(hash_file, visible_files(workspace.folder(first)))))
+                jobs = hash_values([hash_file(workspace.job_file(name)) for name in rest], values)
                 if _is_current(output, jobs):
                     notice(f"{output} already holds this very run")
                 else:
+                    _check_result(output, jobs, overwrite)
                     run_stale(rest, workspace, run)
-                    _publish(workspace, formats, jobs, output, model)
+                    _check_output(output, model)
+                    _check_result(output, jobs, overwrite)
+                    _publish(workspace, values, jobs, output)
             except BitfoldError:
                 if not workspace.folder("baseline").exists():  # No work would be lost.
-                    shutil.rmtree(root)
+                    _remove(root)
                 raise
-            shutil.rmtree(root)
+            _remove(root)
     except Timeout:
         raise BitfoldError(f"another process is writing {output}. Wait, or end it.") from None
     return dict(read_json(output / METRICS))
 
 
-def _parameters(model: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Every key, as a project's params.yaml has them, and the export formats."""
+def _work_folder(output: Path) -> Path:
+    """Beside the output, so that one rename publishes it. Only its owner can read it."""
+    root = output.with_name(f".{output.name}.bitfold")
+    if not (root / MARK).is_file():
+        try:
+            root.mkdir(0o700, parents=True)
+            (root / MARK).touch()
+        except OSError as error:
+            if os.path.lexists(root):
+                raise BitfoldError(
+                    f"bitfold quantize works in {root}, but that exists and it did not make it. "
+                    "Move it away, or choose another output."
+                ) from None
+            raise BitfoldError(f"cannot write beside {output}: {first_line(error)}") from None
+    return root
+
+
+def _remove(root: Path) -> None:
+    """The mark goes last, so that a run which is killed here still knows its folder."""
+    for path in root.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name != MARK:
+            path.unlink()
+    shutil.rmtree(root)
+
+
+def _parameters(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every key, as a project's params.yaml has them."""
     own = deepcopy(dict(given))
     params = parse_params(own)
     if "name" in params.model.model_fields_set and params.model.name != model:
@@ -89,8 +117,7 @@ def _parameters(model: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], l
         raise BitfoldError("export.formats is empty, so there would be no model to write")
     if params.train.keep_epochs:
         raise BitfoldError("train.keep_epochs needs a project to keep them in: see `bitfold init`")
-    values = overlay(overlay(Params().model_dump(), own), {"model": {"name": model}})
-    return values, list(parse_params(values).export.formats)
+    return dict(overlay(overlay(Params().model_dump(), own), {"model": {"name": model}}))
 
 
 def _write_params(path: Path, values: dict[str, Any]) -> None:
@@ -146,21 +173,32 @@ def _check_output(output: Path, model: str) -> None:
         )
 
 
-def _publish(workspace: Workspace, formats: list[str], jobs: str, output: Path, model: str) -> None:
+def _check_result(output: Path, jobs: str, overwrite: bool) -> None:
+    if not overwrite and _receipt(output).get("jobs", jobs) != jobs and _contents(output):
+        raise BitfoldError(
+            f"{output} holds the result of another run, whose model, data, settings or versions "
+            "differ. Choose another folder, or replace that result with --overwrite "
+            "(overwrite=True in Python)."
+        )
+
+
+def _publish(workspace: Workspace, values: dict[str, Any], jobs: str, output: Path) -> None:
     """The first format is the folder itself, and any others are folders inside it."""
     draft, previous = workspace.root / "draft", workspace.root / "previous"
     for folder in (draft, previous):
         shutil.rmtree(folder, ignore_errors=True)
-    _check_output(output, model)
-    for name in formats:
+    job = read_job("export", workspace)
+    assert isinstance(job, ExportJob)
+    for name in job.formats:
         (workspace.folder("export") / name).rename(draft / name if draft.exists() else draft)
     if (logs := workspace.artifacts / "tensorboard").exists():
         shutil.copytree(logs, draft / logs.name)
     measured = (name for name in STAGES if workspace.metrics_file(name).exists())
-    write_json(draft / METRICS, workspace.read_metrics(*measured))
-    shutil.copyfile(workspace.params_file, draft / workspace.params_file.name)
-    shutil.copyfile(workspace.report_file, draft / REPORT)
+    write_json(draft / METRICS, public_metrics(workspace.read_metrics(*measured), job.model))
+    _write_params(draft / workspace.params_file.name, public_params(values, job.model))
+    shutil.copyfile(workspace.public_report_file, draft / REPORT)
     write_json(draft / RECEIPT, {"jobs": jobs, "files": _contents(draft)})
+    keep_access(output, draft)
     if output.exists():
         output.rename(previous)
     draft.rename(output)

@@ -11,16 +11,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bitfold.config import jobs
+from bitfold.config.params import CalibrateParams
 from bitfold.config.reading import read_params, read_yaml
-from bitfold.errors import BitfoldError
+from bitfold.console import notice
+from bitfold.errors import BitfoldError, explaining_limits
 from bitfold.files import (
     atomic_folder,
-    explaining_full_disk,
     hash_values,
     publishable,
     read_json,
     visible_files,
     write_json,
+    write_text,
 )
 from bitfold.machine import peak_memory
 from bitfold.run.workspace import TEMPLATE, Workspace
@@ -49,6 +51,7 @@ STAGES = {
 }
 # By the time that one of these ends, dvc has recorded the stage before it.
 AFTER_RESUMABLE = ("fuse", "perplexity", "export")
+READ_TRAINING_ROWS = ("calibrate", "train", "ptq")
 
 
 def stage_module(name: str) -> str:
@@ -62,9 +65,11 @@ def run_stage(name: str, workspace: Workspace) -> None:
     # Killing dvc leaves its child running.
     lock = FileLock(workspace.artifacts / f".{name}.lock", timeout=0)
     try:
-        with lock, explaining_full_disk(name, workspace.rerun):
+        with lock, explaining_limits(name, workspace.rerun):
             job = read_job(name, workspace)
-            with atomic_folder(workspace.folder(name)) as draft:
+            if name in READ_TRAINING_ROWS:
+                _check_rows(name, workspace)
+            with workspace.reading_inputs(job), atomic_folder(workspace.folder(name)) as draft:
                 metrics = import_module(stage_module(name)).run(
                     job, replace(workspace, draft=draft)
                 )
@@ -84,11 +89,27 @@ def run_stage(name: str, workspace: Workspace) -> None:
 def read_job(name: str, workspace: Workspace) -> jobs.Job:
     if name == "resolve":
         return jobs.Job()
-    path = workspace.folder("resolve") / f"{name}.json"
+    path = workspace.job_file(name)
     if not path.exists():
         raise BitfoldError(f"{path} is missing. Run {workspace.rerun}.")
     _check_params_unchanged(workspace)
     return STAGES[name].job.model_validate_json(path.read_bytes())
+
+
+def _check_rows(stage: str, workspace: Workspace) -> None:
+    """Compare the training rows with the plan, which resolve made without reading them."""
+    rows = workspace.read_metrics("tokenize")["tokenize"]["train"]
+    longest, fits = rows.get("longest_row", 0), workspace.read_limits().row_len
+    if longest > (fits or longest):
+        raise BitfoldError(
+            f"data.train has rows of {longest} tokens, and with these settings this machine has "
+            f"room for {fits}. Set data.seq_len: {fits} to cut them, or say what there is under "
+            "`resources`."
+        )
+    asked = read_params(workspace.params_file).calibrate.samples
+    is_users = asked not in ("auto", CalibrateParams().samples)
+    if stage == "calibrate" and is_users and rows["rows"] < int(asked):
+        notice(f"calibrate.samples is {asked}, but data.train has only {rows['rows']} rows")
 
 
 def _check_params_unchanged(workspace: Workspace, resolved: Path | None = None) -> None:
@@ -138,10 +159,11 @@ def run_stale(
     ran = []
     for name in names:
         stamp = stamp_file(name, workspace)
-        if name == "resolve" or not stamp.exists() or read_json(stamp) != fingerprint(name):
+        done = stamp.read_bytes() if stamp.exists() else b""
+        if name == "resolve" or not done or done != fingerprint(name).encode():
             stamp.unlink(missing_ok=True)
             run(name, workspace)
-            write_json(stamp, fingerprint(name))
+            write_text(stamp, fingerprint(name))
             ran.append(name)
             gc.collect(1)  # Hooks tie a model into cycles.
     return ran

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from bitfold.checkpoint.manifest import MANIFEST
 from bitfold.config.cluster import Cluster
 from bitfold.config.jobs import TrainJob
-from bitfold.errors import BitfoldError
-from bitfold.files import Metrics, explaining_full_disk, hash_values, write_json, write_text
+from bitfold.errors import BitfoldError, explaining_limits
+from bitfold.files import Metrics, hash_values, write_json, write_text
 from bitfold.machine import peak_memory, prepare_process
 from bitfold.run.workspace import Workspace
 
@@ -70,8 +70,9 @@ def main(exchange: Path) -> None:
     threading.Thread(target=_end_with, args=(order.stage,), daemon=True).start()
     prepare_process(order.job.model.weights)
     try:
-        with explaining_full_disk("train", order.workspace.rerun):
-            metrics = train_here(order.job, order.cluster, order.workspace)
+        workspace = order.workspace
+        with explaining_limits("train", workspace.rerun), workspace.reading_inputs(order.job):
+            metrics = train_here(order.job, order.cluster, workspace)
     except BitfoldError as error:
         write_text(exchange / ERROR, str(error))
         os._exit(1)  # A clean exit would wait for the other processes.

@@ -1,6 +1,7 @@
 """Where a run keeps things: each stage's folder and metrics, and its unfinished work."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +11,25 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from bitfold.config.jobs import CalibrateJob, Job, PtqJob
+from bitfold.config.jobs import CalibrateJob, Job, Limits, ModelJob, PtqJob
 from bitfold.errors import BitfoldError
-from bitfold.files import Metrics, hash_file, hash_values, read_json, write_text
+from bitfold.files import (
+    Metrics,
+    changed_inputs,
+    file_stamp,
+    hash_file,
+    hash_values,
+    read_json,
+    watching,
+    write_text,
+)
+from bitfold.models.hub import model_files
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # dvc.yaml, params.yaml, stages/ and recipes/: inside a wheel's package, or at a checkout's top.
 TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
 FINISHED = "finished"
+LIMITS = "limits"  # beside the jobs
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,11 @@ class Workspace:
         return self.folder("report") / "index.html"
 
     @property
+    def public_report_file(self) -> Path:
+        """The report without the user's text and paths, which may ship with an export."""
+        return self.folder("report") / "public.html"
+
+    @property
     def output(self) -> Path:
         """The folder of the stage that is running, which gets its name if the stage succeeds."""
         assert self.draft, "no stage is running"
@@ -59,6 +76,12 @@ class Workspace:
 
     def folder(self, stage: str) -> Path:
         return self.artifacts / stage
+
+    def job_file(self, stage: str) -> Path:
+        return self.folder("resolve") / f"{stage}.json"
+
+    def read_limits(self) -> Limits:
+        return Limits.model_validate_json(self.job_file(LIMITS).read_bytes())
 
     def metrics_file(self, stage: str) -> Path:
         return self.metrics_folder / f"{stage}.json"
@@ -87,12 +110,26 @@ class Workspace:
 
     def hash(self, path: Path) -> str:
         """Of a file, which is read again only when it has been touched."""
-        stat = path.stat()
-        stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        memo = self.state_folder("hashes") / hash_values(str(path.resolve()), *stamp)
-        if not memo.exists():
-            write_text(memo, hash_file(path))
-        return memo.read_text()
+        memo = self.state_folder("hashes") / hash_values(str(path.resolve()), *file_stamp(path))
+        known = memo.read_text("ascii", "replace") if memo.exists() else ""
+        if not re.fullmatch("[0-9a-f]{64}", known):
+            write_text(memo, known := hash_file(path))
+        return known
+
+    @contextmanager
+    def reading_inputs(self, job: Job) -> Iterator[None]:
+        """Fail unless the user's files are, and stay, those that resolve made the job from."""
+
+        def files() -> set[Path]:
+            if isinstance(job, ModelJob) and not job.model.revision:
+                return {*map(Path, job.inputs), *model_files(job.model.name)}
+            return set(map(Path, job.inputs))
+
+        with watching(files):
+            found = {str(file): self.hash(file) for file in files() if file.is_file()}
+            if changed := {path for path, _ in found.items() ^ job.inputs.items()}:
+                raise changed_inputs(changed)
+            yield
 
     def run_key(self, job: Job, *inputs: Path) -> str:
         """A job holds its parameters and the hashes of its model and code."""
@@ -102,7 +139,8 @@ class Workspace:
         """The folder for the statistics behind a budget, which is the same for every size."""
         if not (rounding := job.rounding) or not rounding.budget:
             return None
-        given = job.model_dump(include={"code", "model", "samples"}), list(map(self.hash, inputs))
+        shared = job.model_dump(include={"code", "libraries", "model", "samples"})
+        given = shared, list(map(self.hash, inputs))
         own = rounding.model_dump(include={"targets", "seed", "solver", "may_narrow"})
         key = hash_values(given, own)
         return self.state_folder("statistics") / key[:24]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from bitfold.checkpoint.calibration import Calibration
@@ -68,8 +69,8 @@ def quantize_rest(
     )
     changes.measure_errors(model, found.transforms)
     changes.apply(model)
-    if job.narrows_beside:
-        narrowed = _in_bfloat16(model, job.narrows_beside)
+    if job.float_type:
+        narrowed = _rounded_floats(model, getattr(torch, job.float_type), job.exempt)
         Changes(floats=narrowed).apply(model)
         changes.floats |= narrowed
     if job.activations and job.activations.observes:
@@ -78,15 +79,15 @@ def quantize_rest(
     return changes, _metrics(job.rounding, found, rows, journal)
 
 
-def _in_bfloat16(model: Model, quantized: Iterable[str]) -> dict[str, Tensor]:
-    """The float tensors that this changes."""
-    floats = distinct_tensors(model).without({f"{name}.weight" for name in quantized})
+def _rounded_floats(model: Model, dtype: torch.dtype, exempt: Iterable[str]) -> dict[str, Tensor]:
+    """The float tensors that rounding to `dtype` changes, after it."""
+    floats = distinct_tensors(model).without(set(exempt))
     return {
         key: narrow.cpu()
         for key, tensor in floats.items()
         if tensor.is_floating_point()
         and "_quantizer." not in key
-        and not (narrow := tensor.bfloat16().float()).equal(tensor)
+        and not (narrow := tensor.to(dtype).float()).equal(tensor)
     }
 
 

@@ -20,7 +20,7 @@ def count_routes(model: Model, stream: BlockStream) -> dict[str, Tensor]:
     counts, given = dict[str, Tensor](), dict[str, Sequence[Any]]()
 
     def count(name: str, module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        chosen, experts = chosen_in(args, kwargs), len(module.extra_tokens)
+        chosen, experts = chosen_in(module, args, kwargs), len(module.extra_tokens)
         found = chosen.flatten().bincount(minlength=experts)[:experts].cpu()
         counts[name] = found + counts.get(name, 0)
 

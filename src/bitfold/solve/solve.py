@@ -1,5 +1,6 @@
 """The one function that rounds a model's layers, for `calibrate` and for `ptq`."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,9 +16,9 @@ from bitfold.config.layout import input_groups
 from bitfold.console import progress
 from bitfold.errors import BitfoldError
 from bitfold.formats.blocks import largest_of
-from bitfold.formats.grid import quantize
+from bitfold.formats.grid import LARGEST_SCALE, quantize
 from bitfold.formats.positions import PositionStorage
-from bitfold.formats.scheme import Scheme, Search
+from bitfold.formats.scheme import Scheme, Search, too_large
 from bitfold.models.graph import Model, is_tied, matrix_of
 from bitfold.models.load import best_device
 from bitfold.models.stream import Batches, BlockStream
@@ -115,9 +116,12 @@ class _Run:
 
     def _weight(self, name: str, aim: Aim | None = None) -> Tensor:
         matrix = matrix_of(self._model.get_submodule(name)).to(self.device).contiguous()
-        if not matrix.sum().isfinite():
+        matrix = self._equalization.apply(name, aim.moved(matrix) if aim else matrix)
+        if not math.isfinite(largest := float(torch.linalg.vector_norm(matrix, torch.inf))):
             raise BitfoldError(f"{name} holds weights that are not finite")
-        return self._equalization.apply(name, aim.moved(matrix) if aim else matrix)
+        if largest > LARGEST_SCALE and not self.plan[name].is_float:
+            raise too_large([name])
+        return matrix
 
     def _search(self, weights: dict[str, Tensor]) -> Search:
         """For layers that share an input. A server gives those one global scale."""

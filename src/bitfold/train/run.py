@@ -48,19 +48,16 @@ def train_model(
     job: TrainJob, world: World, inputs: TrainInputs, scratch: Path | None, folder: Path
 ) -> Metrics:
     """Train, and write the best state to `folder`. Only a process that writes has a `scratch`."""
-    train, calibration = job.train, link_to(inputs.calibration)
+    calibration = link_to(inputs.calibration)
     rows = TokenRows(inputs.tokens.train)
-    distils = train.traits.rounds and rows.is_text if train.loss == "auto" else train.loss != "ce"
-    train = settled(job, read_manifest(inputs.calibration), distils)
-    if job.train.steps is None and train.steps == 0 and world.writes:
-        notice("at this width training adds little to the guided solver; set train.steps to train")
+    train = settled(job, read_manifest(inputs.calibration), rows)
     job = job.model_copy(update={"train": train})
     held_out = _validation_batches(TokenRows(inputs.tokens.validation), train)
     schedule = Schedule(rows, train, job.seed, sum(len(batch.indices) for batch in held_out))
     score = make_scorer(job, inputs.tokens)
 
     teacher = None
-    if distils:
+    if train.distils:
         needed = chain(chain.from_iterable(schedule.from_step(0)), held_out)
         teacher = Teacher(inputs.open_source(), needed, train.teacher, world)
     prepared, rates = _prepare(job, world, inputs)
@@ -144,7 +141,7 @@ def _flatness(prepared: Prepared, objective: Objective, rows: list[Selection], s
 
 
 def _metrics(prepared: Prepared, history: History, objective: str) -> Metrics:
-    if history.step and not history.best_step:
+    if history.step and not history.best_step and prepared.setup.train.tunes:
         notice("no step did better on validation than the start, so the start is kept")
     first, best = history.validations[0], history.validations[history.best_step]
     metrics: Metrics = {

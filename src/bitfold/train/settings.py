@@ -6,11 +6,13 @@ from statistics import fmean
 
 from bitfold.checkpoint.manifest import Manifest, read_manifest
 from bitfold.config.jobs import TrainJob
-from bitfold.config.methods import STEPS
+from bitfold.config.methods import MOST_DEFAULT_STEPS, STEPS
 from bitfold.config.params import TrainParams
+from bitfold.data.store import TokenRows
+from bitfold.train.batches import steps_per_epoch
 
 # To distil a guided start, below each mean width. Above them, steps gain too little for their time.
-STEPS_BELOW = {2.5: 48, 3.5: 24}
+STEPS_BELOW = {2.5: MOST_DEFAULT_STEPS, 3.5: 24}
 # Whoever sets any other key of `train` expects steps.
 PASSIVE = {
     *("method", "also", "precision", "gradient_checkpointing"),
@@ -20,18 +22,27 @@ PASSIVE = {
 CENTRING = 0.5
 
 
-def settled(job: TrainJob, start: Manifest, distils: bool) -> TrainParams:
+def settled(job: TrainJob, start: Manifest, rows: TokenRows) -> TrainParams:
     """As the run will record them."""
-    train, near_best = job.train, distils and start.solver == "guided" and job.train.traits.rounds
+    train, near_best = (
+        job.train,
+        job.train.distils and start.solver == "guided" and job.train.traits.rounds,
+    )
     steps = train.steps
     if steps is None and not train.epochs:
-        steps = _steps_by_width(job, start) if near_best else STEPS
+        usual = steps_per_epoch(rows, train) if train.tunes else STEPS
+        steps = _steps_by_width(job, start) if near_best else usual
+    recomputes = train.gradient_checkpointing
+    if recomputes == "auto":
+        recomputes = int(rows.lengths().max()) > job.recomputes_above
     centring = train.centring
     if job.earlier:  # What trained is relative to it.
         centring = (read_manifest(Path(job.earlier.state)).train or train).centring
     elif centring is None and near_best and "centring" in train.traits.reads:
         centring = CENTRING
-    return train.model_copy(update={"steps": steps, "centring": centring})
+    return train.model_copy(
+        update={"steps": steps, "centring": centring, "gradient_checkpointing": recomputes}
+    )
 
 
 def _steps_by_width(job: TrainJob, start: Manifest) -> int:

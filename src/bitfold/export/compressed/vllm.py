@@ -85,6 +85,11 @@ def judge(
     by_target = dict(_read_groups(config, verdict))
     targets = list(layout.targets.values())
     groups = {own.name: _resolve(own, by_target, config.get("ignore") or []) for own in targets}
+    for router in (own for own in layout.uncovered if own.role == "router"):
+        if _resolve(router, by_target, config.get("ignore") or []):
+            verdict.refuse(
+                "it has a linear layer for each router, so `ignore` must name it", router.name
+            )
     for target in targets:
         name, group = target.name, groups[target.name]
         together = _stacked(target, layout) or target.fused_with

@@ -1,10 +1,13 @@
 """A compressed-tensors folder, written from our own codes."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bitfold.config.layout import StoredDtype
+from bitfold.errors import some
 from bitfold.export.base import ExportInput, Written
 from bitfold.export.compressed import vllm
 from bitfold.export.compressed.config import (
@@ -15,13 +18,15 @@ from bitfold.export.compressed.config import (
     stored_in_float,
     weight_arguments,
 )
-from bitfold.export.transformers_folder import stock_tensors, write_folder
+from bitfold.export.transformers_folder import as_stored, stock_tensors, write_folder
 from bitfold.formats.floats import Floats
 from bitfold.formats.scheme import needs_bfloat16
 from bitfold.formats.uniform import Uniform
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import quantizers
-from bitfold.models.load import narrow_if_exact, source_dtype
+from bitfold.models.experts import has_sequential_experts
+from bitfold.models.graph import Model
+from bitfold.models.load import narrow_if_exact
 from bitfold.models.stored import expert_names
 
 
@@ -36,10 +41,13 @@ def write_compressed(given: ExportInput, folder: Path) -> Written:
     )
     plan = {name: weight.grid.scheme for name, weight in changes.layers.items()}
     arguments, unpacked = weight_arguments(layout, plan), stored_in_float(layout, plan)
-    narrow = needs_bfloat16(plan.values())
-    dtype = torch.bfloat16 if narrow else source_dtype(given.final.ref)
+    declared: StoredDtype = "bfloat16" if needs_bfloat16(plan.values()) else given.final.ref.dtype
+    dtype = getattr(torch, declared)
     floats = stock_tensors(model).without({f"{name}.weight" for name in arguments})
     tensors = {key: narrow_if_exact(tensor, dtype) for key, tensor in floats.items()}
+    # A runtime rounds a quantized layer's values too, whether it finds them packed or not.
+    exempt = {*layout.wide, *(f"{name}.weight" for name in unpacked)}
+    inexact = [key for key, t in tensors.items() if key not in exempt and not _holds(dtype, t)]
     experts, by_layer = layout.experts, dict[str, dict[str, Tensor]]()
     for name, weight in changes.layers.items():
         scheme, reason = plan[name], unpacked.get(name)
@@ -50,6 +58,11 @@ def write_compressed(given: ExportInput, folder: Path) -> Written:
             by_layer[name] = own = _pack(
                 weight, arguments[name], as_bytes, layout.targets[name].transposed
             )
+            if not scheme.type and not as_bytes:
+                if not _holds(dtype, own["weight_scale"]):
+                    inexact.append(f"{name}.weight_scale")
+                elif dtype != torch.float32:
+                    own["weight_scale"] = own["weight_scale"].to(dtype)
             if not scheme.type and (layout.unpacks_on_load or name in experts):
                 own["weight_scale"] = own["weight_scale"].float()  # It multiplies in this type.
                 if name in experts:
@@ -70,13 +83,55 @@ def write_compressed(given: ExportInput, folder: Path) -> Written:
         tensors |= {f"{stored}.{key}": tensor for key, tensor in own.items()}
 
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    if config := quantization_config(layout, plan, changes.activations, linear):
+    config = quantization_config(layout, plan, changes.activations, linear)
+    state = as_stored(model, tensors, joins=not (config and has_sequential_experts(model)))
+    if config:
+        inputs = changes.activations.inputs if changes.activations else ()
+        quantized = [name for name in (*arguments, *inputs) if name not in experts]
+        _add_stored_names(config, model, state | changes.carried, quantized)
         config = QuantizationConfig.model_validate(config).model_dump(mode="json")
         config |= {"dequantize": True} if layout.unpacks_on_load else {}
     verdict = vllm.judge(config, layout, by_layer)
     written.remarks, written.passes_vllm_rules = verdict.sentences(), not verdict.obstacles
-    write_folder(given.final, folder, tensors, config, "bfloat16" if narrow else "float32")
+    if inexact:
+        written.remarks.append(
+            f"It declares float32, since {declared} would round {some(inexact, 2)}. vLLM computes "
+            "in 16 bits, and so rounds those."
+        )
+    write_folder(given.final, folder, state, config, "float32" if inexact else declared)
     return written
+
+
+def _holds(dtype: torch.dtype, tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or narrow_if_exact(tensor, dtype).dtype == dtype
+
+
+def _stored_name(model: Model, module: str) -> str:
+    key = f"{module}.weight_scale"
+    return next(iter(as_stored(model, {key: torch.zeros(1)}, False))).removesuffix(".weight_scale")
+
+
+def _add_stored_names(
+    config: dict[str, Any], model: Model, state: dict[str, Tensor], quantized: list[str]
+) -> None:
+    """Name every float matrix in `ignore`, and every target, as the file does.
+
+    transformers renames some modules as it loads, and holds some matrices as bare parameters. A
+    server reads the file's names, and may have a linear layer for any matrix.
+    """
+    scaled = {key.rpartition(".")[0] for key in state if key.endswith(".weight_scale")}
+    floats = {
+        key.rpartition(".")[0]
+        for key, tensor in state.items()
+        if tensor.is_floating_point() and tensor.ndim > 1
+    }
+    renamed = {name: _stored_name(model, name) for name in quantized}
+    for group in config["config_groups"].values():
+        targets = group["targets"]
+        targets += [renamed[name] for name in targets if renamed.get(name, name) != name]
+    config["ignore"] += sorted(
+        floats - scaled - {*renamed, *renamed.values(), *config["ignore"], ""}
+    )
 
 
 def _pack(

@@ -12,9 +12,9 @@ from gguf import MODEL_ARCH
 from bitfold.errors import BitfoldError, some
 from bitfold.export.gguf.rope import rope_obstacle
 from bitfold.export.gguf.tokenizer import rules_of, splitter
-from bitfold.models.graph import Model, Weights, distinct_tensors
+from bitfold.models.graph import Model, Weights, distinct_tensors, is_tied, name_of
 
-WRAPPED = "model.language_model."  # the text model, in a vision model
+IN_EVERY_BLOCK = "attn_norm", "attn_output", "ffn_norm"
 GEMMA_PERIOD = 6  # Every sixth block attends to all tokens.
 GEMMA_27B_BLOCKS = 62
 
@@ -165,12 +165,18 @@ def obstacle(model: Model, tokenizer: Any = None, source: Path | None = None) ->
     return None
 
 
+def _text_prefix(model: Model) -> str:
+    """The start of the names of the text model's tensors. Each vision model has its own."""
+    return name_of(model, model.get_input_embeddings()).rpartition(".")[0] + "."
+
+
 def text_tensors(model: Model) -> Weights:
     """llama.cpp reads a vision tower from a file of its own, which is not written."""
     tensors = distinct_tensors(model)
     if model.config.get_text_config() is model.config:
         return tensors
-    return tensors.without({key for key in tensors if not key.startswith((WRAPPED, "lm_head."))})
+    prefixes = _text_prefix(model), f"{name_of(model, model.get_output_embeddings())}."
+    return tensors.without({key for key in tensors if not key.startswith(prefixes)})
 
 
 @dataclass(frozen=True)
@@ -184,8 +190,10 @@ def file_tensors(model: Model) -> dict[str, FileTensor]:
     architecture, found, unknown = architecture_of(model), dict[str, FileTensor](), []
     count = model.config.get_text_config().num_hidden_layers
     table = gguf.get_tensor_name_map(architecture.name, count)
+    prefix, head = _text_prefix(model), name_of(model, model.get_output_embeddings())
     for key in text_tensors(model):
-        plain = re.sub(r"\.experts\.\d+\.", ".experts.", key.replace(WRAPPED, "model."))
+        plain = key.replace(f"{head}.", "lm_head.").replace(prefix, "model.", 1)
+        plain = re.sub(r"\.experts\.\d+\.", ".experts.", plain)
         old = next((old for old in architecture.renamed if f".{old}." in key), None)
         keys = [plain.replace(old, new) for new in architecture.renamed[old]] if old else [plain]
         for part, own in enumerate(keys):
@@ -195,4 +203,10 @@ def file_tensors(model: Model) -> dict[str, FileTensor]:
                 unknown.append(key)
     if unknown:
         raise BitfoldError(f"GGUF has no name for {some(unknown)}")
+    needed = ["token_embd", "output_norm", *(() if is_tied(model) else ["output"])]
+    needed += [f"blk.{index}.{name}" for index in range(count) for name in IN_EVERY_BLOCK]
+    if absent := [name for name in needed if f"{name}.weight" not in found]:
+        raise BitfoldError(
+            f"llama.cpp needs {some(absent)}, which bitfold cannot find in the model"
+        )
     return found

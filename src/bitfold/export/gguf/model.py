@@ -13,12 +13,14 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from bitfold.checkpoint.standalone import Standalone
+from bitfold.errors import some
 from bitfold.export.base import ExportInput, Widening, Written
 from bitfold.export.gguf.architectures import (
     Architecture,
     FileTensor,
     architecture_of,
     file_tensors,
+    text_tensors,
 )
 from bitfold.export.gguf.ollama import modelfile
 from bitfold.export.gguf.rope import head_width, write_rope
@@ -81,6 +83,9 @@ def write_gguf(given: ExportInput, folder: Path) -> Written:
         writer.add_tensor(name, rows.numpy(), raw_dtype=Type[kind])
         in_blocks[kind] += rows.nbytes * (name.startswith("blk.") and rows.ndim > 1)
     _finish(writer, in_blocks.most_common(1)[0][0])
+    if left := distinct_tensors(final.model).keys() - text_tensors(final.model).keys():
+        modules = sorted({".".join(key.split(".")[:2]) for key in left})
+        written.remarks.append(f"It holds only the text model, without {some(modules)}.")
     if "TQ1_0" in in_blocks:
         written.remarks.append("llama.cpp multiplies TQ1_0 only on a CPU, and Ollama lacks it.")
     write_text(

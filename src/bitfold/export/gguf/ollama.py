@@ -1,5 +1,6 @@
 """The Modelfile from which Ollama imports a GGUF file."""
 
+import re
 from typing import Any
 
 from bitfold.models.chat import default_system, stop_tokens
@@ -14,6 +15,7 @@ SAMPLING = {
 def modelfile(file: str, generation_config: Any, tokenizer: Any) -> str:
     """It has no TEMPLATE, which would take the place of the chat template in the file."""
     lines, stated = [f"FROM ./{file}"], generation_config.to_diff_dict()
+    stated = {"repetition_penalty": 1.0} | stated  # Ollama would apply 1.1.
     for token in stop_tokens(generation_config, tokenizer):
         text = tokenizer.convert_ids_to_tokens(token)
         # A Modelfile has no escapes. The file itself stops on such a token all the same.
@@ -25,6 +27,9 @@ def modelfile(file: str, generation_config: Any, tokenizer: Any) -> str:
         if isinstance(stated.get(ours), int | float)
     ]
     # Some versions match that template to one of their own, which lacks this.
-    if (system := default_system(tokenizer)) and '"""' not in f'{system}"':
-        lines.append(f'SYSTEM """{system}"""')
+    if system := default_system(tokenizer):
+        # A value ends with the first line that ends in three quotes, so the rest goes into
+        # further system messages. Ollama joins those with an empty line.
+        first, *rest = re.split(r'(?<=""")[^\S\n]*\n\s*(?=\S)', system)
+        lines += [f'SYSTEM """{first}"""', *(f'MESSAGE system """{part}"""' for part in rest)]
     return "\n".join(lines) + "\n"

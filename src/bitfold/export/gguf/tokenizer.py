@@ -37,6 +37,7 @@ SPLITTERS = {
 SENTENCEPIECE = "default"
 NEVER_MERGED = -1e9
 NO_SPLITTER = "llama.cpp has no tokenizer that splits text as this model's does"
+PHI3_KEEPS_SPACE = "<unk>", "<s>", "<|endoftext|>"  # of its added tokens, in llama.cpp
 STOP_KEYS = "eos", "eot", "eom"
 PROBE = "It's f(x).\n\n    2048\n\n1. Größe:    3.14 ± 中文, русский\t\n"
 
@@ -133,18 +134,38 @@ def _differences(tokenizer: Any, rules: Tokenizer, more_stops: list[int]) -> Ite
             "transformers splits some text otherwise than this model's tokenizer.json does. "
             "llama.cpp follows tokenizer.json."
         )
-    if tokenizer.tokenize("a")[0].startswith("▁"):
-        if not tokenizer.tokenize(f"{tokenizer.eos_token}a")[-1].startswith("▁"):
+    if unlike := _spaces_differ(tokenizer, _strips_as_phi3(tokenizer)):
+        yield (
+            f"llama.cpp treats whitespace beside {some(unlike)} otherwise than this tokenizer "
+            "does, and GGUF cannot say how. Write none there in prompts and templates."
+        )
+    if rules.encode("a", **plain).tokens[0].startswith("▁"):
+        if not rules.encode(f"{tokenizer.eos_token}a", **plain).tokens[-1].startswith("▁"):
             yield "llama.cpp puts a space after a special token, where transformers does not."
     elif rules.normalizer and rules.normalizer.normalize_str("e\u0301") != "e\u0301":
         yield "llama.cpp does not normalize Unicode, as this tokenizer does. Give it text in NFC."
 
 
+def _spaces_differ(tokenizer: Any, as_phi3: bool) -> list[str]:
+    """The added tokens beside which the tokenizer and llama.cpp swallow different whitespace."""
+    return [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        if token.lstrip or token.rstrip != (as_phi3 and token.content not in PHI3_KEEPS_SPACE)
+    ]
+
+
+def _strips_as_phi3(tokenizer: Any) -> bool:
+    """Whether llama.cpp comes closer if it takes this for Phi-3's tokenizer, which it then can."""
+    has_tokens = tokenizer.get_vocab().keys() >= {*PHI3_KEEPS_SPACE, "</s>"}
+    return has_tokens and len(_spaces_differ(tokenizer, True)) < len(
+        _spaces_differ(tokenizer, False)
+    )
+
+
 def model_name(name: str, tokenizer: Any) -> str:
     """llama.cpp goes by the name to know Phi-3's tokenizer, whose markers swallow spaces."""
-    added = {own.content: own for own in tokenizer.added_tokens_decoder.values()}
-    usual = added.keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"}
     plain = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
-    if usual and added["</s>"].rstrip:
+    if _strips_as_phi3(tokenizer):
         return f"{name} (phi3)" if plain == name else name
     return plain

@@ -58,7 +58,7 @@ def bit_budget(params: Params, layout: Layout, plan: Plan) -> Budget:
             f"quant.target_bits is {mean:g}, but with the widths in quant.layers the "
             f"mean is at least {least:.3f}"
         )
-    # A continued run keeps its widths, which the first release allotted layer by layer.
+    # A continued run keeps its widths, and a calibration of format 1 has them layer by layer.
     units = _units(params, layout, plan, free, fuses=not params.train.start_from)
     offers: Offers = {
         names: {
@@ -136,6 +136,7 @@ def _float_bytes(
                 sizes.floats(f"{name}.input_{end}", [1], 4) for end in ("scale", "zero_point")
             )
         total += sum(2 * sizes.floats(f"{name}.k_scale", [1], 4) for name in activations.attention)
+    total += sum(sizes.floats(key, *stored) for key, stored in layout.carried.items())
     changes_matrices = train.traits.trains and not train.traits.rounds
     routers = {
         t.parameter for t in (*layout.layers.values(), *layout.uncovered) if t.role == "router"
@@ -148,6 +149,7 @@ def _float_bytes(
                 if len(shape) < 2
                 else changes_matrices and name in layout.layers
             )
+            wide = wide or key in layout.wide
             wide = wide or (sizes.format == "gguf" and (len(shape) < 2 or key in routers))
             total += sizes.floats(key, shape, 4 if wide or layout.dtype == "float32" else 2)
     return total

@@ -21,19 +21,32 @@ def effective(params: Params) -> Params:
     asked = (named or bits not in (None, FLOAT_BITS) for named, bits in choices)
     if not params.train.traits.rounds or quant.has_budget or any(asked):
         return params
-    notice(f"quant.bits is 16, so train.method {params.train.method} is run as none")
-    return params.model_copy(update={"train": params.train.model_copy(update={"method": "none"})})
+    if params.train.tunes:
+        raise BitfoldError(
+            f"train.method {params.train.method} trains rounded weights, and quant.bits is 16. To "
+            "tune in float, use full, lora, qlora or sparse."
+        )
+    train = params.train.model_copy(update={"method": "none", "also": None})
+    return params.model_copy(update={"train": train})
 
 
 def check_combinations(params: Params) -> None:
     if problems := [message for broken, message in _combinations(params) if broken]:
         raise BitfoldError("\n  ".join(problems))
+    for key, reason in idle_settings(params).items():
+        notice(f"{key} has no effect {reason}")
+
+
+def idle_settings(params: Params) -> dict[str, str]:
+    """The keys that differ from their defaults and do nothing in this run, each with the reason."""
     defaults = flatten(Params().model_dump())
     changed = [k for k, value in flatten(params.model_dump()).items() if value != defaults.get(k)]
-    for prefix, reason in _without_effect(params):
-        for key in changed:
-            if key == prefix or key.startswith(f"{prefix}."):
-                notice(f"{key} has no effect {reason}")
+    return {
+        key: reason
+        for prefix, reason in _without_effect(params)
+        for key in changed
+        if key == prefix or key.startswith(f"{prefix}.")
+    }
 
 
 def check_columns(params: Params) -> None:

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import grimp
@@ -10,15 +12,22 @@ import grimp
 SOURCES = Path(__file__).parents[3]
 # These import by name, from a table, so they may reach anything in their package.
 LOADERS = ("bitfold.formats.grid", "bitfold.methods.prepared")
+# By the module that we import: the libraries whose version can change a result.
+LIBRARIES = {
+    "transformers": ("transformers", "tokenizers"),
+    "compressed_tensors": ("compressed-tensors",),
+    **{name: (name,) for name in ("torch", "numpy", "peft", "bitsandbytes", "accelerate")},
+    **{name: (name,) for name in ("gguf", "datasets", "lm_eval")},
+}
 
 
 @cache
 def _graph() -> grimp.ImportGraph:
-    return grimp.build_graph("bitfold", cache_dir=None)
+    return grimp.build_graph("bitfold", include_external_packages=True, cache_dir=None)
 
 
 def reachable(module: str, unused: Collection[str] = ()) -> set[str]:
-    """The modules of ours that a module can import, lazily or not, other than through `unused`."""
+    """The modules and libraries that a module can import, other than through `unused`."""
     found, waiting = set(), {module}
     while waiting:
         found.add(current := waiting.pop())
@@ -38,9 +47,19 @@ def differs_from(sources: Path) -> bool:
     return (sources / "bitfold").is_dir() and texts(sources) != texts(SOURCES)
 
 
+def library_versions(module: str, unused: Collection[str] = ()) -> dict[str, str]:
+    """Without a build's label, such as +cpu, so that a GPU and a CPU machine share results."""
+    versions = {}
+    for imported in sorted(reachable(module, unused) & LIBRARIES.keys()):
+        for name in LIBRARIES[imported]:
+            with suppress(PackageNotFoundError):  # an optional one
+                versions[name] = version(name).partition("+")[0]
+    return versions
+
+
 def code_fingerprint(module: str, unused: Collection[str] = ()) -> str:
     digest = hashlib.sha256()
-    for name in sorted(reachable(module, unused)):
+    for name in sorted(n for n in reachable(module, unused) if n.split(".")[0] == "bitfold"):
         path = SOURCES.joinpath(*name.split("."))
         file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
         digest.update(file.read_text(encoding="utf-8").encode() + b"\0")

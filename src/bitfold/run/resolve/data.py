@@ -1,17 +1,24 @@
 """What is read, and how it is cut. The pipeline, `bitfold eval` and `bitfold data` share this."""
 
+import math
+from itertools import chain
+
 from bitfold.config import jobs
 from bitfold.config.layout import Layout
+from bitfold.config.methods import MOST_DEFAULT_STEPS
 from bitfold.config.params import Params
 from bitfold.errors import BitfoldError
 from bitfold.run.resolve.checks import check_columns
 from bitfold.run.resolve.sources import resolve_model, resolve_rows, resolve_sources
 from bitfold.run.workspace import Workspace
 
+LONGEST_ROW = 4096  # for a model that states no limit
+# A hub set is read at least this far, so that the sample is not just its first rows.
+FEWEST_ROWS, FEWEST_TOKENS = 1 << 11, 1 << 19
 
-def tokenize_job(
-    params: Params, ref: jobs.ModelRef, seq2seq: bool, workspace: Workspace, trains: bool = True
-) -> jobs.TokenizeJob:
+
+def tokenize_job(params: Params, workspace: Workspace, trains: bool = True) -> jobs.TokenizeJob:
+    """With the data pinned. `for_model` completes it."""
     data, validation = params.data, None
     train = resolve_sources(data.train, "data.train", "train", workspace) if trains else []
     if data.validation:
@@ -21,15 +28,19 @@ def tokenize_job(
         if extra.data:
             key = f"perplexity.extra {extra.name}"
             tests[extra.name] = resolve_sources(extra.data, key, "test", workspace)
+    sources = chain(train, validation or (), *tests.values())
     return jobs.TokenizeJob(
-        model=ref,
+        model=jobs.ModelRef(name=params.model.name, revision=None, fingerprint=""),
         seed=params.seed,
-        seq2seq=seq2seq,
+        seq2seq=False,
         train=train,
         validation=validation,
         tests=tests,
         format=data.format,
-        seq_len=data.seq_len,
+        seq_len=data.text_len,
+        row_len=data.seq_len or LONGEST_ROW,
+        keeps_tail=params.train.tunes,
+        enough=_enough(params) if any(s.kind == "hub" for s in sources) else {},
         validation_fraction=data.validation_fraction,
         max_tokens=data.max_tokens,
         rows=resolve_rows(data.rows),
@@ -41,26 +52,69 @@ def tokenize_job(
     )
 
 
+def _enough(params: Params) -> dict[str, jobs.Enough]:
+    """For each split of which the run uses only a part. Steps and samples seldom change it."""
+    data, train, perplexity = params.data, params.train, params.perplexity
+
+    def at_least(rows: float, tokens: float) -> jobs.Enough:
+        rows, tokens = (2 ** math.ceil(math.log2(count)) for count in (rows, tokens))
+        return jobs.Enough(rows=max(rows, FEWEST_ROWS), tokens=max(tokens, FEWEST_TOKENS))
+
+    found = {}
+    if not (data.rows or train.epochs or (train.tunes and train.steps is None)):
+        trained = (train.steps or MOST_DEFAULT_STEPS) * train.batch_size * train.grad_accum
+        rows = max(params.calibrate.rows, trained) / (1 - data.validation_fraction)
+        found["train"] = at_least(rows, rows * data.text_len)
+    if train.validation_rows:
+        found["validation"] = at_least(train.validation_rows, train.validation_rows * data.text_len)
+    cuts = [
+        perplexity.model_dump() | extra.model_dump(exclude_unset=True) for extra in perplexity.extra
+    ]
+    counts = [perplexity.max_windows, *(cut["max_windows"] for cut in cuts)]
+    counts += [params.answers.limit, params.lm_eval.limit]
+    if all(counts):
+        most = max(count or 0 for count in counts)
+        longest = max([perplexity.seq_len, *(cut["seq_len"] or 0 for cut in cuts)])
+        found["test"] = at_least(most, most * longest)
+    return {} if data.max_tokens else found
+
+
+def for_model(
+    job: jobs.TokenizeJob,
+    params: Params,
+    ref: jobs.ModelRef,
+    seq2seq: bool,
+    positions: int | None,
+    vocabulary: int | None,
+) -> jobs.TokenizeJob:
+    known: dict[str, object] = {"model": ref, "seq2seq": seq2seq, "vocabulary": vocabulary}
+    if positions and not params.data.seq_len:
+        known |= {"seq_len": min(job.seq_len, positions), "row_len": positions}
+    return job.model_copy(update=known)
+
+
 def resolve_inputs(
     params: Params, workspace: Workspace, trains: bool = True
 ) -> tuple[jobs.TokenizeJob, Layout]:
     """The data comes first, since the model may have to be downloaded."""
     check_columns(params)
-    unknown = jobs.ModelRef(name=params.model.name, revision=None, fingerprint="")
-    job = tokenize_job(params, unknown, False, workspace, trains)
+    job = tokenize_job(params, workspace, trains)
     ref, layout = resolve_model(params.model, workspace)
     if layout.seq2seq and params.data.samples_itself:
         raise BitfoldError("data.train: self is for decoder-only models")
-    check_length("data.seq_len", params.data.seq_len, layout)
+    check_model_fits(params, layout)
+    shape = layout.seq2seq, layout.max_positions, layout.embeddings.rows
+    return for_model(job, params, ref, *shape), layout
+
+
+def check_model_fits(params: Params, layout: Layout) -> None:
+    check_length("data.seq_len", params.data.seq_len or 1, layout)
     if params.model.add_bos and not layout.has_bos:
-        raise BitfoldError(
-            f"model.add_bos is true, but the tokenizer of {ref.name} has no BOS token"
-        )
-    return job.model_copy(update={"model": ref, "seq2seq": layout.seq2seq}), layout
+        raise BitfoldError("model.add_bos is true, but the model's tokenizer has no BOS token")
 
 
-def resolve_windows(params: Params, layout: Layout) -> dict[str, jobs.Windows]:
-    main = params.perplexity.model_dump(exclude={"extra"})
+def resolve_windows(params: Params, layout: Layout, add_bos: bool) -> dict[str, jobs.Windows]:
+    main = params.perplexity.model_dump(exclude={"extra"}) | {"add_bos": add_bos}
     windows = {"test": jobs.Windows(**main)}
     for extra in params.perplexity.extra:
         own = extra.model_dump(include=set(main), exclude_unset=True)

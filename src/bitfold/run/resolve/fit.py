@@ -9,7 +9,7 @@ from typing import Any
 from bitfold.config.layout import Layout
 from bitfold.config.params import FLOAT_BITS, Params
 from bitfold.config.reading import overlay
-from bitfold.console import notice
+from bitfold.console import say
 from bitfold.errors import BitfoldError
 from bitfold.files import visible_files
 from bitfold.machine import total_memory
@@ -65,8 +65,8 @@ def _savings(params: Params) -> Iterator[Settings]:
         if getattr(getattr(params, section), key) == "guided":
             yield {section: {key: "gptq"}}
     yield {"quant": {"target_bits": None, "max_mb": None}}
-    yield {"data": {"seq_len": min(params.data.seq_len, 256)}}
-    yield {"calibrate": {"samples": min(params.calibrate.samples, 32)}}
+    yield {"data": {"seq_len": params.data.seq_len and min(params.data.seq_len, 256)}}
+    yield {"calibrate": {"samples": min(params.calibrate.rows, 32)}}
     if not train.traits.rounds and not train.accelerate_config:
         yield {"train": {"method": "qlora"}}
     if params.quant.bits != FLOAT_BITS:
@@ -115,4 +115,16 @@ def check_fit(params: Params, layout: Layout, plan: Plan, workspace: Workspace) 
         raise BitfoldError("\n  ".join([*short, _advice(params, layout, plan, room), overrule]))
     peaks = {what: needed for _, what, needed, _ in sorted(amounts, key=lambda row: row[2])}
     listed = ", ".join(f"{peaks[what] / GB:.1f} GB of {what}" for what in sorted(peaks))
-    notice(f"this run needs about {listed}")
+    say(f"This run needs about {listed}.")
+
+
+def longest_row(params: Params, layout: Layout, plan: Plan, most: int, workspace: Workspace) -> int:
+    """How long rows can be on this machine, up to `most` tokens. It goes in doublings."""
+    room, length = _room(params, workspace), min(params.data.text_len, most)
+    while length < most:
+        data = params.data.model_copy(update={"seq_len": min(2 * length, most)})
+        needs = Estimate(params.model_copy(update={"data": data}), layout, plan, bool(room.gpu))
+        if any(needed > there for *_, needed, there in _amounts(needs, room)):
+            break
+        length = data.text_len
+    return length

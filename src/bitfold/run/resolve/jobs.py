@@ -15,15 +15,16 @@ from bitfold.config.jobs import (
     Rounding,
     TrainJob,
 )
-from bitfold.config.layout import Layout, Outline
+from bitfold.config.layout import Layout, Outline, StoredDtype
 from bitfold.config.params import Params, Solver, TrainParams
-from bitfold.config.reading import flatten
+from bitfold.config.reading import flatten, remove_key
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_file
 from bitfold.formats.scheme import Search, needs_bfloat16
 from bitfold.run.resolve.budget import bit_budget, byte_budget
-from bitfold.run.resolve.memory import position_storage, recomputes
+from bitfold.run.resolve.checks import idle_settings
+from bitfold.run.resolve.memory import position_storage, recomputes_above
 from bitfold.run.resolve.plan import (
     Plan,
     aims_at_server,
@@ -70,7 +71,9 @@ class WeightJobs:
         if self.plan and (idle := [block for block in layout.idle_blocks if block not in planned]):
             notice(f"text never reaches {some(idle)}, so these blocks stay as they are")
         self.floats = left_in_float(layout, self.plan, self.tied)
-        if self.plan and (layout.uncovered or layout.idle_blocks or layout.experts):
+        if self.plan and (
+            layout.uncovered or layout.idle_blocks or layout.experts or layout.carried
+        ):
             listed = (f"{kind} ({size:,} bytes)" for kind, size in self.floats.items())
             notice(f"left in float: {', '.join(listed)}")
         self.activations = make_activations(params, layout, self.plan)
@@ -189,7 +192,7 @@ class WeightJobs:
         return CalibrateJob(
             model=self._ref,
             seed=params.seed,
-            samples=params.calibrate.samples,
+            samples=params.calibrate.rows,
             rounding=rounding,
             masking=masking,
             activations=self.activations if static else None,
@@ -202,11 +205,14 @@ class WeightJobs:
             *(MASKING_KEYS if self._traits.masks else ()),
         )
         values = flatten(self._params.model_dump())
+        values["calibrate.samples"] = self._params.calibrate.rows
         return {key: values[key] for key in keys}
 
     def stated(self) -> dict[str, Any]:
         """The parameters that made the weights, for the model card and the report."""
         stated = self._params.model_dump(include=SECTIONS_THAT_MAKE_WEIGHTS, exclude_unset=True)
+        for key in idle_settings(self._params):
+            remove_key(stated, key)
         if not self._earlier:
             return stated
         if "adapter_init" in self._traits.reads and (
@@ -215,12 +221,18 @@ class WeightJobs:
             stated["train"]["adapter_init"] = before.adapter_init
         # A continued run keeps the earlier calibration. Format 1 did not record its settings.
         kept = read_manifest(Path(self._earlier.path) / "calibrate").settings
+        defaults = flatten(Params().model_dump())
         for key, asked in self._calibration_settings().items():
             section, name = key.split(".")
             stated.setdefault(section, {}).pop(name, None)
             if key in kept:
                 stated[section][name] = kept[key]
-                if kept[key] != asked:
+                if asked not in (kept[key], defaults[key]):
+                    raise BitfoldError(
+                        f"{key} is {asked}, but train.start_from keeps a calibration that was made "
+                        f"with {kept[key]}. Set it to that, or start afresh."
+                    )
+                if asked != kept[key]:
                     notice(
                         f"train.start_from keeps a calibration with {key}: {kept[key]}, not {asked}"
                     )
@@ -238,9 +250,8 @@ class WeightJobs:
             processes=cluster.num_processes,
             sharded=cluster.sharded,
             seed=self._params.seed,
-            train=train.model_copy(
-                update={"gradient_checkpointing": recomputes(self._params, self._layout)}
-            ),
+            train=train,
+            recomputes_above=recomputes_above(self._params, self._layout),
             targets=self._targets,
             activations=self.train_activations,
             earlier=self._earlier,
@@ -256,16 +267,29 @@ class WeightJobs:
         new_head = layout.head.size if layout.tied != self.tied else 0
         return PtqJob(
             model=self._ref,
-            samples=self._params.calibrate.samples if rest or activations else 0,
+            samples=self._params.calibrate.rows if rest or activations else 0,
             rounding=self._rounding(rest, self._params.ptq.method),
             activations=activations,
             weights=layout.weights + new_head,
-            narrows_beside=list(self.plan) if needs_bfloat16(self.plan.values()) else [],
+            float_type=(float_type := self._float_type()),
+            exempt=[*(f"{n}.weight" for n in self.plan), *layout.wide] if float_type else [],
             block_weights={
                 name: target.size
                 for name, target in layout.layers.items()
                 if name in self.plan or target.block not in layout.idle_blocks
             },
+        )
+
+    def _float_type(self) -> StoredDtype | None:
+        """The type in which a runtime will load what stays in float, if that could round it."""
+        if needs_bfloat16(self.plan.values()):
+            return "bfloat16"
+        train, dtype = self._params.train, self._layout.dtype
+        served = self.plan and "compressed-tensors" in self._params.export.formats
+        return (
+            dtype
+            if served and dtype != "float32" and (train.tunes_in_float or train.parts)
+            else None
         )
 
     def _find_earlier(self) -> Earlier | None:

@@ -30,12 +30,16 @@ def _sides(targets: Iterable[Target], layout: Layout) -> float:
     return sum((t.rows + t.columns) * (1 if t.expert is None else share) for t in targets)
 
 
+def recomputes_above(params: Params, layout: Layout) -> int:
+    """The longest row whose activations `gradient_checkpointing: auto` keeps."""
+    per_token = 4 * params.train.batch_size * _sides(layout.layers.values(), layout)
+    return int(MOST_KEPT_ACTIVATIONS / per_token)
+
+
 def recomputes(params: Params, layout: Layout) -> bool:
-    train = params.train
-    if train.gradient_checkpointing != "auto":
-        return train.gradient_checkpointing
-    tokens = train.batch_size * params.data.seq_len
-    return 4 * tokens * _sides(layout.layers.values(), layout) > MOST_KEPT_ACTIVATIONS
+    if (asked := params.train.gradient_checkpointing) != "auto":
+        return asked
+    return params.data.text_len > recomputes_above(params, layout)
 
 
 def position_storage(params: Params, layout: Layout) -> str:
@@ -136,7 +140,7 @@ class Estimate:
     @property
     def _states(self) -> int:
         """Those of all calibration tokens, between two blocks."""
-        tokens = self._params.calibrate.samples * self._params.data.seq_len
+        tokens = self._params.calibrate.rows * self._params.data.text_len
         return 4 * tokens * self._layout.head.columns
 
     @property
@@ -154,7 +158,7 @@ class Estimate:
         backward = solver == "guided" or self._params.quant.has_budget
         if solver == "rtn" and not backward:
             return 20 * max(self._largest, self._outer_solved)
-        tokens = max(TOKENS_PER_BATCH[self._on_gpu], self._params.data.seq_len)
+        tokens = max(TOKENS_PER_BATCH[self._on_gpu], self._params.data.text_len)
         peaks: list[float] = [20 * self._outer_solved, self._logits(tokens) * backward]
         for groups in self._groups:
             layers, moments = [t for group in groups for t in group], _moments(groups, solver)
@@ -188,7 +192,7 @@ class Estimate:
     def _calibrate(self) -> Need:
         settings, work = self._params.calibrate, 0.0
         if self._traits.masks and settings.importance == "sylva":
-            work = 8 * self._weights + 6 * self._sides * self._params.data.seq_len
+            work = 8 * self._weights + 6 * self._sides * self._params.data.text_len
         if self._traits.rounds:
             work = max(work, self._solving(settings.init))
         # The starts wait on disk until the work is done.
@@ -197,7 +201,7 @@ class Estimate:
 
     def _train(self) -> Need:
         train, cluster = self._params.train, self._cluster
-        tokens = math.ceil(train.batch_size / cluster.num_processes) * self._params.data.seq_len
+        tokens = math.ceil(train.batch_size / cluster.num_processes) * self._params.data.text_len
         narrow = self._on_gpu and train.precision != "float32"
         activations = (2.7 if narrow else 4) * self._sides * tokens
         if recomputes(self._params, self._layout):
@@ -218,7 +222,7 @@ class Estimate:
         host = 4 * self._trained / shards
         if self._on_gpu:
             host += max(self._frozen + 4 * self._outer, 12 * self._trained) / shards
-        if self._traits.rounds and train.loss != "ce":
+        if train.distils:
             rows = (train.steps or STEPS) * train.grad_accum
             cache = 4 * rows * tokens * self._layout.head.columns
             host += min(cache, LARGEST_AUTOMATIC_CACHE) if train.teacher == "auto" else 0

@@ -4,16 +4,16 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from bitfold.config.jobs import Activations
 from bitfold.config.layout import Layout, Target
 from bitfold.config.params import FLOAT_BITS, LayerRule, Params, QuantParams
-from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
 from bitfold.export.compressed.config import is_int8
-from bitfold.formats.scheme import TYPES, Scheme, types_near
+from bitfold.formats.scheme import TYPES, Scheme, too_large, types_near
 
 Plan = dict[str, Scheme]
 
@@ -69,6 +69,12 @@ def _block_plan(
                     f"quant.layers: {some(found)} are not linear layers, so they stay in float"
                 )
         named |= taken if taken <= aside else set()
+        idle = sorted(name for name in taken if layout.layers[name].block in skipped)
+        if idle and taken <= aside and rule.bits != FLOAT_BITS:
+            raise BitfoldError(
+                f"quant.layers: text never reaches {some(idle)}, so only the solver rtn can round "
+                "these, and no budget can price them"
+            )
     return {
         t.name: _scheme(params, _rule_for(t.name, params.quant, layout), t.name)
         for t in layers
@@ -95,12 +101,20 @@ def make_plan(params: Params, layout: Layout, tied: bool, skipped: Collection[st
         ):
             plan[target.name] = _scheme(params, None, target.name)
     if plan.get(layout.embeddings.name) and _float_embeddings(params):
-        notice(
-            "the embeddings stay in float: transformers cannot load packed ones from "
-            "compressed-tensors, so rounding them would only make that file larger"
+        raise BitfoldError(
+            "quant.layers: transformers cannot load packed embeddings, or a head that is tied to "
+            "them, from compressed-tensors. Remove that rule, or put gguf or bitfold first in "
+            "export.formats."
         )
-        del plan[layout.embeddings.name]
-    chosen = {name: scheme for name, scheme in plan.items() if scheme}
+    # A runtime loads the scales in the model's type, and a server takes bfloat16 for float32.
+    exact = layout.dtype != "float16"
+    chosen = {
+        name: replace(scheme, bfloat16_scales=exact and not scheme.type)
+        for name, scheme in plan.items()
+        if scheme
+    }
+    if huge := [name for name in layout.huge if name in chosen and not chosen[name].is_float]:
+        raise too_large(huge)
     _check_groups(chosen, layout.targets)
     return chosen
 
@@ -263,4 +277,6 @@ def left_in_float(layout: Layout, plan: Plan, tied: bool) -> dict[str, int]:
         if kind not in towers and re.search(r"norm|\bln_|bias$", key):
             kind = "norms and biases"
         found[re.sub(r"\.\d+\b", ".*", kind)] += size * (4 if layout.dtype == "float32" else 2)
+    for shape, width in layout.carried.values():
+        found["tensors that transformers does not load"] += math.prod(shape) * width
     return dict(found.most_common())

@@ -1,5 +1,6 @@
 """The questions that need torch. Their answers are kept, so that a rerun does not import it."""
 
+import json
 import os
 import platform
 from collections.abc import Callable
@@ -11,32 +12,39 @@ from typing import Any
 from bitfold.config.jobs import ModelRef
 from bitfold.config.layout import Layout, Outline
 from bitfold.errors import BitfoldError, first_line
-from bitfold.files import hash_values, read_json, write_json
+from bitfold.files import hash_values, is_intact, read_json, sealed_file
 from bitfold.models.hub import licence_of, load_tokenizer, model_folder
-from bitfold.run.resolve.code import code_fingerprint
+from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.workspace import Workspace
 
 
 def _remembered(workspace: Workspace, ask: Callable[[], Any], *key: Any) -> Any:
-    versions = [version("transformers"), version("lm_eval"), code_fingerprint(__name__)]
-    memo = workspace.state_folder("probes") / f"{hash_values(key, versions)[:24]}.json"
-    if not memo.exists():
-        write_json(memo, ask())
+    code = code_fingerprint(__name__), library_versions(__name__)
+    memo = workspace.state_folder("probes") / f"{hash_values(key, code)[:24]}.json"
+    if not is_intact(memo):
+        answer = json.dumps(ask())
+        with sealed_file(memo) as draft:
+            draft.write_text(answer, encoding="utf-8")
     return read_json(memo)
 
 
 def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
     ask = partial(_inspect, ref, workspace)
     found = _remembered(workspace, ask, "model", ref.fingerprint, ref.trust_remote_code)
-    return Layout.model_validate(found)
+    return Layout.model_validate_json(json.dumps(found))
 
 
 def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
     from bitfold.export.gguf.architectures import obstacle
+    from bitfold.models.audit import FLOAT16_MAX, SourceFiles
     from bitfold.models.describe import describe
+    from bitfold.models.graph import stored_matrix_of
     from bitfold.models.load import open_model, stored_dtype
 
     try:
+        source = SourceFiles(model_folder(ref), ref.trust_remote_code)
+        source.check_names()
+        is_in_range = source.check_values()
         model, tokenizer = open_model(ref, workspace.models), load_tokenizer(ref)
     except BitfoldError:
         raise
@@ -50,7 +58,16 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
     if not any((model_folder(ref) / name).is_file() for name in _vocabulary_files(tokenizer)):
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
     layout = describe(model, tokenizer, stored_dtype(ref))
-    return layout.model_dump() | {"gguf_obstacle": obstacle(model, tokenizer, model_folder(ref))}
+    matrices = () if is_in_range else layout.targets
+    return layout.model_dump() | {
+        "gguf_obstacle": obstacle(model, tokenizer, model_folder(ref)),
+        "carried": {key: (t.shape, t.itemsize) for key, t in source.carried().items()},
+        "huge": [
+            name
+            for name in matrices
+            if stored_matrix_of(model.get_submodule(name)).abs().max() > FLOAT16_MAX
+        ],
+    }
 
 
 def _vocabulary_files(tokenizer: Any) -> list[str]:
@@ -74,7 +91,7 @@ def model_outline(ref: ModelRef, as_gguf: bool, workspace: Workspace) -> Outline
         shapes = {key: list(tensor.shape) for key, tensor in tensors.items()}
         return {"shapes": shapes, "gguf_header": header_bytes(final) if as_gguf else 0}
 
-    key = ref.model_dump(), as_gguf, version("gguf"), licence_of(model_folder(ref))
+    key = ref.model_dump(), as_gguf, licence_of(model_folder(ref))
     return Outline.model_validate(_remembered(workspace, ask, "outline", *key))
 
 
@@ -86,9 +103,11 @@ def gpu_memory(workspace: Workspace) -> int:
 
         return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
 
-    if not Path("/dev/nvidiactl").exists():
-        return 0
-    machine = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), version("torch")
+    # Only torch can tell. The devices' names say when to ask it again.
+    devices = sorted(
+        str(path) for name in ("nvidia*", "dxg", "kfd") for path in Path("/dev").glob(name)
+    )
+    machine = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), version("torch"), devices
     return int(_remembered(workspace, ask, "gpu", machine))
 
 

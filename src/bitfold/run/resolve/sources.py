@@ -15,7 +15,7 @@ from bitfold.data.readers import READABLE_KINDS, cached_commit
 from bitfold.data.textfiles import file_kind, read_lines
 from bitfold.errors import BitfoldError, first_line, some, suggest
 from bitfold.files import hash_values, visible_files
-from bitfold.models.hub import TEMPLATES, download, weight_files
+from bitfold.models.hub import TEMPLATES, download, licence_of, weight_files
 from bitfold.run.resolve.probe import model_layout
 from bitfold.run.workspace import Workspace
 
@@ -27,6 +27,8 @@ NOT_LOADED = (".md", ".gguf", ".onnx", ".h5", ".msgpack", ".pt", ".pth")
 def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, Layout]:
     name, revision = params.name, None
     folder = Path(name).expanduser()
+    if folder.suffix.lower() == ".gguf" and not folder.is_dir():
+        raise _is_gguf(name)
     if folder.is_dir():
         if params.revision:
             raise BitfoldError(f"model.revision is for hub models, and {name} is a folder")
@@ -46,7 +48,10 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
             "merge_and_unload(), and save the result to a folder of its own."
         )
     if not (folder / "config.json").is_file() or not weight_files(folder):
+        if any(folder.glob("*.gguf")) or (revision and "gguf" in name.lower()):
+            raise _is_gguf(name)
         raise BitfoldError(f"model.name: {name} needs a config.json and safetensors weights")
+    licence_of(folder)  # The export will need it.
     ref = ModelRef(
         name=name,
         revision=revision,
@@ -56,6 +61,14 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
     )
     layout = model_layout(ref, workspace)
     return described(ref, layout, params), layout
+
+
+def _is_gguf(name: str) -> BitfoldError:
+    return BitfoldError(
+        f"model.name: {name} is a model in GGUF. To quantize, start from the source's weights: "
+        "the hub id or the folder that it was made from. To score it against those, use "
+        "`bitfold eval ORIGINAL FILE.gguf`."
+    )
 
 
 def read_template(params: ModelParams) -> str | None:
@@ -96,11 +109,9 @@ def _source(entry: str, key: str, split: str, workspace: Workspace) -> Source:
         return Source(kind="builtin", name=entry, split=split, fingerprint=fingerprint)
     if entry.startswith("hub:"):
         return _hub_source(entry, key, split)
-    files = _files(entry, key, split)
-    fingerprint = hash_values([workspace.hash(file) for file in files])
-    return Source(
-        kind="files", name=entry, split=split, fingerprint=fingerprint, files=list(map(str, files))
-    )
+    files = {str(file): workspace.hash(file) for file in _files(entry, key, split)}
+    fingerprint = hash_values(list(files.values()))
+    return Source(kind="files", name=entry, split=split, fingerprint=fingerprint, files=files)
 
 
 def _files(entry: str, key: str, split: str) -> list[Path]:

@@ -22,7 +22,7 @@ def resolve_harness(
 ) -> Harness:
     files = {task: path for task, path in params.files.items() if task in tasks}
     params = params.model_copy(update={"tasks": tasks, "files": files})
-    own, own_fingerprint = _own_tasks(params.include_path, workspace)
+    own, task_files = _own_tasks(params.include_path, workspace)
     stock = [task for task in tasks if task != LAST_WORD and task not in own]
     if stock:
         known = task_names(None, "stock", workspace)
@@ -30,25 +30,32 @@ def resolve_harness(
             if task not in known:
                 hint = suggest(task, [LAST_WORD, *own, *known])
                 raise BitfoldError(f"{key}: the harness has no task {task}.{hint}")
+    paths = [Path(path) for path in files.values()]
+    data = [file for path in paths for file in (path, *visible_files(path)) if file.is_file()]
+    hashes = task_files | {str(file): workspace.hash(file) for file in data}
     benchmarks = [read_benchmark(task, Path(path)) for task, path in files.items()]
     return Harness(
         params=params,
-        fingerprint=hash_values(version("lm_eval"), own_fingerprint, benchmarks),
+        fingerprint=hash_values(version("lm_eval"), task_files, benchmarks),
+        files=hashes,
         # Indexing them takes ten seconds. A user's group may have them as members.
         needs_stock_tasks=bool(stock) or any(own.get(task) == "group" for task in tasks),
     )
 
 
-def _own_tasks(include_path: str | None, workspace: Workspace) -> tuple[dict[str, str], str]:
+def _own_tasks(
+    include_path: str | None, workspace: Workspace
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The user's tasks with their kinds, and their files with their hashes."""
     if include_path is None:
-        return {}, ""
+        return {}, {}
     folder = Path(include_path)
     if not folder.is_dir():
         raise missing("lm_eval.include_path", include_path, "a folder")
     files = visible_files(folder)
     data = [Path(found) for file in files if file.suffix == ".yaml" for found in _data_files(file)]
-    fingerprint = hash_values({str(file): workspace.hash(file) for file in files + data})
-    return task_names(include_path, fingerprint, workspace), fingerprint
+    hashes = {str(file): workspace.hash(file) for file in files + data}
+    return task_names(include_path, hash_values(hashes), workspace), hashes
 
 
 def _data_files(task_file: Path) -> list[str]:

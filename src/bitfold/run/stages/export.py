@@ -6,10 +6,11 @@ from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.jobs import ExportJob
 from bitfold.errors import BitfoldError
 from bitfold.files import Metrics, write_text
+from bitfold.report.public import public_metrics, public_params
 from bitfold.run.workspace import Workspace
 
 BEFORE_PTQ = "This adapter is the trained state before quantization, which was not measured."
-MEASURED = ("baseline", "calibrate", "ptq", "perplexity", "lm_eval", "answers")
+MEASURED = ("baseline", "calibrate", "train", "ptq", "perplexity", "lm_eval", "answers")
 
 
 def run(job: ExportJob, workspace: Workspace) -> Metrics:
@@ -23,19 +24,26 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
     from bitfold.export.base import ExportInput
     from bitfold.export.card import Origin, command, model_card
     from bitfold.export.exporters import export
+    from bitfold.models.audit import SourceFiles
     from bitfold.models.hub import load_tokenizer, model_folder
     from bitfold.models.load import open_model
 
     changes = Changes.read(workspace.folder("ptq"))
+    if job.layout.carried:
+        changes.carried = SourceFiles(
+            model_folder(job.model), job.model.trust_remote_code
+        ).carried()
     model = changes.apply(open_model(job.model, workspace.models))
     final = Standalone(
         job.model, model, changes, load_tokenizer(job.model), model_folder(job.model)
     )
     given = ExportInput(final, job.layout, workspace.folder("train"), workspace.folder("fuse"))
-    measured = workspace.read_metrics(*MEASURED)
+    measured = public_metrics(workspace.read_metrics(*MEASURED), job.model)
+    params = public_params(job.params, job.model)
+    data = {split: [source.public() for source in job.data[split]] for split in job.data}
     train = read_manifest(workspace.folder("train")).train
-    tuned = bool(train and train.tunes_in_float)
-    again = command(job.params, job.model.revision, job.formats)
+    tuned = bool(train and train.tunes and (train.start_from or measured["train"]["best_step"]))
+    again = command(params, job.model.revision, job.formats)
     metrics = {}
     for name in job.formats:
         key = name.replace("-", "_")
@@ -47,6 +55,6 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
         figures: dict[str, Metrics] | None = measured | {"export": {key: metrics[key]}}
         if name == "peft" and job.quantized:
             figures, remarks = None, [*remarks, BEFORE_PTQ]
-        origin = Origin(job.params, tuned, again, figures, job.data)
+        origin = Origin(params, tuned, again, figures, data)
         write_text(folder / name / "README.md", model_card(name, final, remarks, origin))
     return metrics

@@ -14,7 +14,7 @@ def run(job: PtqJob, workspace: Workspace) -> Metrics:
     events: Metrics = {"damping_retries": 0}
     planned, samples = job.rounding, job.samples
     job = job.after({name: entry.scheme for name, entry in read_manifest(fused).layers.items()})
-    if job.rounding or job.activations or job.narrows_beside:
+    if job.rounding or job.activations or job.float_type:
         from bitfold.checkpoint.changes import Changes
         from bitfold.data.store import TokenFiles
         from bitfold.models.load import open_model

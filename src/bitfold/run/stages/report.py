@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
@@ -22,6 +23,7 @@ from bitfold.files import Metrics, hash_file, read_json, read_json_lines, write_
 from bitfold.report import charts
 from bitfold.report.matrices import kinds_table, matrices_table, routes_table
 from bitfold.report.pages import Section, page
+from bitfold.report.public import public_metrics, public_params
 from bitfold.report.summary import COLUMNS, SUMMARIZED, data_table, summary, table
 from bitfold.report.verdict import verdict
 from bitfold.run.evaluating import COMPLETIONS, SAMPLES, TUNED
@@ -34,35 +36,65 @@ NOT_SERVED = "vLLM will not load the compressed-tensors file. Its README.md says
 
 def run(job: ReportJob, workspace: Workspace) -> None:
     metrics = workspace.read_metrics("tokenize", "train", *SUMMARIZED)
-    opening = verdict(metrics, job.test)
-    if (
-        passes := metrics["export"].get("compressed_tensors", {}).get("passes_vllm_rules")
-    ) is not None:
-        opening.append(SERVED if passes else NOT_SERVED)
-    html = page(f"bitfold: {job.model.name}", list(_sections(job, workspace, metrics)), opening)
-    write_text(workspace.output / workspace.report_file.name, html)
-
-
-def _sections(job: ReportJob, workspace: Workspace, metrics: Metrics) -> Iterator[Section]:
     figures = summary(metrics)
-    yield Section(
+    overview = Section(
         "Original against final",
         "Error bars and ± are one standard error. Noise, above, is two of them. A change of "
         "perplexity is known better than either perplexity, as both models read the same text.",
         charts.bars([figure for figure in figures if figure.original]),
         table(figures),
     )
-    if samples := _samples(workspace):
+    weights = list(_weight_sections(job, workspace, metrics))
+
+    def write(file: Path, job: ReportJob, metrics: Metrics, quotes_user: bool) -> None:
+        texts = _text_sections(job, workspace, metrics, quotes_user)
+        sections = [overview, *texts, *weights, *_setting_sections(job, metrics)]
+        html = page(f"bitfold: {job.model.name}", sections, _opening(job, metrics))
+        write_text(workspace.output / file.name, html)
+
+    write(workspace.report_file, job, metrics, True)
+    write(workspace.public_report_file, _public(job), public_metrics(metrics, job.model), False)
+
+
+def _public(job: ReportJob) -> ReportJob:
+    data = {split: [source.public() for source in job.data[split]] for split in job.data}
+    params = public_params(job.params, job.model)
+    return job.model_copy(update={"model": job.model.public(), "data": data, "params": params})
+
+
+def _opening(job: ReportJob, metrics: Metrics) -> list[str]:
+    sentences = verdict(metrics, job.data["test"])
+    passes = metrics["export"].get("compressed_tensors", {}).get("passes_vllm_rules")
+    return sentences if passes is None else [*sentences, SERVED if passes else NOT_SERVED]
+
+
+def _text_sections(
+    job: ReportJob, workspace: Workspace, metrics: Metrics, quotes_user: bool
+) -> Iterator[Section]:
+    shows_train, shows_test = (
+        quotes_user or all(source.is_ours for source in job.data[split])
+        for split in ("train", "test")
+    )
+    # A model that was tuned on the user's rows, here or in an earlier run, may recite them.
+    earlier = job.params.get("train", {}).get("start_from")
+    may_recite = not quotes_user and job.tunes and (earlier or not shows_train)
+    if shows_test and not may_recite and (samples := _samples(workspace)):
         yield Section(
             "Samples", "Greedy decoding. … marks a text that was cut.", table=samples, prose=True
         )
+    rows = (
+        "Below the counts are training rows as the model saw them. The loss covers what is marked."
+    )
     yield Section(
         "Data",
-        "Below the counts are training rows as the model saw them. The loss covers what is marked.",
+        rows if shows_train else "",
         table=data_table(metrics["tokenize"]),
-        marked=read_json(TokenFiles(workspace.folder("tokenize")).preview),
+        marked=read_json(TokenFiles(workspace.folder("tokenize")).preview) if shows_train else (),
         folded=metrics["tokenize"]["train"]["format"] == "text",
     )
+
+
+def _weight_sections(job: ReportJob, workspace: Workspace, metrics: Metrics) -> Iterator[Section]:
     if (train := metrics["train"])["steps"]:
         yield Section(
             "Training",
@@ -97,6 +129,9 @@ def _sections(job: ReportJob, workspace: Workspace, metrics: Metrics) -> Iterato
             "Dark squares trained. Each tile is one matrix, the first block's at the left."
         )
         yield Section("Masks", explanation, charts.masks(masks, job.targets))
+
+
+def _setting_sections(job: ReportJob, metrics: Metrics) -> Iterator[Section]:
     protocols = {
         k: v for k, v in flatten(metrics).items() if ".protocol." in k and "baseline" not in k
     }

@@ -9,6 +9,8 @@ from bitfold.run.workspace import Workspace
 
 
 def run(job: TokenizeJob, workspace: Workspace) -> Metrics:
+    if row_len := workspace.read_limits().row_len:
+        job = job.model_copy(update={"row_len": row_len})
     tokenizer, files = load_tokenizer(job.model), TokenFiles(workspace.output)
     if not job.self_tokens:
         return write_splits(job, tokenizer, (), files)

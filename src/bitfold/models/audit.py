@@ -1,0 +1,119 @@
+"""Accounting for every tensor in a source's files, before any work.
+
+A tensor is part of the model, or is carried into the export unchanged, or is a constant that every
+runtime works out for itself. Any other is refused by name.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from bitfold.errors import BitfoldError, some
+from bitfold.models.experts import fused_parameters
+from bitfold.models.graph import Model
+from bitfold.models.hub import weight_files
+from bitfold.models.lazy import OnDisk
+from bitfold.models.load import model_outline
+from bitfold.models.stored import StoredNames, stored_tensors
+
+# Older files hold rotary frequencies, positions and causal masks.
+CONSTANTS = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
+# Layers that predict further tokens, for speculative decoding. transformers does not build them.
+DRAFT_LAYERS = re.compile(r"(^|\.)mtp[._]")
+DRAFT_COUNTS = "num_nextn_predict_layers", "num_mtp_layers"  # of blocks that follow the last one
+FLOAT16_MAX = torch.finfo(torch.float16).max
+
+
+class SourceFiles:
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        self._folder, self._outline = folder, model_outline(folder, trust_remote_code)
+        self._tensors: dict[str, OnDisk | Tensor] = dict(stored_tensors(folder))
+        for file in () if self._tensors else weight_files(folder):
+            self._tensors |= _read_pickle(file)
+        names = StoredNames(self._outline)
+        self._places = {key: names.place(key) for key in self._tensors}
+
+    def _read(self, key: str) -> Tensor:
+        tensor = self._tensors[key]
+        return tensor.read() if isinstance(tensor, OnDisk) else tensor
+
+    def _unread(self) -> list[str]:
+        """The tensors that the model has no place for, and that are no constants."""
+        return [k for k, place in self._places.items() if not place and not CONSTANTS.search(k)]
+
+    def carried(self) -> dict[str, Tensor]:
+        """The tensors that belong to the model though transformers does not load them."""
+        keys = (key for key in self._unread() if _is_carried(key, self._outline))
+        return {key: self._read(key) for key in keys}
+
+    def check_names(self) -> None:
+        """Refuse files that hold more or other tensors than config.json describes."""
+        if strays := [key for key in self._unread() if not _is_carried(key, self._outline)]:
+            raise self._refusal(f"holds {some(strays)}, for which its config.json has no place")
+        places = {key: place for key, place in self._places.items() if place}
+        counts = Counter(place.name for place in places.values() if place.shape)
+        if twins := [key for key, place in places.items() if counts[place.name] > 1]:
+            raise self._refusal(f"holds one weight under several names: {some(twins)}")
+        for key, place in places.items():
+            if place.shape and (shape := tuple(self._read(key).shape)) != place.shape:
+                raise BitfoldError(
+                    f"model.name: {key} is {list(shape)} in {self._folder}, but config.json makes "
+                    f"it {list(place.shape)}"
+                )
+        for fused in fused_parameters(self._outline).values():
+            pieces = fused.keys()
+            if 0 < len(absent := [name for name in pieces if not counts[name]]) < len(pieces):
+                raise self._refusal(f"has no weights for {some(self._as_stored(absent))}")
+
+    def _as_stored(self, pieces: Iterable[str]) -> list[str]:
+        """The names that missing experts would have in the files, by those of their neighbours."""
+        keys = {place.name: key for key, place in self._places.items() if place}
+        number = re.compile(r"(?<=experts\.)\d+")
+        by_pattern = {number.sub("*", name): key for name, key in keys.items()}
+        return [
+            number.sub(number.findall(name)[0], by_pattern.get(number.sub("*", name), name))
+            for name in pieces
+        ]
+
+    def check_values(self) -> bool:
+        """Refuse what float32 would not hold. Returns whether float16's range holds the rest."""
+        largest = 0.0
+        for key, place in self._places.items():
+            tensor = self._read(key)
+            if not place or not place.is_float or not tensor.numel():
+                continue
+            kind = str(tensor.dtype).removeprefix("torch.")
+            if not tensor.is_floating_point():
+                raise self._refusal(f"holds {key} as {kind}, where the model has floats")
+            low, high = (tensor.float() if tensor.itemsize == 1 else tensor).aminmax()
+            if not (low.isfinite() and high.isfinite()):
+                raise self._refusal(f"holds NaN or infinity in {key}")
+            if tensor.itemsize > 4 and not tensor.float().to(tensor.dtype).equal(tensor):
+                raise self._refusal(f"holds {key} as {kind}, and float32 would round it")
+            largest = max(largest, -float(low), float(high))
+        return largest <= FLOAT16_MAX
+
+    def _refusal(self, problem: str) -> BitfoldError:
+        return BitfoldError(f"model.name: {self._folder} {problem}")
+
+
+def _read_pickle(file: Path) -> dict[str, Tensor]:
+    try:
+        return dict(load_state_dict(str(file), weights_only=True))
+    except (OSError, RuntimeError, ValueError, EOFError):
+        raise BitfoldError(f"model.name: {file} is damaged or cut short. Copy it again.") from None
+
+
+def _is_carried(key: str, outline: Model) -> bool:
+    config = outline.config.get_text_config()
+    drafts = max(getattr(config, name, None) or 0 for name in DRAFT_COUNTS)
+    block = re.search(r"(?:^|\.)layers\.(\d+)\.", key)
+    if drafts and block and 0 <= int(block[1]) - config.num_hidden_layers < drafts:
+        return True
+    ignored = outline._keys_to_ignore_on_load_unexpected or ()
+    return any(re.search(pattern, key) for pattern in (DRAFT_LAYERS, *ignored))
