@@ -16,8 +16,8 @@ from benchmarks.tables import Measurements, publish
 from bitfold.config.reading import nested, overlay, parse_params, read_yaml
 from bitfold.files import write_json
 from bitfold.machine import prepare_process
-from bitfold.run.resolve.memory import Estimate
-from bitfold.run.resolve.plan import make_plan
+from bitfold.plan.memory import Estimate
+from bitfold.plan.schemes import make_plan
 
 Settings = dict[str, Any]
 

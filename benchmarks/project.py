@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import chdir
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from bitfold.config.reading import nested, overlay
 from bitfold.files import read_json, write_json
 from bitfold.models.graph import Weights
 from bitfold.models.load import open_model
-from bitfold.run.runner import run_stage, run_stale, stamp_file, upstream
+from bitfold.run.runner import run_once, run_stage, stage_files
 from bitfold.run.workspace import Workspace
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -44,6 +45,16 @@ def run_peer(python: Path, folder: Path, program: str, *arguments: object) -> st
         ).stdout
 
 
+def upstream(target: str) -> list[str]:
+    """Return a stage, after those that it depends on."""
+    needed, files = [target], stage_files()
+    for name in reversed(files):
+        inputs = [Path(path) for later in needed for path in files[later][0]]
+        if any(path.is_relative_to(output) for path in inputs for output in files[name][1]):
+            needed.append(name)
+    return needed[::-1]
+
+
 class Project:
     def __init__(
         self, folder: Path, settings: dict[str, Any], clock: Clock = time.perf_counter
@@ -63,7 +74,10 @@ class Project:
     ) -> "Project":
         """Run `until` and what it depends on. The stages `alone` get a process each."""
 
-        def run(name: str, workspace: Workspace) -> None:
+        workspace, self.ran = replace(self.workspace, models=None if alone else {}), []
+
+        def run(name: str) -> None:
+            self.ran.append(name)
             started = self.clock()
             if name in alone:
                 program = f"import bitfold.pipeline as pipeline; pipeline.main({name!r})"
@@ -76,16 +90,19 @@ class Project:
             self.workspace.params_file, overlay(nested(self.settings), nested(changes or {}))
         )
         with chdir(self.folder):
-            self.ran = run_stale(
-                upstream(until), replace(self.workspace, models=None if alone else {}), run
-            )
+            resolve, *rest = upstream(until)
+            run(resolve)
+            for name in rest:
+                run_once(name, workspace, partial(run, name))
         return self
 
     def timed(self, changes: dict[str, Any], stages: Sequence[str]) -> dict[str, float]:
         """Each stage's seconds as a whole process, with nothing kept from an earlier run."""
-        shutil.rmtree(self.workspace.state_folder("resume"))
-        for name in stages:
-            stamp_file(name, self.workspace).unlink(missing_ok=True)
+        for folder in (
+            *map(self.workspace.state_folder, ("resume", "statistics")),
+            *map(self.artifact, stages),
+        ):
+            shutil.rmtree(folder, ignore_errors=True)
         self.run(changes, stages[-1], alone=stages)
         return {name: self._seconds[name] for name in stages}
 

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bitfold.checkpoint.manifest import layer_entries
+from bitfold.core import budget, solve
+from bitfold.core.gptq import importance
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import quantize, round_to_codes
 from bitfold.formats.scheme import Scheme, Search
-from bitfold.solve import budget, solve
-from bitfold.solve.gptq import importance
 from tests.tiny import save_model
 
 GGUF, PACKED = {"export.formats": ["gguf"]}, {"export.formats": ["compressed-tensors"]}

@@ -7,13 +7,13 @@ import torch
 
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import read_manifest
+from bitfold.core.rounder import Rounder
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import TYPES, Scheme, Search
 from bitfold.models.graph import block_layers, sample_logits
 from bitfold.models.lazy import lazy_layers
 from bitfold.run.evaluating import open_final
-from bitfold.solve.rounder import Rounder
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),

@@ -6,14 +6,14 @@ import shutil
 import gguf
 import pytest
 import torch
+from bitfold.core.journal import Journal
 
 import bitfold
 from bitfold.commands.main import main
 from bitfold.config.reading import nested, read_yaml
+from bitfold.core.solve import _Run
 from bitfold.export.checksums import SUMS, write_sums
 from bitfold.files import hash_file
-from bitfold.solve.journal import Journal
-from bitfold.solve.solve import _Run
 from bitfold.train import loop
 from tests.test_survival import Killed, kill_at
 

@@ -9,11 +9,11 @@ import pytest
 from tokenizers import Tokenizer
 
 import bitfold
+from bitfold.core import calibrate
 from bitfold.data.store import IGNORED, TokenRows
 from bitfold.errors import BitfoldError
 from bitfold.evaluation import scoring
 from bitfold.files import write_json_lines
-from bitfold.solve import calibrate
 from tests.test_files import examples
 from tests.test_shipping import source  # noqa: F401
 from tests.tiny import corpus, make_model, make_tokenizer

@@ -6,12 +6,12 @@ from itertools import product
 import pytest
 import torch
 
+from bitfold.core import descent
+from bitfold.core.rounder import Rounder
 from bitfold.formats.grid import quantize, round_to_codes
 from bitfold.formats.scheme import TYPES, Scheme, Search
 from bitfold.formats.uniform import signed_search
 from bitfold.formats.weight import QuantizedWeight
-from bitfold.solve import descent
-from bitfold.solve.rounder import Rounder
 from tests.test_guided import moments
 
 UNIFORM = [Scheme(2, 8), Scheme(3, None, False), Scheme(2, "tensor"), Scheme(1, 8, midrise=True)]

@@ -8,12 +8,12 @@ import torch
 
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.layout import input_groups
+from bitfold.core import drift, solve
 from bitfold.errors import BitfoldError
 from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_inputs, trace_calls
 from bitfold.models.residual import residual_gains
 from bitfold.models.stream import BlockStream
-from bitfold.solve import drift, solve
 from tests.test_guided import CPU, GUIDED
 from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
@@ -31,7 +31,7 @@ LOW = GUIDED | {"quant.bits": 2, "export.formats": []}
 )
 def test_the_layers_that_add_to_the_residual_stream_are_found(family, expected):
     model = make_model(family).requires_grad_(False)
-    name = describe(model, make_tokenizer()).spans[1][0]
+    name = describe(model, make_tokenizer()).block_groups[1][0]
     block = model.get_submodule(name)
     args, kwargs = trace_calls(model, {name: block})[0][name]
     gains = residual_gains(block, lambda: block(*args, **kwargs))
@@ -59,9 +59,9 @@ def test_each_aim_is_the_ridge_regression_from_the_rounded_model_to_the_original
     model = make_model("granite").requires_grad_(False)
     original, rounded, done = deepcopy(model), deepcopy(model), {}
     layout, tokens = describe(model, make_tokenizer()), torch.randint(VOCABULARY, (2, 8, 32))
-    stream = BlockStream(model, layout.spans, [{"input_ids": own} for own in tokens], CPU)
+    stream = BlockStream(model, layout.block_groups, [{"input_ids": own} for own in tokens], CPU)
     run = drift.DriftPass(model, stream, SimpleNamespace(damping=0.0, seed=0), False, done.get)
-    for position, (block,) in enumerate(layout.spans):
+    for position, (block,) in enumerate(layout.block_groups):
         following = "model.norm" if position else "model.layers.1.input_layernorm"
         readers = {"o_proj": f"{block}.post_attention_layernorm", "down_proj": following}
         groups = input_groups({n: t for n, t in layout.layers.items() if t.block == block})

@@ -21,7 +21,7 @@ from bitfold.evaluation.harness_model import HarnessModel
 from bitfold.files import read_json_lines
 from bitfold.models.activations import attach_quantizers
 from bitfold.models.describe import describe
-from bitfold.run.resolve.plan import make_activations
+from bitfold.plan.schemes import make_activations
 from bitfold.run.resolve.tasks import resolve_harness
 from tests.tiny import corpus, make_model, make_tokenizer
 

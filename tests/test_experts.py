@@ -10,6 +10,8 @@ from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import layer_entries, read_manifest
 from bitfold.config.jobs import ModelRef
 from bitfold.config.reading import nested
+from bitfold.core.hessians import hessians_by_block
+from bitfold.core.routes import count_routes, with_minimum_tokens
 from bitfold.errors import BitfoldError
 from bitfold.models.describe import describe
 from bitfold.models.experts import expert_modules, join_experts, split_experts
@@ -17,8 +19,6 @@ from bitfold.models.graph import sample_logits
 from bitfold.models.lazy import lazy_layers, materialize
 from bitfold.models.load import open_model
 from bitfold.models.stream import BlockStream
-from bitfold.solve.hessians import hessians_by_block
-from bitfold.solve.routes import count_routes, topped_up
 from tests.test_guided import CPU, curvatures_of
 from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
@@ -51,7 +51,7 @@ def test_an_experts_hessian_is_of_its_own_tokens_and_a_rare_ones_has_full_rank()
 
     block.gate.register_forward_hook(never_the_first)
     layout = describe(model, make_tokenizer())
-    stream = BlockStream(model, layout.spans, [{"input_ids": own} for own in TOKENS], CPU)
+    stream = BlockStream(model, layout.block_groups, [{"input_ids": own} for own in TOKENS], CPU)
     with block.experts.register_forward_pre_hook(lambda _, args: calls.append(args)):
         before = [model(own).logits for own in TOKENS]
     inputs, chosen = (torch.cat([call[at] for call in calls]).detach() for at in (0, 1))
@@ -59,7 +59,7 @@ def test_an_experts_hessian_is_of_its_own_tokens_and_a_rare_ones_has_full_rank()
     counts = routes["model.layers.0.mlp.experts"]
     assert counts.tolist() == [int((chosen == expert).sum()) for expert in range(4)]
     assert counts[0] == 0
-    with topped_up(model, routes, len(TOKENS)):
+    with with_minimum_tokens(model, routes, len(TOKENS)):
         torch.testing.assert_close([model(own).logits for own in TOKENS], before)
         found = {
             names[0]: own for names, own in next(hessians_by_block(model, layout.layers, stream))

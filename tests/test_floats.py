@@ -16,6 +16,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import bitfold
+from bitfold.core.equalize import Fold
+from bitfold.core.guided import aligned_gains
+from bitfold.core.rounder import Rounder
 from bitfold.export.compressed.config import FLOAT_FORMATS, FLOAT_WEIGHTS
 from bitfold.formats.floats import E2M1, E4M3
 from bitfold.formats.grid import grouped, round_to_codes
@@ -23,9 +26,6 @@ from bitfold.formats.scheme import FLOAT_TYPES, Scheme, Search
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.activations import FloatQuantizer
 from bitfold.models.graph import sample_logits
-from bitfold.solve.guided import aligned_gains
-from bitfold.solve.rounder import Rounder
-from bitfold.transforms.equalize import Fold
 from tests.test_guided import moments
 from tests.test_named_types import SIZES, quantized
 from tests.test_quant import random, seeds

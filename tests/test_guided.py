@@ -10,16 +10,16 @@ from bitfold import prepare
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.checkpoint.tensors import load_named
 from bitfold.config.reading import nested
+from bitfold.core import guided, rounder, solve
+from bitfold.core.backward import BackwardPass
+from bitfold.core.equalize import Equalization, find_folds
+from bitfold.core.gptq import compensate, factorize
 from bitfold.formats import uniform
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_logits
 from bitfold.models.stream import BlockStream
-from bitfold.solve import guided, rounder, solve
-from bitfold.solve.backward import BackwardPass
-from bitfold.solve.gptq import compensate, factorize
-from bitfold.transforms.equalize import Equalization, find_folds
 from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
 CPU = torch.device("cpu")
@@ -38,7 +38,7 @@ def curvatures_of(model, batches=1, part=None, narrow=False):
     model.requires_grad_(False)
     layout = describe(model, make_tokenizer())
     targets = {getattr(layout, part).name: getattr(layout, part)} if part else layout.layers
-    stream = BlockStream(model, layout.spans, inputs, CPU)
+    stream = BlockStream(model, layout.block_groups, inputs, CPU)
     with TemporaryDirectory() as folder:
         blocks = list(BackwardPass(model, targets, stream, Path(folder, "pass"), 0, True, narrow))
     return [curvature for block in reversed(blocks) for curvature in block], inputs
@@ -86,9 +86,7 @@ def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme, monkeyp
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "qwen3_5", "gemma4_text"])
 def test_block_by_block_the_moments_are_those_of_one_backward_pass(family, monkeypatch):
-    monkeypatch.setattr(
-        "bitfold.solve.curvature.draw_tokens", lambda p, _: torch.full((len(p),), 5)
-    )
+    monkeypatch.setattr("bitfold.core.curvature.draw_tokens", lambda p, _: torch.full((len(p),), 5))
     model, calls = make_model(family), {}
     curvatures, (batch,) = curvatures_of(model)
     for name, layer in block_layers(model).items():
@@ -156,9 +154,9 @@ def test_curvature_predicts_the_kl_of_errors_in_the_embeddings_and_the_head(fami
 
 
 def test_statistics_in_bfloat16_are_those_in_float32(monkeypatch):
-    monkeypatch.setattr("bitfold.solve.backward.has_bfloat16", lambda _: True)
+    monkeypatch.setattr("bitfold.core.backward.has_bfloat16", lambda _: True)
     # Both must draw the same tokens.
-    monkeypatch.setattr("bitfold.solve.curvature.draw_tokens", lambda _, u: (VOCABULARY * u).long())
+    monkeypatch.setattr("bitfold.core.curvature.draw_tokens", lambda _, u: (VOCABULARY * u).long())
     wide, narrow = (curvatures_of(make_model(), 2, narrow=own)[0] for own in (False, True))
     for expected, found in zip(wide, narrow, strict=True):
         assert 0 < (found.inputs - expected.inputs).norm() < 0.05 * expected.inputs.norm()

@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from bitfold.config.jobs import Masking
-from bitfold.solve.hierarchical import Hierarchical
-from bitfold.solve.masks import block_scores, choose_masks, top_blocks
+from bitfold.methods.hierarchical import Hierarchical
+from bitfold.methods.masks import block_scores, choose_masks, top_blocks
 from tests.tiny import make_model
 
 

@@ -13,6 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bitfold
+from bitfold.core.gptq import compensate, factorize, importance
+from bitfold.core.grouped import factorize_groups, solve_groups
 from bitfold.formats.grid import fit, grouped, quantize, round_to_codes
 from bitfold.formats.scheme import GGML_TYPES, Scheme, Search
 from bitfold.formats.weight import QuantizedWeight
@@ -20,8 +22,6 @@ from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import Scales
 from bitfold.methods.qat import weights_at
 from bitfold.methods.scales import FrozenCodesWeight
-from bitfold.solve.gptq import compensate, factorize, importance
-from bitfold.solve.grouped import factorize_groups, solve_groups
 from tests.test_gguf import llama, needs_llama_cpp
 from tests.test_guided import moments
 from tests.test_quant import random, seeds

@@ -5,6 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bitfold.core.gptq import compensate, factorize
+from bitfold.core.hessians import Gram
 from bitfold.formats import uniform
 from bitfold.formats.grid import fit, grouped, round_to_codes
 from bitfold.formats.packing import pack, unpack
@@ -12,8 +14,6 @@ from bitfold.formats.positions import PositionStorage, loftq
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.formats.uniform import Uniform, storable_scale
 from bitfold.formats.weight import QuantizedWeight
-from bitfold.solve.gptq import compensate, factorize
-from bitfold.solve.hessians import Gram
 
 seeds = st.integers(0, 2**31)
 

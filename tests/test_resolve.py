@@ -17,8 +17,8 @@ from bitfold.config.params import Params
 from bitfold.config.reading import flatten, overlay, parse_params, read_params, read_yaml
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file
+from bitfold.plan.checks import check_combinations
 from bitfold.run.resolve import code
-from bitfold.run.resolve.checks import check_combinations
 from bitfold.run.runner import STAGES, stage_module, upstream
 from bitfold.run.stages.resolve import SAMPLING
 

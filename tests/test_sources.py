@@ -10,6 +10,7 @@ import gguf
 import pytest
 import torch
 import transformers as tf
+from bitfold.core.journal import Journal
 from safetensors.torch import load_file, save_file
 
 import bitfold
@@ -19,7 +20,6 @@ from bitfold.errors import BitfoldError
 from bitfold.export.gguf.read import GgufFile
 from bitfold.files import hash_file, read_json, write_json, write_json_lines
 from bitfold.models.load import load_folder
-from bitfold.solve.journal import Journal
 from tests.test_gguf import completion, needs_llama_cpp
 from tests.tiny import CHAT_TEMPLATE, VOCABULARY, corpus, make_model, make_tokenizer, save_model
 

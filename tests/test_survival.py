@@ -9,11 +9,11 @@ import pytest
 import torch
 from huggingface_hub import ModelInfo
 
+from bitfold.core import rounder
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file, read_json, write_json
 from bitfold.models import hub
 from bitfold.run.runner import run_stage
-from bitfold.solve import rounder
 from bitfold.train import loop
 from bitfold.train.objective import Objective
 from tests.running import COIN, at_step, finish, start_train

@@ -6,9 +6,28 @@ from typing import TYPE_CHECKING, Any
 from bitfold.errors import BitfoldError
 
 if TYPE_CHECKING:
-    from bitfold.api import FinalModel, Trainable, evaluate, load, prepare, quantize
+    from bitfold.api import (
+        FinalModel,
+        Statistics,
+        Trainable,
+        evaluate,
+        load,
+        measure,
+        prepare,
+        quantize,
+    )
 
-__all__ = ["BitfoldError", "FinalModel", "Trainable", "evaluate", "load", "prepare", "quantize"]
+__all__ = [
+    "BitfoldError",
+    "FinalModel",
+    "Statistics",
+    "Trainable",
+    "evaluate",
+    "load",
+    "measure",
+    "prepare",
+    "quantize",
+]
 
 
 def __getattr__(name: str) -> Any:

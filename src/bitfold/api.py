@@ -1,31 +1,35 @@
-"""bitfold in one call, or in your own training loop. docs/python.md has examples."""
+"""bitfold in one call, on a model in memory, or in your own training loop. See docs/python.md."""
 
-from collections.abc import Iterable, Mapping
+import shutil
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from bitfold.checkpoint.calibration import Calibration
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.settings import is_sources
 from bitfold.checkpoint.standalone import Standalone, assemble
-from bitfold.config.jobs import ModelRef, PtqJob
-from bitfold.config.layout import Layout
-from bitfold.config.params import ExportFormat, ExportParams, Params
-from bitfold.config.reading import flatten, parse_params
+from bitfold.config.jobs import CalibrateJob, ModelRef, PtqJob
+from bitfold.config.layout import Layout, StoredDtype
+from bitfold.config.params import EXPORTS, ExportParams, Params
+from bitfold.config.reading import flatten, overlay, parse_params
+from bitfold.config.solver import Measurement
 from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenRow
 from bitfold.errors import BitfoldError, explaining_limits, some
-from bitfold.export.base import ExportInput
 from bitfold.export.card import Origin, model_card
-from bitfold.export.exporters import EXPORTERS, export
-from bitfold.export.gguf.architectures import obstacle
-from bitfold.export.rules import check_formats
+from bitfold.export.checked import export
+from bitfold.export.exporter import Contents, ExportInput, SizedExporter
+from bitfold.export.table import check_formats, exporter, obstacles
 from bitfold.files import atomic_folder, write_text
 from bitfold.methods.prepared import Prepared
 from bitfold.methods.prepared import prepare as prepare_method
@@ -36,21 +40,27 @@ from bitfold.models.experts import join_experts, split_experts
 from bitfold.models.graph import distinct_tensors, is_tied
 from bitfold.models.hub import cached_snapshot, weight_files, with_stored_rules
 from bitfold.models.lazy import materialize
+from bitfold.plan.checks import check_combinations
+from bitfold.plan.defaults import measurement, without_idle_method
+from bitfold.plan.plan import make_plan
 from bitfold.report.public import public_params
 from bitfold.run import quantize as one_process
 from bitfold.run.judge import judge
-from bitfold.run.resolve.checks import check_combinations, effective
 from bitfold.run.resolve.data import check_model_fits
-from bitfold.run.resolve.jobs import WeightJobs
 from bitfold.run.resolve.sources import described
-from bitfold.solve.calibrate import calibrate, quantize_rest
-from bitfold.solve.journal import Journal
+from bitfold.run.rounding import Stores, calibrate, quantize_rest
+from bitfold.store import Store
 from bitfold.train.lr import Rates, choose_rates, parameter_groups
 
-_SECTIONS = ("seed", "quant.", "calibrate.", "ptq.", "data.seq_len", "model.add_bos")
-_TRAIN_KEYS = (
-    *("method", "also", "targets", "rank", "alpha", "adapter_init", "dropout", "bias", "scales"),
-    *("lr", "scale_lr", "also_lr", "weight_decay", "scale_decay", "centring"),
+MEASURE_KEYS = (
+    *("seed", "data.seq_len", "model.add_bos"),
+    *(f"calibrate.{key}" for key in ("samples", "damping", "drift", "precision")),
+)
+PREPARE_KEYS = (
+    *("seed", "quant", "calibrate", "ptq", "data.seq_len", "model.add_bos"),
+    *(f"train.{key}" for key in ("method", "also", "targets", "rank", "alpha", "adapter_init")),
+    *(f"train.{key}" for key in ("dropout", "bias", "scales", "centring")),
+    *(f"train.{key}" for key in ("lr", "scale_lr", "also_lr", "weight_decay", "scale_decay")),
 )
 
 
@@ -74,12 +84,10 @@ class FinalModel:
         """Write a new folder that `load` opens."""
         self.export(folder, "bitfold")
 
-    def export(
-        self, folder: str | PathLike[str], format: ExportFormat = "compressed-tensors"
-    ) -> None:
+    def export(self, folder: str | PathLike[str], format: str = "compressed-tensors") -> None:
         """Write a new folder, load it back with the format's own reader, and compare."""
         path, final = Path(folder).expanduser().resolve(), self._final
-        offered = [name for name in EXPORTERS if name != "peft"]
+        offered = [name for name in EXPORTS if not exporter(name).is_adapter]
         if format not in offered:
             raise BitfoldError(f"format is {format!r}, but should be one of {', '.join(offered)}")
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
@@ -87,9 +95,10 @@ class FinalModel:
         device = self.model.device
         try:
             split_experts(final.model.cpu())
-            layout = self._layout(format)
-            plan = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
-            check_formats([format], self._params, layout, plan, final.changes.activations)
+            layout = _layout(final)
+            schemes = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
+            contents = Contents(self._params, layout, schemes, final.changes.activations)
+            check_formats([format], contents)
             path.parent.mkdir(parents=True, exist_ok=True)
             with (
                 explaining_limits("export", "it again"),
@@ -103,23 +112,39 @@ class FinalModel:
         finally:
             join_experts(final.model).to(device)
 
-    def _layout(self, format: ExportFormat) -> Layout:
-        layout = describe(self.model, self.tokenizer)
-        found = (
-            obstacle(self.model, self.tokenizer, self._final.source) if format == "gguf" else None
-        )
-        carried = {k: (list(t.shape), t.itemsize) for k, t in self._final.changes.carried.items()}
-        return layout.model_copy(update={"gguf_obstacle": found, "carried": carried})
+
+class Statistics:
+    """What `measure` found. It serves every size and format, and lives in a temporary folder."""
+
+    def __init__(self, source: "_Source") -> None:
+        self._source, self._store = source, Store(Path(mkdtemp(prefix="bitfold-")))
+        weakref.finalize(self, shutil.rmtree, self._store.folder, ignore_errors=True)
+
+    def solve(self, format: str = "compressed-tensors", **quant: Any) -> FinalModel:
+        """Allocate and round, for an export in `format`. `quant` holds keys of that section."""
+        source, changes = self._source, {"quant": quant, "export": {"formats": [format]}}
+        given = overlay(source.params.model_dump(exclude_unset=True), changes)
+        params = parse_params(given, "solve")
+        check_combinations(params)
+        layout, sized = _layout(source.final, source.layout.dtype), exporter(format)
+        check_formats([format], Contents(params, layout))
+        outline = None
+        if params.quant.max_mb and isinstance(sized, SizedExporter):
+            outline = sized.outline(source.final)
+        job = make_plan(params, source.final.ref, layout, outline).ptq
+        if job.rounding:  # The statistics may cover more layers than this run rounds.
+            measured = {"measurement": _measurement(source)}
+            job = job.model_copy(update={"rounding": job.rounding.model_copy(update=measured)})
+        with _temporary_stores() as stores:
+            stores = replace(stores, statistics=self._store, costs=self._store)
+            return _finish(source, deepcopy(source.final.model), Changes(), job, stores, params)
 
 
 class Trainable:
     """A model that is ready to train. Get one from `prepare`."""
 
-    def __init__(
-        self, prepared: Prepared, tokenizer: Any, rest: PtqJob, rows: list[TokenRow], params: Params
-    ) -> None:
-        self._prepared, self._tokenizer, self._rest = prepared, tokenizer, rest
-        self._rows, self._params = rows, params
+    def __init__(self, prepared: Prepared, source: "_Source", rest: PtqJob) -> None:
+        self._prepared, self._source, self._rest = prepared, source, rest
         self._rates: Rates = choose_rates(prepared)
 
     @property
@@ -128,12 +153,12 @@ class Trainable:
         return self._prepared.model
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """For a torch optimizer, with the rates and decays that the pipeline would use."""
+        """Return groups for a torch optimizer, with the pipeline's learning rates and decays."""
         return parameter_groups(self._prepared, self._rates)
 
     def fuse(self) -> FinalModel:
         """Fold what trained into a new model, and quantize what is still float."""
-        prepared, ref = self._prepared, self._rest.model
+        prepared, source = self._prepared, self._source
         frozen = {
             name: tensor
             for key, tensor in distinct_tensors(prepared.model).items()
@@ -142,16 +167,32 @@ class Trainable:
         changes = Changes(floats=frozen, untied=not is_tied(prepared.model)).then(prepared.fuse())
         config = deepcopy(prepared.model.config)
         config._attn_implementation = None
-        model = materialize(assemble(config, changes, ref.trust_remote_code))
+        model = materialize(assemble(config, changes, source.final.ref.trust_remote_code))
         model.generation_config = deepcopy(prepared.model.generation_config)
-        done = {name: weight.grid.scheme for name, weight in changes.layers.items()}
-        changes = changes.then(
-            quantize_rest(model, self._rest.after(done), self._rows, Journal())[0]
-        )
-        if (source := _source_folder(ref)) and weight_files(source):
-            changes.carried = SourceFiles(source, ref.trust_remote_code).carried()
-        final = Standalone(ref, model, replace(changes, floats={}), self._tokenizer, source)
-        return FinalModel(final, self._params)
+        job = self._rest.after({name: w.grid.scheme for name, w in changes.layers.items()})
+        with _temporary_stores() as stores:
+            return _finish(source, model, changes, job, stores, source.params)
+
+
+def measure(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Iterable[str],
+    params: Mapping[str, Any] | None = None,
+) -> Statistics:
+    """Run a float32 copy of `model` over `texts`, for the guided solver.
+
+    `params` is laid out as params.yaml, and may hold the keys that `MEASURE_KEYS` lists.
+    """
+    given = deepcopy(dict(params or {}))
+    _check_keys(given, MEASURE_KEYS)
+    settings = parse_params(overlay(given, {"train": {"method": "none"}}), "params")
+    source = _open(deepcopy(model), tokenizer, texts, settings)
+    statistics, measurement = Statistics(source), _measurement(source)
+    job = CalibrateJob(model=source.final.ref, measurement=measurement)
+    store = statistics._store
+    calibrate(source.final.model, job, source.rows, Stores(store, store, store))
+    return statistics
 
 
 def prepare(
@@ -165,46 +206,29 @@ def prepare(
     `params` is laid out as params.yaml, and may hold the keys that decide the weights.
     """
     given = dict(params or {})
-    settings = effective(parse_params(given, "params"))
-    known = (*_SECTIONS, *(f"train.{key}" for key in _TRAIN_KEYS))
-    unused = [
-        key
-        for key, value in flatten(given).items()
-        if value != {} and key not in known and f"{key.partition('.')[0]}." not in known
-    ]
-    if unused:
-        raise BitfoldError(f"params: {some(unused)} belong to the pipeline and do nothing here")
+    settings = without_idle_method(parse_params(given, "params"))
+    _check_keys(given, PREPARE_KEYS)
     if settings.quant.max_mb:
         raise BitfoldError("params: quant.max_mb is the size of an export; use bitfold.quantize")
     check_combinations(settings)
-    layout = describe(split_experts(model.eval()), tokenizer)
-    ref = ModelRef(
-        name=model.config.name_or_path or layout.model_type,
-        revision=getattr(model.config, "_commit_hash", None),
-        fingerprint="",
-        # Its code is running already.
-        trust_remote_code=type(model).__module__.startswith("transformers_modules."),
+    source = _open(model, tokenizer, texts, settings)
+    # No export is chosen yet, so none limits the plan. The caller's loop takes the steps.
+    train = settings.train.model_copy(
+        update={"steps": 1 if settings.train.trains_anything else None}
     )
-    ref = described(ref, layout, settings.model)
-    check_model_fits(settings, layout)
-    # No export is chosen yet, so none limits the plan.
-    unlimited = settings.model_copy(update={"export": ExportParams(formats=["bitfold"])})
-    jobs = WeightJobs(unlimited, ref, layout)
-    reader, source = tokenizer, _source_folder(ref)
-    if source and is_sources(tokenizer, source, ref.trust_remote_code):
-        reader = with_stored_rules(deepcopy(tokenizer), source)
-    length = min(settings.data.text_len, layout.max_positions or settings.data.text_len)
-    encoder = Encoder(reader, ref.add_bos, layout.seq2seq)
-    rows = _windows(texts, encoder, length, settings.calibrate.rows)
+    unlimited = {"export": ExportParams(formats=["bitfold"]), "train": train}
+    plan = make_plan(settings.model_copy(update=unlimited), source.final.ref, source.layout)
 
-    _to_float32(model).requires_grad_(False)
-    job, training = jobs.calibrate(), jobs.train()
-    # Observing static ranges changes the model that they are observed on.
-    calibration, _ = calibrate(deepcopy(model) if job.activations else model, job, rows, Journal())
+    calibration, job, training = Calibration(), plan.calibrate, plan.train
+    if job.start or job.masking:
+        with _temporary_stores() as stores:
+            # Observing static ranges changes the model that they are observed on.
+            observed = deepcopy(model) if job.activations else model
+            calibration, _ = calibrate(observed, job, source.rows, stores)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         setup = Setup(training.train, training.targets, calibration, training.activations)
-        return Trainable(prepare_method(model, setup), tokenizer, jobs.ptq(), rows, settings)
+        return Trainable(prepare_method(model, setup), source, plan.ptq)
 
 
 def quantize(
@@ -252,16 +276,88 @@ def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> Fin
     return FinalModel(final, Params())
 
 
+@dataclass(frozen=True)
+class _Source:
+    """A model in memory, in float32 and with its experts split, and its calibration rows."""
+
+    final: Standalone
+    layout: Layout  # as it was given, in its own type
+    rows: list[TokenRow]
+    params: Params
+
+
+def _check_keys(given: dict[str, Any], known: tuple[str, ...]) -> None:
+    parse_params(given, "params")
+    unused = [
+        key
+        for key, value in flatten(given).items()
+        if value != {} and key not in known and key.partition(".")[0] not in known
+    ]
+    if unused:
+        raise BitfoldError(f"params: {some(unused)} belong to the pipeline and do nothing here")
+
+
+def _open(model: Any, tokenizer: Any, texts: Iterable[str], params: Params) -> _Source:
+    layout = describe(split_experts(model.eval()), tokenizer)
+    ref = ModelRef(
+        name=model.config.name_or_path or layout.model_type,
+        revision=getattr(model.config, "_commit_hash", None),
+        fingerprint="",
+        # Its code is running already.
+        trust_remote_code=type(model).__module__.startswith("transformers_modules."),
+    )
+    ref = described(ref, layout, params.model)
+    check_model_fits(params, layout)
+    reader, folder = tokenizer, _source_folder(ref)
+    if folder and is_sources(tokenizer, folder, ref.trust_remote_code):
+        reader = with_stored_rules(deepcopy(tokenizer), folder)
+    length = min(params.data.text_len, layout.max_positions or params.data.text_len)
+    encoder = Encoder(reader, ref.add_bos, layout.seq2seq)
+    rows = _windows(texts, encoder, length, params.calibrate.rows)
+    changes = Changes()
+    if folder and weight_files(folder):
+        changes.carried = SourceFiles(folder, ref.trust_remote_code).carried()
+    model.config.dtype = torch.float32
+    model.to("cpu", torch.float32).requires_grad_(False)
+    return _Source(Standalone(ref, model, changes, tokenizer, folder), layout, rows, params)
+
+
+def _measurement(source: _Source) -> Measurement:
+    """Every layer that text reaches is measured, since any may be quantized later."""
+    layout = source.layout
+    targets = {n: t for n, t in layout.targets.items() if t.block not in layout.idle_blocks}
+    if layout.tied:
+        del targets[layout.head.name]
+    return measurement(source.params, layout, "guided", targets)
+
+
+def _layout(final: Standalone, dtype: StoredDtype | None = None) -> Layout:
+    carried = {key: (list(t.shape), t.itemsize) for key, t in final.changes.carried.items()}
+    layout = describe(final.model, final.tokenizer, dtype)
+    return layout.model_copy(update={"obstacles": obstacles(final), "carried": carried})
+
+
+@contextmanager
+def _temporary_stores() -> Iterator[Stores]:
+    with TemporaryDirectory(prefix="bitfold-") as folder, explaining_limits("solving", "it again"):
+        yield Stores.inside(Store(Path(folder)))
+
+
+def _finish(
+    source: _Source, model: Any, changes: Changes, job: PtqJob, stores: Stores, params: Params
+) -> FinalModel:
+    changes = source.final.changes.then(changes)
+    changes = changes.then(quantize_rest(model, job, source.rows, stores)[0])
+    return FinalModel(
+        replace(source.final, model=model, changes=replace(changes, floats={})), params
+    )
+
+
 def _source_folder(ref: ModelRef) -> Path | None:
-    """Where a model in memory was loaded from, if that is still there."""
+    """Return the folder that a model in memory was loaded from, if it is still there."""
     if Path(ref.name, "config.json").is_file():
         return Path(ref.name)
     return cached_snapshot(ref.name, ref.revision) if ref.revision else None
-
-
-def _to_float32(model: Any) -> Any:
-    model.config.dtype = torch.float32
-    return model.to("cpu", torch.float32)
 
 
 def _windows(texts: Iterable[str], encoder: Encoder, length: int, count: int) -> list[TokenRow]:

@@ -4,9 +4,8 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bitfold.errors import BitfoldError, some
+from bitfold.errors import BitfoldError, some, suggest
 
 Metrics = dict[str, Any]
 
@@ -49,6 +48,18 @@ def file_stamp(path: Path) -> tuple[int, ...]:
     """Values that change whenever the file is written, even with its old content."""
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def missing(key: str, entry: str, kind: str) -> BitfoldError:
+    """Return the error for a parameter that names no such file, with a hint if there is one."""
+    path = Path(entry)
+    neighbours = [str(other) for other in path.parent.glob("*")] if path.parent.is_dir() else []
+    hint = suggest(entry, [other for other in neighbours if other != str(path)])
+    if (Path(os.environ.get("DVC_ROOT", ".")) / entry).exists() and not path.exists():
+        hint = " A temporary experiment sees only what git or DVC tracks; or give a full path."
+    elif not hint and key.startswith("data.") and re.fullmatch(r"[\w-]+(/[\w-]+)?", entry):
+        hint = f" For a hub set, write hub:{entry}:CONFIG:SPLIT."
+    return BitfoldError(f"{key}: {entry} is not {kind}.{hint}")
 
 
 def changed_inputs(paths: Iterable[object]) -> BitfoldError:
@@ -86,49 +97,16 @@ def watching(inputs: Callable[[], Iterable[Path]]) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_file(path: Path, durable: bool = False) -> Iterator[Path]:
-    """Yield a draft that takes the place of `path` if the block succeeds.
-
-    A `durable` one reaches the disk first, so that it is whole after a power cut too.
-    """
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a draft that takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield draft
-        if durable:
-            with draft.open("rb+") as stream:
-                os.fsync(stream.fileno())
         _check_inputs.get()()
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def sealed_file(path: Path) -> Iterator[Path]:
-    """A durable `atomic_file`, with its checksum beside it."""
-    with atomic_file(path, durable=True) as draft:
-        yield draft
-        write_text(_seal(path), hash_file(draft))
-
-
-def _seal(path: Path) -> Path:
-    return path.with_name(f".{path.name}.sha256")
-
-
-def is_intact(path: Path) -> bool:
-    """Whether a `sealed_file` and its checksum are both there, and agree."""
-    seal = _seal(path)
-    return path.is_file() and seal.is_file() and seal.read_bytes() == hash_file(path).encode()
-
-
-def is_intact_archive(path: Path) -> bool:
-    """Of what `torch.save` wrote. It stores checksums, which `torch.load` does not read."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError, zlib.error):
-        return False
 
 
 @contextmanager

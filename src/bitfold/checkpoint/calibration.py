@@ -1,4 +1,4 @@
-"""What the solvers find: where each layer starts from, and what was changed to get there."""
+"""The calibration checkpoint: where each layer starts training, and which of its blocks train."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from bitfold.checkpoint.manifest import LayerEntry, Manifest, TransformEntry, read_manifest
 from bitfold.checkpoint.tensors import by_layer, read_tensors, under, write_checkpoint
 from bitfold.config.jobs import ModelRef
-from bitfold.config.params import Solver
+from bitfold.config.solver import Solver
+from bitfold.core.equalize import Equalization
 from bitfold.formats.grid import Grid, format_of, round_to_codes
 from bitfold.formats.positions import PositionStorage, loftq
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.graph import matrix_of
-from bitfold.transforms.base import Transform
-from bitfold.transforms.equalize import Equalization
 
-TRANSFORMS: dict[str, type[Transform]] = {Equalization.kind: Equalization}
+EQUALIZATION = "<transform 0>"  # the name under which its tensors are stored
 
 
 @dataclass(frozen=True)
@@ -75,18 +74,13 @@ class LayerStart:
 @dataclass
 class Calibration:
     starts: dict[str, LayerStart] = field(default_factory=dict)
-    transforms: list[Transform] = field(default_factory=list)
+    equalization: Equalization = field(default_factory=Equalization)
     solver: Solver | None = None
     costs: dict[str, float] = field(default_factory=dict)  # the KL that a budget expects of each
     routes: dict[str, list[int]] = field(default_factory=dict)  # each expert's tokens
     masks: dict[str, Tensor] = field(default_factory=dict)  # bool, one entry a block
     block_size: int | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
-
-    @property
-    def floats(self) -> dict[str, Tensor]:
-        """The norms and biases that the transforms changed."""
-        return {key: t for transform in self.transforms for key, t in transform.floats.items()}
 
     def write(self, folder: Path, ref: ModelRef, settings: dict[str, Any]) -> None:
         tensors, layers, transforms = dict(self.ranges), {}, []
@@ -100,9 +94,10 @@ class Calibration:
             )
         for name, mask in self.masks.items():
             tensors |= under(name, {"mask": mask})
-        for index, transform in enumerate(self.transforms):
-            transforms.append(TransformEntry(kind=transform.kind, tensors=f"<transform {index}>"))
-            tensors |= under(transforms[-1].tensors, transform.tensors())
+        if self.equalization.columns:
+            transforms.append(TransformEntry(kind="equalization", tensors=EQUALIZATION))
+            for field_name, named in vars(self.equalization).items():
+                tensors |= under(EQUALIZATION, {f"{field_name}/{k}": t for k, t in named.items()})
         manifest = Manifest(
             kind="calibration",
             model=ref,
@@ -126,20 +121,22 @@ class Calibration:
         found.costs = {n: e.cost for n, e in manifest.layers.items() if e.cost is not None}
         found.routes = manifest.routes
         found.masks = {name: own["mask"] for name, own in tensors.items() if "mask" in own}
-        found.transforms = [
-            TRANSFORMS[record.kind].from_tensors(tensors.get(record.tensors, {}))
-            for record in manifest.transforms
-        ]
+        for path, tensor in tensors.get(EQUALIZATION, {}).items():
+            field_name, _, name = path.partition("/")
+            getattr(found.equalization, field_name)[name] = tensor
         if manifest.version == 1 and "<equalization>" in tensors:
-            found.transforms, found.solver = [_from_version_1(tensors["<equalization>"])], "guided"
+            found.equalization, found.solver = _from_version_1(tensors["<equalization>"]), "guided"
         return found
 
 
 def _from_version_1(tensors: dict[str, Tensor]) -> Equalization:
-    """It told gains from norms by the ends of their keys."""
-    found = Equalization({}, {}, {})
-    gains = {"row_gains": found.rows, "column_gains": found.columns}
+    """Format 1 told gains from norms by the ends of their keys."""
+    equalization = Equalization()
+    gains = {"row_gains": equalization.rows, "column_gains": equalization.columns}
     for key, tensor in tensors.items():
         layer, _, end = key.rpartition(".")
-        gains.get(end, found.floats)[layer if end in gains else key] = tensor
-    return found
+        if end in gains:
+            gains[end][layer] = tensor
+        else:
+            equalization.floats[key] = tensor
+    return equalization

@@ -14,14 +14,14 @@ from bitfold.checkpoint.manifest import (
 )
 from bitfold.checkpoint.tensors import by_layer, load_named, read_tensors, under, write_checkpoint
 from bitfold.config.jobs import Activations, ModelRef
+from bitfold.core.equalize import Equalization
 from bitfold.errors import BitfoldError
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import attach_quantizers
 from bitfold.models.experts import split_tensors
 from bitfold.models.graph import Model, is_tied, matrix_of, shape_of, untie
 from bitfold.models.lazy import Lazy, lazy_layers
-from bitfold.models.load import narrow_if_exact, source_dtype
-from bitfold.transforms.base import Transform, transformed
+from bitfold.models.load import cast_if_exact, source_dtype
 
 CARRIED = "<carried>"
 
@@ -61,7 +61,7 @@ class Changes:
         return changes
 
     def write(self, folder: Path, ref: ModelRef, parent: Parent | None = None) -> None:
-        floats = {k: narrow_if_exact(t, source_dtype(ref)) for k, t in self.floats.items()}
+        floats = {k: cast_if_exact(t, source_dtype(ref)) for k, t in self.floats.items()}
         tensors, entries = floats | under(CARRIED, self.carried), {}
         for name, weight in self.layers.items():
             tensors |= under(name, weight.tensors())
@@ -97,10 +97,10 @@ class Changes:
         )
 
     @torch.no_grad()
-    def measure_errors(self, source: Model, transforms: list[Transform]) -> None:
+    def measure_errors(self, source: Model, equalization: Equalization) -> None:
         """‖Ŵ - W‖ / ‖W‖ of each quantized layer, against the matrix that was rounded."""
         for name, weight in self.layers.items():
-            matrix = transformed(name, matrix_of(source.get_submodule(name)).cpu(), transforms)
+            matrix = equalization.apply(name, matrix_of(source.get_submodule(name)).cpu())
             error = weight.dequantize().sub_(matrix).norm() / matrix.norm().clamp(min=1e-12)
             self.errors[name] = float(f"{error:.4g}")
 

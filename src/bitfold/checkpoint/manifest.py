@@ -7,7 +7,9 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from bitfold.config.jobs import Activations, ModelRef
-from bitfold.config.params import Solver, Strict, TrainParams
+from bitfold.config.params import TrainParams
+from bitfold.config.solver import Solver
+from bitfold.config.strict import Strict
 from bitfold.errors import BitfoldError, first_line
 from bitfold.files import hash_file, write_text
 from bitfold.formats.scheme import Scheme
@@ -51,7 +53,7 @@ class Manifest(Strict):
     untied: bool = False
     activations: Activations | None = None
     block_size: int | None = None
-    transforms: list[TransformEntry] = []  # in the order in which they apply
+    transforms: list[TransformEntry] = []  # the equalization, if there is one
     solver: Solver | None = None
     routes: dict[str, list[int]] = {}  # the calibration tokens of each expert, by their module
     settings: dict[str, Any] = {}  # the parameters that a calibration was made with, by key

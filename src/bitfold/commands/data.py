@@ -13,14 +13,14 @@ from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenFiles
 from bitfold.data.tokenizing import marked_rows, write_splits
 from bitfold.errors import BitfoldError, first_line
-from bitfold.files import read_json
+from bitfold.files import missing, read_json
 from bitfold.machine import do_without_torch, prepare_process
 from bitfold.models.hub import download, load_tokenizer
+from bitfold.plan.checks import check_columns
 from bitfold.report.summary import data_table
 from bitfold.report.text import plain_table, printable
-from bitfold.run.resolve.checks import check_columns
 from bitfold.run.resolve.data import for_model, tokenize_job
-from bitfold.run.resolve.sources import missing, read_template
+from bitfold.run.resolve.sources import read_template
 from bitfold.run.workspace import Workspace
 
 MOST_TOKENS = 1_000_000  # of each split, unless data.max_tokens says otherwise

@@ -12,9 +12,10 @@ from bitfold.config.jobs import ModelJob
 from bitfold.config.reading import flatten, nested, overlay, parse_params, read_yaml, remove_key
 from bitfold.errors import BitfoldError, first_line
 from bitfold.machine import prepare_process
+from bitfold.plan.checks import idle_settings
+from bitfold.plan.defaults import without_idle_method
 from bitfold.report.summary import summary_table
 from bitfold.run import quantize as one_process
-from bitfold.run.resolve.checks import effective, idle_settings
 from bitfold.run.runner import read_job
 from bitfold.run.workspace import Workspace
 
@@ -87,7 +88,7 @@ def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]
 
 def _drop_idle(params: dict[str, Any], typed: Container[str]) -> None:
     """Refuse a typed setting that does nothing, and take out a recipe's that options replaced."""
-    for key, reason in idle_settings(effective(parse_params(params))).items():
+    for key, reason in idle_settings(without_idle_method(parse_params(params))).items():
         if key in typed:
             raise BitfoldError(f"{key} has no effect {reason}. Leave it out.")
         remove_key(params, key)

@@ -5,7 +5,6 @@ alone, and DVC watches the file, so a stage reruns exactly when what it is told 
 """
 
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any, Literal
 
 from bitfold.config.layout import Layout, StoredDtype, Target
@@ -15,28 +14,12 @@ from bitfold.config.params import (
     ExportFormat,
     LmEvalParams,
     RowFormat,
-    Solver,
-    Strict,
     TrainParams,
 )
+from bitfold.config.solver import Budget, Measurement, Schemes, SolverSettings
+from bitfold.config.strict import Strict
 from bitfold.files import last_part
-from bitfold.formats.scheme import Scheme, Search
-
-# Of the work that resolve predicts the memory of, each as (on a CPU, on a GPU).
-TOKENS_PER_BATCH = 1024, 8192  # where nothing trains
-LOGITS_PER_CHUNK = 1 << 25, 1 << 28
-LARGEST_AUTOMATIC_CACHE = 4 << 30  # bytes of a teacher's states
-MOST_RECALLED = 1 << 29  # bytes of layers' outputs that drift correction keeps, to save time
-DRIFT_BELOW = 3.5  # bits. From there on, correcting drift gains nothing on unseen text.
-
-
-def corrects_drift(
-    asked: bool | Literal["auto"], plan: Mapping[str, Scheme], targets: Mapping[str, Target]
-) -> bool:
-    names = [name for name in plan if targets[name].block]
-    if not names or asked != "auto":
-        return bool(names and asked)
-    return fmean((plan[n].bits for n in names), [targets[n].size for n in names]) < DRIFT_BELOW
+from bitfold.formats.scheme import Scheme
 
 
 class ModelRef(Strict):
@@ -79,67 +62,36 @@ class Source(Strict):
         return self.model_copy(update=local) if self.kind == "files" else self
 
 
-class Unit(Strict):
-    """Layers that are allotted one scheme."""
-
-    layers: list[str]
-    sizes: list[tuple[int, int]]  # each scheme that they may have, by its index, and its size
-
-
-class Budget(Strict):
-    """Layers whose schemes in the plan only stand in for those that are yet to be allotted."""
-
-    schemes: list[Scheme]
-    units: list[Unit]
-    total: int  # of their sizes: bits of codes, or bytes of a file
-
-    @property
-    def options(self) -> dict[str, list[Scheme]]:
-        return {n: [self.schemes[at] for at, _ in u.sizes] for u in self.units for n in u.layers}
-
-    def after(self, done: Mapping[str, Scheme]) -> "Budget":
-        """What is left once some layers have their schemes. Its total may be below 0."""
-        units, total = [], self.total
-        for unit in self.units:
-            if unit.layers[0] in done:
-                sizes = {self.schemes[at]: size for at, size in unit.sizes}
-                total -= sizes.get(done[unit.layers[0]], self.total + 1)
-            else:
-                units.append(unit)
-        return Budget(schemes=self.schemes, units=units, total=total)
-
-    @property
-    def can_be_met(self) -> bool:
-        return sum(min(size for _, size in unit.sizes) for unit in self.units) <= self.total
-
-
 class Rounding(Strict):
     """How float layers are put on their grids."""
 
-    plan: dict[str, Scheme]
-    targets: dict[str, Target]  # those of the plan
-    spans: list[list[str]]
-    solver: Solver
-    search: Search
-    damping: float
-    seed: int
-    may_narrow: bool = False  # whether the backward pass may be in bfloat16
-    drift: bool | Literal["auto"] = False  # auto: by the widths, once they are allotted
-    budget: Budget | None = None
-    storage: str = "integer"  # of the unrounded positions; see formats/positions.py
-    loftq_rank: int | None = None
-    deferred: list[str] = []  # These train in float, so the budget only sets their share aside.
+    measurement: Measurement
+    solver: SolverSettings
+    schemes: Schemes  # A layer under the budget has its largest here, until it is allocated one.
+    budget: Budget | None
 
     def after(self, done: Mapping[str, Scheme]) -> "Rounding | None":
-        """Without the layers that are quantized already."""
-        plan = {name: scheme for name, scheme in self.plan.items() if name not in done}
+        """Return the rounding of the layers that are not `done`, if there are any."""
+        schemes = {name: scheme for name, scheme in self.schemes.items() if name not in done}
+        if not schemes:
+            return None
+        targets = {n: target for n, target in self.measurement.targets.items() if n not in done}
         budget = self.budget.after(done) if self.budget else None
-        left = {
-            "plan": plan,
-            "targets": {name: self.targets[name] for name in plan},
-            "budget": budget if budget and budget.units else None,
-        }
-        return self.model_copy(update=left) if plan else None
+        return Rounding(
+            measurement=self.measurement.model_copy(update={"targets": targets}),
+            solver=self.solver,
+            schemes=schemes,
+            budget=budget if budget and budget.units else None,
+        )
+
+
+class Start(Strict):
+    """Where quantization-aware training starts."""
+
+    rounding: Rounding
+    storage: str  # of the unrounded positions; see formats/positions.py
+    loftq_rank: int | None
+    deferred: list[str]  # These train in float, so the budget only sets their share aside.
 
 
 class Activations(Strict):
@@ -249,9 +201,10 @@ class BaselineJob(ScoringJob):
 class CalibrateJob(ModelJob):
     seed: int = 0
     samples: int = 0
-    rounding: Rounding | None = None
-    settings: dict[str, Any] = {}  # the parameters behind the above, by key, for the record
+    measurement: Measurement | None = None  # for the start, or for ptq if nothing trains
+    start: Start | None = None
     masking: Masking | None = None
+    settings: dict[str, Any] = {}  # the parameters behind those two, by key, for the record
     activations: Activations | None = None  # static ranges to observe
     earlier: Earlier | None = None
 
@@ -260,7 +213,7 @@ class TrainJob(ModelJob):
     seed: int
     train: TrainParams
     targets: list[str]
-    recomputes_above: int = 0  # tokens a row, for `gradient_checkpointing: auto`
+    longest_row_kept: int = 0  # tokens a row, for `gradient_checkpointing: auto`
     processes: int = 1  # on all machines
     sharded: bool = False
     activations: Activations | None = None
@@ -280,7 +233,7 @@ class PtqJob(ModelJob):
     exempt: list[str] = []  # from that: the quantized weights, and those that must stay wide
 
     def after(self, done: Mapping[str, Scheme]) -> "PtqJob":
-        """Calibration may have rounded the embeddings, and spent a part of the budget."""
+        """Return the job without the layers that are `done`, and their share of the budget."""
         rounding = self.rounding and self.rounding.after(done)
         samples = self.samples if rounding or self.activations else 0
         return self.model_copy(update={"rounding": rounding, "samples": samples})

@@ -1,8 +1,10 @@
 """What is known of a model without loading it: its matrices, and what each is for."""
 
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Literal
 
-from bitfold.config.params import Strict
+from bitfold.config.strict import Strict
 
 StoredDtype = Literal["float32", "float16", "bfloat16"]
 Role = Literal[
@@ -45,7 +47,8 @@ class Layout(Strict):
     uncovered: list[Target]  # other matrices in the blocks, such as routers and convolutions
     others: dict[str, int]  # the weights of every parameter that is no target's
     idle_blocks: list[str]  # that text never reaches, such as a vision tower's
-    spans: list[list[str]]  # the other blocks in their order, apart unless they share a state
+    # The other blocks, in order. Blocks that share a state form a group; any other is alone.
+    block_groups: list[list[str]]
     attention: list[str]  # modules that attend through transformers' AttentionInterface
     embeddings: Target
     head: Target
@@ -55,7 +58,7 @@ class Layout(Strict):
     chosen_experts: float = 1.0  # the share of a block's experts that a token goes to
     own_linear: bool = False  # whether the family has a class of its own for linear layers
     packs_experts: bool = False  # whether transformers reads them from compressed-tensors
-    gguf_obstacle: str | None = None  # why GGUF cannot hold this model, whatever its grids
+    obstacles: dict[str, str] = {}  # by export: why it cannot hold this model in any form
 
     @property
     def targets(self) -> dict[str, Target]:
@@ -66,11 +69,23 @@ class Layout(Strict):
     def experts(self) -> dict[str, Target]:
         return {name: target for name, target in self.layers.items() if target.expert is not None}
 
+    @cached_property
+    def routers(self) -> list[Target]:
+        return [t for t in (*self.layers.values(), *self.uncovered) if t.role == "router"]
+
+    def activations(self, layers: Iterable[Target]) -> float:
+        """Count the inputs and outputs that a token passes. It goes to only some of the experts."""
+        return sum(
+            (t.rows + t.columns) * (1 if t.expert is None else self.chosen_experts) for t in layers
+        )
+
     @property
     def drift_obstacle(self) -> str | None:
         if self.experts:
             return "with experts, since rounding sends its tokens to other ones"
-        return "whose blocks share a state" if any(span[1:] for span in self.spans) else None
+        return (
+            "whose blocks share a state" if any(group[1:] for group in self.block_groups) else None
+        )
 
     @property
     def unpacks_on_load(self) -> bool:
@@ -79,10 +94,10 @@ class Layout(Strict):
 
 
 class Outline(Strict):
-    """What a budget in bytes must know of a model besides."""
+    """A model as one export will store it, for a budget in bytes."""
 
     shapes: dict[str, list[int]]  # of every tensor that an export holds
-    gguf_header: int  # bytes; 0 if it was not asked for
+    header_bytes: int  # of the part of the file that is the same for any schemes
 
 
 def input_groups(targets: dict[str, Target]) -> list[list[str]]:

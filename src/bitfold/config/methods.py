@@ -13,6 +13,7 @@ PARTS_LR = 1e-4
 LOG_SCALE_LR = 2.5e-3
 LINEAR_SCALE_LR = 1e-5
 STEPS, MOST_DEFAULT_STEPS = 12, 48  # of a distillation
+LARGEST_AUTOMATIC_CACHE = 4 << 30  # bytes of a teacher's states
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,29 @@
 """The schema of params.yaml. docs/parameters.md explains each key."""
 
+import math
 from collections.abc import Collection
+from decimal import Decimal
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from bitfold.config.methods import METHODS, Method, Part
+from bitfold.config.solver import Solver
+from bitfold.config.strict import Strict
 from bitfold.formats.scheme import FLOAT_TYPES, TERNARY, TYPES, RangeRule
 
 FLOAT_BITS = 16
-NARROWEST_ALLOTTED, WIDEST_ALLOTTED = 2, 6  # under quant.target_bits
+FEWEST_ALLOCATED_BITS, MOST_ALLOCATED_BITS = 2, 6  # under quant.target_bits
 TEXT_LEN, AUTO_SAMPLES = 256, 64
 SELF = "self"  # as a source: text that the model samples
+# The values of export.formats, each with its class in the package `export`.
+EXPORTS = {
+    "compressed-tensors": "compressed.exporter.CompressedTensors",
+    "dense": "dense.Dense",
+    "gguf": "gguf.exporter.Gguf",
+    "peft": "adapter.Adapter",
+    "bitfold": "checkpoint.Checkpoint",
+}
 
 
 def _check_bits(bits: float) -> float:
@@ -51,13 +63,8 @@ GroupSize = Count | Literal["tensor"] | None
 
 MethodName = Annotated[str, _one_of(METHODS)]
 TypeName = Annotated[str, _one_of(TYPES)]
-Solver = Literal["rtn", "gptq", "guided"]
 RowFormat = Literal["text", "completion", "chat", "cot"]
-ExportFormat = Literal["compressed-tensors", "dense", "gguf", "peft", "bitfold"]
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+ExportFormat = Annotated[str, _one_of(EXPORTS)]
 
 
 class ModelParams(Strict):
@@ -119,7 +126,9 @@ class LayerRule(Strict):
 class QuantParams(Strict):
     bits: Bits = 4
     type: TypeName | None = None
-    target_bits: Annotated[float, Field(ge=NARROWEST_ALLOTTED, le=WIDEST_ALLOTTED)] | None = None
+    target_bits: (
+        Annotated[float, Field(ge=FEWEST_ALLOCATED_BITS, le=MOST_ALLOCATED_BITS)] | None
+    ) = None
     max_mb: Positive | None = None
     group_size: GroupSize = 64
     symmetric: bool = True
@@ -138,6 +147,11 @@ class QuantParams(Strict):
     @property
     def has_budget(self) -> bool:
         return bool(self.target_bits or self.max_mb)
+
+    @property
+    def max_bytes(self) -> int | None:
+        # In decimal, where 91.72 is exact.
+        return int(Decimal(str(self.max_mb)) * 10**6) if self.max_mb else None
 
     @property
     def has_float_cache(self) -> bool:
@@ -160,10 +174,6 @@ class CalibrateParams(Strict):
     def rows(self) -> int:
         """The most rows to calibrate on."""
         return AUTO_SAMPLES if self.samples == "auto" else self.samples
-
-    def damping_of(self, solver: Solver) -> float:
-        usual = 0.05 if solver == "guided" else 0.01
-        return usual if self.damping is None else self.damping
 
 
 class SamParams(Strict):
@@ -258,6 +268,9 @@ class TrainParams(Strict):
     @property
     def moves_codes(self) -> bool:
         return self.traits.rounds and self.traits.trains is not None
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return math.ceil(math.ceil(rows / self.batch_size) / self.grad_accum)
 
     @property
     def adapter_rank(self) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitfold.config.jobs import TOKENS_PER_BATCH
 from bitfold.data.store import IGNORED, TokenRow, TokenRows
+from bitfold.devices import traits
 from bitfold.errors import BitfoldError
 
 BATCHES_SORTED_TOGETHER = 50
@@ -63,7 +63,7 @@ def inference_batches(
     rows: Iterable[TokenRow], config: Any, device: torch.device, padding: bool = True
 ) -> Iterator[Batch]:
     """Consecutive rows, as many as keep the device busy. Calibration must see no padding."""
-    budget = TOKENS_PER_BATCH[device.type == "cuda"]
+    budget = traits(device).tokens_per_batch
     held: list[TokenRow] = []
     for row in rows:
         shapes = {(len(ids), len(labels or ())) for ids, labels in [*held, row]}

@@ -12,10 +12,10 @@ from transformers import GenerationConfig
 from bitfold.config.jobs import TokenizeJob
 from bitfold.console import progress
 from bitfold.data.builtin import mixed_documents
+from bitfold.devices import best_device
 from bitfold.models.graph import Model, device_of
 from bitfold.models.head import draw_tokens
 from bitfold.models.lazy import to_device
-from bitfold.models.load import best_device
 
 TOKENS_AT_ONCE = 1 << 14  # which bounds the KV cache
 OPENING_TOKENS = 12

@@ -1,1 +1,1 @@
-"""Writing each format, loading it back, and comparing."""
+"""One exporter for each file format. docs/architecture.md says how to add one."""

@@ -11,40 +11,14 @@ from huggingface_hub import ModelCardData
 
 from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.jobs import Source
-from bitfold.config.params import ExportFormat, Params
+from bitfold.config.params import Params
 from bitfold.config.reading import flatten, override
+from bitfold.export.table import exporter
 from bitfold.files import Metrics
 from bitfold.models.hub import licence_of
 from bitfold.report.summary import summary, table
 from bitfold.report.text import code_block, markdown, markdown_table
 from bitfold.report.verdict import verdict
-
-_TRANSFORMERS = """from transformers import {auto}, AutoTokenizer
-
-model = {auto}.from_pretrained(FOLDER)
-tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
-_EXACT = "In the type that config.json names, no weight is rounded again."
-# Each format's library on the Hub, a sentence, and code.
-LOADING: dict[ExportFormat, tuple[str, str, str]] = {
-    "compressed-tensors": (
-        "transformers",
-        'Install transformers and compressed-tensors. With `dtype="float32"` the weights are '
-        "exactly those that were measured; in 16 bits, each code times its scale is rounded.",
-        _TRANSFORMERS,
-    ),
-    "dense": ("transformers", _EXACT, _TRANSFORMERS),
-    "gguf": (
-        "gguf",
-        "With llama.cpp, or with Ollama:",
-        'llama-completion -m model.gguf -p "Once upon a time"\nollama create my-model -f Modelfile',
-    ),
-    "peft": (
-        "peft",
-        "With peft. An adapter from qlora belongs on the base in NF4 with double quantization.",
-        "from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, FOLDER)",
-    ),
-    "bitfold": ("bitfold", "With bitfold:", "import bitfold\n\nmodel = bitfold.load(FOLDER).model"),
-}
 
 
 @dataclass(frozen=True)
@@ -58,21 +32,21 @@ class Origin:
     data: dict[str, list[Source]] = field(default_factory=dict)
 
 
-def model_card(name: ExportFormat, final: Standalone, remarks: list[str], origin: Origin) -> str:
+def model_card(name: str, final: Standalone, remarks: list[str], origin: Origin) -> str:
     ref, seq2seq = final.ref.public(), final.model.config.is_encoder_decoder
     pinned = (
         f"revision {ref.revision}"
         if ref.revision
         else ref.fingerprint and f"SHA-256 {ref.fingerprint}"
     )
-    library, advice, code = LOADING[name]
+    chosen = exporter(name)
     auto = "AutoModelForSeq2SeqLM" if seq2seq else "AutoModelForCausalLM"
-    relation = "adapter" if name == "peft" else "finetune" if origin.tuned else "quantized"
+    relation = "adapter" if chosen.is_adapter else "finetune" if origin.tuned else "quantized"
     header = ModelCardData(
         base_model=ref.name if ref.revision else None,
         base_model_relation=relation if ref.revision else None,
         **licence_of(final.source),
-        library_name=library,
+        library_name=chosen.library,
         pipeline_tag="text-generation",
         tags=["bitfold", name],
     )
@@ -83,8 +57,8 @@ def model_card(name: ExportFormat, final: Standalone, remarks: list[str], origin
         f"{f' ({pinned})' if pinned else ''}. The source model's licence applies.",
         *map(markdown, remarks),
         "## Loading",
-        advice,
-        code_block(code.replace("{auto}", auto), "sh" if name == "gguf" else "python"),
+        chosen.advice,
+        code_block(chosen.example.replace("{auto}", auto), chosen.language),
     ]
     if origin.metrics:
         columns, *rows = table(summary(origin.metrics))
@@ -106,7 +80,7 @@ def model_card(name: ExportFormat, final: Standalone, remarks: list[str], origin
     return "\n\n".join(parts) + "\n"
 
 
-def command(params: dict[str, Any], revision: str | None, formats: list[ExportFormat]) -> str:
+def command(params: dict[str, Any], revision: str | None, formats: list[str]) -> str:
     """The call of `bitfold quantize` with these parameters."""
     usual, given = flatten(Params().model_dump()), flatten(params) | {"model.revision": revision}
     name = given.pop("model.name", usual["model.name"])

@@ -1,23 +1,21 @@
-"""Folders that stock transformers loads: `dense`, and the common part of `compressed-tensors`."""
+"""What `dense` and `compressed-tensors` share: folders that stock transformers loads."""
 
 import contextlib
 import io
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from bitfold.checkpoint.standalone import Standalone
-from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, first_line
-from bitfold.export.base import ExportInput, Written, check_carried, weight_error
-from bitfold.files import read_json, write_json
+from bitfold.export.checked import check_carried, weight_error
+from bitfold.export.streaming import write_safetensors
 from bitfold.layers.product import stock_products
 from bitfold.models.experts import join_tensors, split_tensors
 from bitfold.models.graph import Model, Weights, distinct_tensors, logit_error, sample_logits
@@ -39,32 +37,33 @@ def as_stored(model: Model, tensors: Mapping[str, Tensor], joins: bool = True) -
     return dict(revert_weight_conversion(model, join_tensors(model, state) if joins else state))
 
 
-def write_folder(
+def write_weights(
     final: Standalone,
     folder: Path,
-    stored: dict[str, Tensor],
-    quantization: Any = None,
-    dtype: StoredDtype = "float32",
-) -> None:
-    state = stored | {key: tensor.clone() for key, tensor in final.changes.carried.items()}
-    # It refuses to save some generation configs that it loads. The source's is copied anyway.
-    with patch.object(final.model, "generation_config", GenerationConfig()):
-        final.model.save_pretrained(folder, state_dict=state, save_original_format=False)
-    final.save_settings(folder, dtype)
-    if quantization:
-        config = read_json(folder / "config.json")
-        write_json(folder / "config.json", config | {"quantization_config": quantization})
+    keys: Iterable[str],
+    encode: Callable[[str], dict[str, Tensor]],
+    joins: bool = True,
+) -> dict[str, Tensor]:
+    """Write the tensors that `encode` makes of each key, and return them on the meta device.
+
+    They are encoded a block at a time, since a file may store several of a block's as one.
+    """
+    by_block: dict[str, list[str]] = {}
+    for key in keys:
+        block = re.match(r".*?\.\d+\.", key)
+        by_block.setdefault(block[0] if block else key, []).append(key)
+
+    def stored() -> Iterator[tuple[str, Tensor]]:
+        for together in by_block.values():
+            tensors = {name: tensor for key in together for name, tensor in encode(key).items()}
+            yield from as_stored(final.model, tensors, joins).items()
+        yield from final.changes.carried.items()
+
+    return write_safetensors(folder / "model.safetensors", stored())
 
 
-def write_dense(given: ExportInput, folder: Path) -> Written:
-    model = given.final.model
-    write_folder(given.final, folder, as_stored(model, stock_tensors(model)))
-    return Written()
-
-
-def verify_folder(given: ExportInput, folder: Path) -> float:
-    """Load it in float32, in which no product of a code and its scale is rounded."""
-    final = given.final
+def verify_folder(final: Standalone, folder: Path) -> float:
+    """Load the folder in float32, in which no product of a code and its scale is rounded."""
     expected, errors = _stock(Weights(final.model)), dict[str, float]()
     # compressed-tensors draws progress bars that cannot be turned off.
     with contextlib.redirect_stderr(io.StringIO()):

@@ -12,10 +12,9 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from bitfold.devices import traits
 from bitfold.formats.grid import Grid, grouped, stack
 from bitfold.formats.scheme import TYPES, Scheme, Search
-
-TRIED_AT_ONCE = 1 << 19, 1 << 26  # weights times trials, on a CPU and on a GPU
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class Blocks(Grid):
 
     @classmethod
     def rows_at_once(cls, columns: int, device: torch.device) -> int:
-        return max(1, TRIED_AT_ONCE[device.type == "cuda"] // (columns * cls.trial_count))
+        return max(1, traits(device).weights_per_search // (columns * cls.trial_count))
 
     @classmethod
     def quantize(
@@ -190,10 +189,10 @@ class Blocks(Grid):
                 fields[name] = fields[name].repeat_interleave(_sharing(scheme), 1) * fields[factor]
         return cls(scheme, **fields)
 
-    def ggml(self, codes: Tensor) -> tuple[str, Tensor]:
+    def ggml(self, codes: Tensor) -> Tensor:
         name = self.scheme.type or ""
         unsigned = (codes.reshape(-1, TYPES[name].block).int() - self.scheme.lo).to(torch.uint8)
-        return name, torch.cat(self.fields_of_block(unsigned), 1).view(len(codes), -1)
+        return torch.cat(self.fields_of_block(unsigned), 1).view(len(codes), -1)
 
     def by_block(self) -> dict[str, Tensor]:
         """`tensors` as [blocks, n]: the float16s as their bytes, and the factors as integers."""

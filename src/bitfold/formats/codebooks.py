@@ -11,14 +11,13 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from bitfold.devices import traits
 from bitfold.errors import BitfoldError
 from bitfold.formats.blocks import by_trial
 from bitfold.formats.grid import Grid
 from bitfold.formats.packing import bit_fields
 from bitfold.formats.scheme import Scheme
 from bitfold.formats.tables import REACH, Table, look_up
-
-SCORED_AT_ONCE = 1 << 18, 1 << 27  # vectors times entries, on a CPU and on a GPU
 
 
 @cache
@@ -74,7 +73,7 @@ class Codebook(Table):
         weighted = torch.cat([weighted, torch.ones_like(weighted[..., :1])], -1)
         own = costs.view(-1, 1, width) @ entries.T.square() / 2
         terms = torch.cat([-entries.T.expand(len(own), -1, -1), own], 1)
-        step = max(1, SCORED_AT_ONCE[units.is_cuda] // (len(own) * len(entries)))
+        step = max(1, traits(units.device).scores_per_search // (len(own) * len(entries)))
         chosen = torch.cat([_least(part @ terms) for part in weighted.split(step, 1)], 1)
         return signs.mul_(look_up(entries, chosen).mT.reshape(signs.shape)).view(units.shape)
 

@@ -89,8 +89,8 @@ class Grid(ABC):
     def from_tensors(cls, tensors: Mapping[str, Tensor], scheme: Scheme) -> "Grid":
         return cls(scheme, tensors["scale"].float())
 
-    def ggml(self, codes: Tensor) -> tuple[str, Tensor]:
-        """For a format that lists gguf: the type that holds it exactly, and its [rows, bytes]."""
+    def ggml(self, codes: Tensor) -> Tensor:
+        """Return the matrix as [rows, bytes] of the type `scheme.ggml_type`."""
         raise NotImplementedError
 
     # What follows from that, for whole matrices.

@@ -21,7 +21,6 @@ class NamedType:
     block: int  # a row's length must be a multiple of this
     block_bytes: int
     codebook: bool = False  # Its weights are rounded in vectors, so no code can move alone.
-    exports: tuple[str, ...] = ("gguf",)  # that hold it, besides dense and bitfold
 
 
 # llama.cpp's types, from the smallest.
@@ -45,11 +44,10 @@ GGML_TYPES = {
     "Q8_0": NamedType("scalar.Q8_0", 8, 32, 32, 34),
 }
 # Those of GPU servers.
-_SERVED = ("compressed-tensors",)
 FLOAT_TYPES = {
-    "MXFP4": NamedType("floats.Mxfp4", 4, 32, 32, 17, exports=_SERVED),
-    "NVFP4": NamedType("floats.Nvfp4", 4, 16, 16, 9, exports=_SERVED),
-    "FP8": NamedType("floats.Fp8", 8, None, 1, 1, exports=_SERVED),
+    "MXFP4": NamedType("floats.Mxfp4", 4, 32, 32, 17),
+    "NVFP4": NamedType("floats.Nvfp4", 4, 16, 16, 9),
+    "FP8": NamedType("floats.Fp8", 8, None, 1, 1),
 }
 TYPES = GGML_TYPES | FLOAT_TYPES  # the values of quant.type
 # The weights and bytes of a block. Only uniform grids are written as the first two.

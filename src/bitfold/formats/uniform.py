@@ -81,13 +81,13 @@ class Uniform(Grid):
         levels = self.over_groups().level_(grouped(codes.float(), self.scheme))
         return (levels * doubling).reshape(codes.shape).to(torch.int8), self.scale / doubling
 
-    def ggml(self, codes: Tensor) -> tuple[str, Tensor]:
+    def ggml(self, codes: Tensor) -> Tensor:
         name, (rows, columns) = self.scheme.ggml_type(codes.shape[1]), codes.shape
         if name == "TQ1_0":
             from gguf.quants import TQ1_0
 
             # Its scale is each block's largest magnitude, which is ours.
-            return name, torch.from_numpy(TQ1_0.quantize(self.decode(codes).numpy()))
+            return torch.from_numpy(TQ1_0.quantize(self.decode(codes).numpy()))
         codes, scale = self.as_symmetric(codes)
         block = GGML_SIZES[name][0]
         codes, width = codes.reshape(-1, block), int(name[1])
@@ -99,7 +99,7 @@ class Uniform(Grid):
             fields = nibbles(codes + (1 << width - 1), width)
         scale = scale.expand(rows, -1).repeat_interleave(columns // block // scale.shape[1], 1)
         halves = scale.half().reshape(-1, 1).view(torch.uint8)
-        return name, torch.cat([halves, *fields], 1).view(rows, -1)
+        return torch.cat([halves, *fields], 1).view(rows, -1)
 
 
 def min_max(weight: Tensor, scheme: Scheme, percentile: float = 100) -> Uniform:

@@ -53,7 +53,7 @@ class Prepared:
         setup, found = self.setup, self.setup.calibration
         changes = Changes(
             setup.frozen(),
-            found.floats,
+            dict(found.equalization.floats),
             {},
             self.untied,
             setup.activations,
@@ -100,7 +100,7 @@ def prepare(model: Model, setup: Setup, to_shard: bool = False) -> Prepared:
         raise BitfoldError(
             f"train.also: {some(frozen)} was rounded in calibration, so cannot train"
         )
-    Changes(frozen, setup.calibration.floats).apply(model)
+    Changes(frozen, setup.calibration.equalization.floats).apply(model)
     if setup.train.method != "none":
         import_module(f"{__package__}.{setup.train.method}").apply(model, setup)
     hold(model)

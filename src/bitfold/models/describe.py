@@ -26,9 +26,9 @@ from bitfold.models.graph import (
 )
 from bitfold.models.head import Head
 from bitfold.models.lazy import lazy_layers
-from bitfold.models.load import check_is_float, narrow_if_exact
+from bitfold.models.load import cast_if_exact, check_is_float
 from bitfold.models.stored import expert_names
-from bitfold.models.stream import find_spans
+from bitfold.models.stream import find_block_groups
 
 # How the families end their matrices' names. Any other is quantized all the same.
 NAMES: dict[Role, tuple[str, ...]] = {
@@ -131,7 +131,7 @@ def _wide_tensors(model: Model, dtype: torch.dtype) -> list[str]:
         and (
             key in buffers
             or any(name in key for name in kept)
-            or (tensor.dtype != dtype and narrow_if_exact(tensor, dtype).dtype != dtype)
+            or (tensor.dtype != dtype and cast_if_exact(tensor, dtype).dtype != dtype)
         )
     ]
 
@@ -191,7 +191,7 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         uncovered=[target for item in all_blocks.items() for target in _uncovered_targets(*item)],
         others={key: own.numel() for key, own in model.named_parameters() if key not in known},
         idle_blocks=[block for block in all_blocks if block not in called],
-        spans=find_spans(model, called, calls[head_name][0][0]),
+        block_groups=find_block_groups(model, called, calls[head_name][0][0]),
         chosen_experts=max(chosen, default=1.0),
         own_linear=any(getattr(own, "stock", type(own)) is not nn.Linear for own in text_layers),
         packs_experts=bool(fused and expert_names(model)),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitfold.config.jobs import LOGITS_PER_CHUNK
+from bitfold.devices import traits
 from bitfold.errors import BitfoldError
 from bitfold.layers.product import affine
 from bitfold.models.graph import Model
@@ -58,7 +58,7 @@ class Head:
 
     @property
     def tokens_per_chunk(self) -> int:
-        return max(1, LOGITS_PER_CHUNK[self.weight.is_cuda] // len(self.weight))
+        return max(1, traits(self.weight.device).logits_per_chunk // len(self.weight))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = affine(hidden, self.weight, self.bias).float()

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from bitfold.devices import traits
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.product import affine
 from bitfold.machine import free_memory
@@ -150,7 +151,7 @@ def to_device(
 ) -> Any:
     """Move to a device, in the fastest form that fits. The results are the same in each."""
     layers = lazy_layers(model.to(device)).values()
-    on_gpu = device.type == "cuda"
+    on_gpu = traits(device).is_gpu
     room = SHARE_FOR_WEIGHTS * (
         torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory(memory_gb)
     )

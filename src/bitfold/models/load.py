@@ -21,10 +21,6 @@ from bitfold.models.lazy import OnDisk, can_be_lazy, lazy_layers, make_lazy
 from bitfold.models.stored import locate, stored_tensors
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def auto_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
@@ -77,7 +73,7 @@ def source_dtype(ref: ModelRef) -> torch.dtype:
     return dtype
 
 
-def narrow_if_exact(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def cast_if_exact(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The tensor in `dtype` if that changes no value, or else as it is."""
     if not tensor.is_floating_point():
         return tensor

@@ -1,4 +1,4 @@
-"""Whether bfloat16 is fast on this machine, and harmless to this model."""
+"""Whether bfloat16 is harmless to a model."""
 
 import torch
 from torch import Tensor
@@ -10,14 +10,6 @@ from bitfold.models.head import Head, hidden_states
 # What bfloat16 may add on its own. Rounding to 4 bits adds about ten times as much.
 LARGEST_KL = 0.005
 TRIED_TOKENS = 64
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Without these instructions a CPU's products are far slower than in float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(False)
-    features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from bitfold.models.head import StopForward, hidden_states
 from bitfold.models.lazy import cached_weights
 
 Batches = list[dict[str, Tensor]]
-Span = Sequence[str]  # blocks that run together: one, unless they share a state
+BlockGroup = Sequence[str]  # blocks that run together: one, unless they share a state
 Outputs = Mapping[str, Sequence[Any]]  # by block, each batch's
 
 
@@ -31,12 +31,21 @@ def states_in(output: Any) -> Tensor:
 
 
 class BlockStream:
-    """A position is a span's index. One past the last is all that follows the blocks."""
+    """A position is a group's index. One past the last is all that follows the blocks."""
 
     def __init__(
-        self, model: Model, spans: Sequence[Span], batches: Batches, device: torch.device
+        self,
+        model: Model,
+        block_groups: Sequence[BlockGroup],
+        batches: Batches,
+        device: torch.device,
     ) -> None:
-        self._model, self.spans, self.batches, self.device = model, spans, batches, device
+        self._model, self.block_groups, self.batches, self.device = (
+            model,
+            block_groups,
+            batches,
+            device,
+        )
 
     def __enter__(self) -> "BlockStream":
         stacks = block_stacks(self._model)
@@ -52,13 +61,20 @@ class BlockStream:
 
     def needs(self, position: int) -> list[str]:
         """The blocks whose outputs it reads: the latest of each stack."""
-        return list({stack_of(span[-1]): span[-1] for span in self.spans[:position]}.values())
+        return list(
+            {stack_of(group[-1]): group[-1] for group in self.block_groups[:position]}.values()
+        )
 
     @contextmanager
     def at(self, position: int, given: Outputs) -> Iterator[Callable[[int], Any]]:
-        """Yield a function from a batch's index to the span's output, or to the head's input."""
+        """Yield a function from a batch's index to the group's output, or to the head's input."""
         model, recalled, seen = self._model, dict[str, Any](), list[Any]()
-        span = list(map(model.get_submodule, self.spans[position] if self.spans[position:] else ()))
+        group = list(
+            map(
+                model.get_submodule,
+                self.block_groups[position] if self.block_groups[position:] else (),
+            )
+        )
 
         def stop(_: nn.Module, __: Any, output: Any) -> None:
             seen.append(output)
@@ -66,22 +82,22 @@ class BlockStream:
 
         def run(batch: int) -> Any:
             recalled.update({stack_of(name): given[name][batch] for name in self.needs(position)})
-            if not span:
+            if not group:
                 return hidden_states(model, self.batches[batch])
             with suppress(StopForward):
                 model(**self.batches[batch], use_cache=False)
             return seen.pop()
 
         with ExitStack() as undo:
-            for name in (name for earlier in self.spans[:position] for name in earlier):
+            for name in (name for earlier in self.block_groups[:position] for name in earlier):
                 block = model.get_submodule(name)
                 block.forward = lambda *_, name=name, **__: recalled[stack_of(name)]
                 undo.callback(delattr, block, "forward")
-            for block in span:
+            for block in group:
                 undo.callback(block.cpu)
                 undo.enter_context(cached_weights(block.to(self.device)))
-            if span:
-                undo.enter_context(span[-1].register_forward_hook(stop))
+            if group:
+                undo.enter_context(group[-1].register_forward_hook(stop))
             yield run
 
     @torch.no_grad()
@@ -93,25 +109,25 @@ class BlockStream:
     def following(
         self, position: int, given: Outputs, outputs: Sequence[Any]
     ) -> dict[str, Sequence[Any]]:
-        found = {**given, self.spans[position][-1]: outputs}
+        found = {**given, self.block_groups[position][-1]: outputs}
         return {name: found[name] for name in self.needs(position + 1)}
 
 
 @torch.no_grad()
-def find_spans(model: Model, called: list[str], expected: Tensor) -> list[list[str]]:
+def find_block_groups(model: Model, called: list[str], expected: Tensor) -> list[list[str]]:
     """`expected` is what the sample inputs bring to the head."""
-    spans, given = [[name] for name in called], dict[str, Sequence[Any]]()
-    stream = BlockStream(model, spans, [sample_inputs(model)], expected.device)
+    block_groups, given = [[name] for name in called], dict[str, Sequence[Any]]()
+    stream = BlockStream(model, block_groups, [sample_inputs(model)], expected.device)
     # A block may look for keys and values that an earlier one left for it.
     with (
         suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError),
         ExitStack() as undo,
     ):
         undo.callback(model.to, expected.device)
-        for position in range(len(spans)):
+        for position in range(len(block_groups)):
             given = stream.advance(position, given)
-        with stream.at(len(spans), given) as run:
+        with stream.at(len(block_groups), given) as run:
             if not (run(0) - expected).norm() > 1e-3 * expected.norm():
-                return spans
+                return block_groups
     stacks = dict.fromkeys(map(stack_of, called))
     return [[name for name in called if stack_of(name) == stack] for stack in stacks]

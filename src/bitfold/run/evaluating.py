@@ -20,8 +20,9 @@ def open_final(
 ) -> Any:
     """The model as a stage leaves it, on the device. After `fuse` it is the tuned one."""
     from bitfold.checkpoint.changes import Changes
+    from bitfold.devices import best_device
     from bitfold.models.lazy import to_device
-    from bitfold.models.load import best_device, open_model
+    from bitfold.models.load import open_model
 
     model = Changes.read(workspace.folder(stage)).apply(open_model(ref, workspace.models))
     return to_device(model, best_device(), memory_gb=memory_gb)

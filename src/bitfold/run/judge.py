@@ -12,6 +12,7 @@ from bitfold.config.reading import flatten, parse_params
 from bitfold.console import say
 from bitfold.data.store import TokenFiles
 from bitfold.data.tokenizing import write_splits
+from bitfold.devices import best_device
 from bitfold.errors import BitfoldError, explaining_limits, some
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 from bitfold.evaluation.scoring import TestSet, nest, score_against, score_recording
@@ -20,7 +21,7 @@ from bitfold.models.graph import Model
 from bitfold.models.head import Head
 from bitfold.models.hub import load_tokenizer, model_files, model_folder, weight_files
 from bitfold.models.lazy import to_device
-from bitfold.models.load import best_device, open_model
+from bitfold.models.load import open_model
 from bitfold.run.candidates import find_candidate
 from bitfold.run.resolve.data import resolve_inputs, resolve_windows
 from bitfold.run.resolve.tasks import resolve_harness

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from bitfold.files import (
     write_text,
 )
 from bitfold.report.public import public_metrics, public_params
-from bitfold.run.runner import STAGES, read_job, run_stage, run_stale
+from bitfold.run.runner import STAGES, read_job, run_once, run_stage
 from bitfold.run.workspace import Workspace
 
 METRICS, REPORT = "metrics.json", "report.html"
@@ -49,7 +50,7 @@ def quantize(
     root = _work_folder(output)
     workspace = Workspace(root, root / "state", "the same command again", models={})
 
-    def run(name: str, workspace: Workspace) -> None:
+    def run(name: str) -> None:
         say(f"[{list(STAGES).index(name) + 1}/{len(STAGES)}] {name}: {STAGES[name].doing}")
         if before_stage:
             before_stage(name, workspace)
@@ -60,13 +61,14 @@ def quantize(
             _write_params(workspace.params_file, values)
             first, *rest = STAGES
             try:
-                run_stale([first], workspace, run)
+                run(first)
                 jobs = hash_values([hash_file(workspace.job_file(name)) for name in rest], values)
                 if _is_current(output, jobs):
                     notice(f"{output} already holds this very run")
                 else:
                     _check_result(output, jobs, overwrite)
-                    run_stale(rest, workspace, run)
+                    for name in rest:
+                        run_once(name, workspace, partial(run, name))
                     _check_output(output, model)
                     _check_result(output, jobs, overwrite)
                     _publish(workspace, values, jobs, output)

@@ -1,8 +1,8 @@
-"""The table of stages, what surrounds each run of one, and running several without DVC."""
+"""The table of stages, and what surrounds each run of one."""
 
 import gc
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
@@ -22,7 +22,6 @@ from bitfold.files import (
     read_json,
     visible_files,
     write_json,
-    write_text,
 )
 from bitfold.machine import peak_memory
 from bitfold.run.workspace import TEMPLATE, Workspace
@@ -39,10 +38,10 @@ STAGES = {
     "resolve": Stage(jobs.Job, "checking the settings, the model and the data"),
     "tokenize": Stage(jobs.TokenizeJob, "reading the text"),
     "baseline": Stage(jobs.BaselineJob, "scoring the original"),
-    "calibrate": Stage(jobs.CalibrateJob, "finding where training starts"),
+    "calibrate": Stage(jobs.CalibrateJob, "measuring the model"),
     "train": Stage(jobs.TrainJob, "training"),
     "fuse": Stage(jobs.ModelJob, "folding what trained into the weights"),
-    "ptq": Stage(jobs.PtqJob, "quantizing what is still float"),
+    "ptq": Stage(jobs.PtqJob, "rounding what is still float"),
     "perplexity": Stage(jobs.PerplexityJob, "scoring the result"),
     "lm_eval": Stage(jobs.LmEvalJob, "running the tasks"),
     "answers": Stage(jobs.AnswersJob, "grading answers"),
@@ -123,47 +122,29 @@ def _check_params_unchanged(workspace: Workspace, resolved: Path | None = None) 
 
 
 @cache
-def _graph() -> dict[str, tuple[list[str], list[str]]]:
-    """Each stage's inputs and outputs, as dvc.yaml has them."""
-    graph = {}
+def stage_files() -> dict[str, tuple[list[str], list[str]]]:
+    """Return each stage's inputs and outputs, as dvc.yaml has them."""
+    files = {}
     for name, stage in read_yaml(TEMPLATE / "dvc.yaml")["stages"].items():
         uncached = [path for key in ("metrics", "plots") for e in stage.get(key, []) for path in e]
-        graph[name] = stage.get("deps", []), stage["outs"] + uncached
-    return graph
+        files[name] = stage.get("deps", []), stage["outs"] + uncached
+    return files
 
 
-def upstream(target: str) -> list[str]:
-    """A stage, after those that it depends on."""
-    needed = [target]
-    for name in reversed(_graph()):
-        inputs = [Path(path) for later in needed for path in _graph()[later][0]]
-        if any(path.is_relative_to(output) for path in inputs for output in _graph()[name][1]):
-            needed.append(name)
-    return needed[::-1]
+def run_once(name: str, workspace: Workspace, run: Callable[[], None]) -> None:
+    """Call `run`, unless the stage has made its present outputs from its present inputs."""
 
+    def hashes(paths: list[str]) -> list[str]:
+        roots = [workspace.root / path for path in paths]
+        files = [file for root in roots for file in (*visible_files(root), root) if file.is_file()]
+        return list(map(workspace.hash, files))
 
-def stamp_file(name: str, workspace: Workspace) -> Path:
-    return workspace.state_folder("done") / name
+    def make() -> list[str]:
+        run()
+        gc.collect(1)  # Hooks tie a model into cycles.
+        return hashes(outputs)
 
-
-def run_stale(
-    names: Iterable[str], workspace: Workspace, run: Callable[[str, Workspace], None] = run_stage
-) -> list[str]:
-    """DVC's rule: run each stage whose inputs or outputs have changed. Returns those that ran."""
-
-    def fingerprint(name: str) -> str:
-        paths = [workspace.root / path for side in _graph()[name] for path in side]
-        files = [file for path in paths for file in (*visible_files(path), path) if file.is_file()]
-        return hash_values(list(map(workspace.hash, files)))
-
-    ran = []
-    for name in names:
-        stamp = stamp_file(name, workspace)
-        done = stamp.read_bytes() if stamp.exists() else b""
-        if name == "resolve" or not done or done != fingerprint(name).encode():
-            stamp.unlink(missing_ok=True)
-            run(name, workspace)
-            write_text(stamp, fingerprint(name))
-            ran.append(name)
-            gc.collect(1)  # Hooks tie a model into cycles.
-    return ran
+    inputs, outputs = stage_files()[name]
+    store, key = workspace.memo("stages"), hash_values(name, hashes(inputs))
+    if store.get(key, make) != hashes(outputs):
+        store.put(key, make())

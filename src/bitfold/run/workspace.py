@@ -1,17 +1,18 @@
 """Where a run keeps things: each stage's folder and metrics, and its unfinished work."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from bitfold.config.jobs import CalibrateJob, Job, Limits, ModelJob, PtqJob
+from bitfold.config.jobs import Job, Limits, ModelJob
+from bitfold.console import notice
 from bitfold.errors import BitfoldError
 from bitfold.files import (
     Metrics,
@@ -24,6 +25,7 @@ from bitfold.files import (
     write_text,
 )
 from bitfold.models.hub import model_files
+from bitfold.store import JsonStore, Store
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # dvc.yaml, params.yaml, stages/ and recipes/: inside a wheel's package, or at a checkout's top.
@@ -108,13 +110,14 @@ class Workspace:
             write_text(self.state / ".gitignore", "*\n")
         return folder
 
+    def memo(self, name: str) -> JsonStore:
+        """Return a store for small answers, which are kept for good."""
+        return JsonStore(self.state_folder(name))
+
     def hash(self, path: Path) -> str:
-        """Of a file, which is read again only when it has been touched."""
-        memo = self.state_folder("hashes") / hash_values(str(path.resolve()), *file_stamp(path))
-        known = memo.read_text("ascii", "replace") if memo.exists() else ""
-        if not re.fullmatch("[0-9a-f]{64}", known):
-            write_text(memo, known := hash_file(path))
-        return known
+        """Return a file's SHA-256. The file is read again only when it has been touched."""
+        key = hash_values(str(path.resolve()), *file_stamp(path))
+        return self.memo("hashes").get(key, partial(hash_file, path))
 
     @contextmanager
     def reading_inputs(self, job: Job) -> Iterator[None]:
@@ -132,30 +135,41 @@ class Workspace:
             yield
 
     def run_key(self, job: Job, *inputs: Path) -> str:
-        """A job holds its parameters and the hashes of its model and code."""
+        """Hash all that a stage's result depends on. Its job has the hashes of model and code."""
         return hash_values(job.model_dump(), list(map(self.hash, inputs)))[:24]
 
-    def statistics(self, job: CalibrateJob | PtqJob, *inputs: Path) -> Path | None:
-        """The folder for the statistics behind a budget, which is the same for every size."""
-        if not (rounding := job.rounding) or not rounding.budget:
-            return None
-        shared = job.model_dump(include={"code", "libraries", "model", "samples"})
-        given = shared, list(map(self.hash, inputs))
-        own = rounding.model_dump(include={"targets", "seed", "solver", "may_narrow"})
-        key = hash_values(given, own)
-        return self.state_folder("statistics") / key[:24]
+    @contextmanager
+    def statistics(self, key: str, tuned: bool) -> Iterator[Store]:
+        """Open the store for a model's statistics, which outlast the run to serve other sizes.
+
+        They are large, so new ones replace all others, except that those of a tuned model leave
+        the source's alone.
+        """
+        prefix = "tuned-" if tuned else ""
+        folder = self.state_folder("statistics") / f"{prefix}{key}"
+        lock = _lock(folder)
+        try:
+            lock.acquire()
+        except Timeout:
+            notice("waiting for another run that uses the same statistics")
+            lock.acquire(timeout=-1)
+        try:
+            for other in [] if folder.exists() else list(folder.parent.glob(f"{prefix}*/")):
+                with suppress(Timeout), _lock(other):
+                    shutil.rmtree(other)
+            yield _cleaned(folder)
+        finally:
+            lock.release()
 
     @contextmanager
-    def resuming(self, key: str) -> Iterator[Path]:
-        """A folder for this run alone. It outlives the stage, which dvc may yet fail to record."""
+    def resuming(self, key: str) -> Iterator[Store]:
+        """Open a store for this run alone. It outlives the stage, which DVC may fail to record."""
+        folder = self.state_folder("resume") / key
         try:
-            with _lock(self.state_folder("resume") / key):
-                folder = self.state_folder("resume", key)
+            with _lock(folder):
                 (folder / FINISHED).unlink(missing_ok=True)
                 self.forget_finished()
-                for leftover in folder.glob(".*.partial"):
-                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-                yield folder
+                yield _cleaned(folder)
                 (folder / FINISHED).touch()
         except Timeout:
             raise BitfoldError(
@@ -171,3 +185,14 @@ class Workspace:
 
 def _lock(folder: Path) -> FileLock:
     return FileLock(folder.with_suffix(".lock"), timeout=0)
+
+
+def _cleaned(folder: Path) -> Store:
+    """Return the store in a locked folder, without the drafts that a killed run left."""
+    folder.mkdir(exist_ok=True)
+    for draft in list(folder.rglob(".*.partial")):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink(missing_ok=True)
+    return Store(folder)

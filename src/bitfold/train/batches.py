@@ -13,16 +13,12 @@ VALIDATIONS_PER_RUN = 3
 TRAINED_PER_VALIDATED = 3  # rows, between two validations
 
 
-def steps_per_epoch(rows: TokenRows, train: TrainParams) -> int:
-    return math.ceil(math.ceil(len(rows) / train.batch_size) / train.grad_accum)
-
-
 class Schedule:
     def __init__(
         self, rows: TokenRows, train: TrainParams, seed: int, validation_rows: int
     ) -> None:
         self._rows, self._train, self._seed = rows, train, seed
-        self.steps_per_epoch = steps_per_epoch(rows, train)
+        self.steps_per_epoch = train.steps_per_epoch(len(rows))
         self.steps = train.epochs * self.steps_per_epoch if train.epochs else train.steps or 0
         # In a short run, three validations would take half as long as the steps themselves.
         worthwhile = TRAINED_PER_VALIDATED * validation_rows / (train.batch_size * train.grad_accum)

@@ -14,11 +14,11 @@ from torch import nn
 
 from bitfold.config.cluster import Cluster
 from bitfold.config.params import TrainParams
+from bitfold.devices import best_device, traits
 from bitfold.errors import BitfoldError
 from bitfold.layers.linear import WeightModule
 from bitfold.methods.prepared import widen
 from bitfold.models.graph import Model, block_stacks
-from bitfold.models.load import best_device
 
 T = TypeVar("T")
 
@@ -118,7 +118,7 @@ def join_world(train: TrainParams, cluster: Cluster, logs: Path) -> Iterator[Wor
 
 
 def _accelerator(train: TrainParams, cluster: Cluster, logs: Path) -> Accelerator:
-    on_gpu = best_device().type == "cuda"
+    on_gpu = traits(best_device()).is_gpu
     local = cluster.num_processes // cluster.num_machines
     if on_gpu and local > torch.cuda.device_count():
         raise BitfoldError(

@@ -1,10 +1,8 @@
 """The training loop. It knows nothing of methods, and goes on from its last saved state."""
 
 import math
-import pickle
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +15,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from bitfold.console import notice, progress
 from bitfold.errors import BitfoldError
-from bitfold.files import atomic_file, is_intact_archive
 from bitfold.methods.prepared import Prepared
+from bitfold.store import Store
 from bitfold.train.batches import Schedule
 from bitfold.train.distributed import World
 from bitfold.train.lr import rate_factors
@@ -27,7 +25,7 @@ from bitfold.train.optimizer import Optimizer
 from bitfold.train.sam import RULES
 from bitfold.train.tracking import Tracker
 
-STATE, PREVIOUS = "state.pt", "previous.pt"
+STATE, PREVIOUS = "state", "previous"  # keys in the store
 # Besides train.checkpoint_every: after this long, if saving takes a small enough share of it.
 SECONDS_BETWEEN_SAVES, SHARE_FOR_SAVING = 30, 0.02
 
@@ -183,30 +181,25 @@ def _diverged(what: str, step: int) -> BitfoldError:
 
 
 def save_state(folder: Path, state: dict[str, Any]) -> None:
-    with atomic_file(folder / STATE, durable=True) as draft:
-        with draft.open("wb") as stream:
-            torch.save(state, stream)
-        if (folder / STATE).exists():
-            (folder / STATE).replace(folder / PREVIOUS)
+    store = Store(folder)
+    if store.path(STATE).exists():
+        store.path(STATE).replace(store.path(PREVIOUS))
+    store.put(STATE, state)
+
+
+def load_state(folder: Path) -> dict[str, Any] | None:
+    """Return the newest state that is intact."""
+    store = Store(folder)
+    return next((store.read(key) for key in (STATE, PREVIOUS) if store.has(key)), None)
 
 
 def _common_state(folder: Path, world: World) -> dict[str, Any] | None:
-    """A run may die after only some processes have saved. Those go back by one."""
+    """A run may die after only some processes have saved. Those go back by one state."""
+    store = Store(folder)
     while True:
         state = load_state(folder)
         steps = world.gather(state["history"]["step"] if state else 0)
         if len(set(steps)) == 1:
             return state
         if steps[world.rank] > min(steps):
-            next(own for own in (folder / STATE, folder / PREVIOUS) if own.exists()).unlink()
-
-
-def load_state(folder: Path) -> dict[str, Any] | None:
-    """The newest state that is whole."""
-    for path in (own for own in (folder / STATE, folder / PREVIOUS) if own.exists()):
-        with suppress(RuntimeError, pickle.UnpicklingError):
-            if is_intact_archive(path):
-                return dict(torch.load(path, map_location="cpu", weights_only=True))
-        notice(f"the checkpoint {path} is damaged, so its steps are taken again")
-        path.unlink()
-    return None
+            store.discard(STATE if store.has(STATE) else PREVIOUS)

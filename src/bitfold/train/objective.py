@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bitfold.config.jobs import LARGEST_AUTOMATIC_CACHE
+from bitfold.config.methods import LARGEST_AUTOMATIC_CACHE
 from bitfold.console import progress
 from bitfold.data.batches import Batch, collate, inference_batches
 from bitfold.data.store import TokenRows

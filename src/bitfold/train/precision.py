@@ -5,14 +5,14 @@ from collections.abc import Callable
 from bitfold.config.jobs import TrainJob
 from bitfold.data.batches import collate
 from bitfold.data.store import TokenRow
+from bitfold.devices import best_device, has_bfloat16, traits
 from bitfold.errors import BitfoldError
 from bitfold.models.graph import Model
-from bitfold.models.load import best_device
-from bitfold.models.precision import bears_bfloat16, has_bfloat16
+from bitfold.models.precision import bears_bfloat16
 
 
 def choose_precision(job: TrainJob, open_source: Callable[[], Model], row: TokenRow) -> str:
-    precision, on_gpu = job.train.precision, best_device().type == "cuda"
+    precision, on_gpu = job.train.precision, traits(best_device()).is_gpu
     if precision == "float16" and not on_gpu:
         raise BitfoldError("train.precision: float16 needs a CUDA GPU; use auto or bfloat16")
     if precision != "auto":

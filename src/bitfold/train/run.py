@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from bitfold.checkpoint.calibration import Calibration
-from bitfold.checkpoint.manifest import link_to, read_manifest
+from bitfold.checkpoint.manifest import link_to
 from bitfold.checkpoint.tensors import write_checkpoint
 from bitfold.config.jobs import TrainJob
 from bitfold.config.params import TrainParams
@@ -33,7 +33,6 @@ from bitfold.train.objective import Objective, Selection, Teacher
 from bitfold.train.optimizer import Optimizer
 from bitfold.train.sam import hessian_trace
 from bitfold.train.scoring import make_scorer
-from bitfold.train.settings import settled
 from bitfold.train.tracking import Tracker
 
 
@@ -50,8 +49,7 @@ def train_model(
     """Train, and write the best state to `folder`. Only a process that writes has a `scratch`."""
     calibration = link_to(inputs.calibration)
     rows = TokenRows(inputs.tokens.train)
-    train = settled(job, read_manifest(inputs.calibration), rows)
-    job = job.model_copy(update={"train": train})
+    train = job.train
     held_out = _validation_batches(TokenRows(inputs.tokens.validation), train)
     schedule = Schedule(rows, train, job.seed, sum(len(batch.indices) for batch in held_out))
     score = make_scorer(job, inputs.tokens)

@@ -1,12 +1,13 @@
-"""A plan as compressed-tensors' config. No torch import, so that resolve can judge it."""
+"""A model's schemes as the config of compressed-tensors. No torch import."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from bitfold.config.jobs import Activations
 from bitfold.config.layout import Layout
+from bitfold.config.solver import Schemes
 from bitfold.formats.scheme import Scheme
 
 PACKED, INT8 = "pack-quantized", "int-quantized"
@@ -40,23 +41,23 @@ def storage(name: str, scheme: Scheme, activations: Activations | None) -> str:
     )
 
 
-def stored_in_float(layout: Layout, plan: Mapping[str, Scheme]) -> dict[str, str]:
+def stored_in_float(layout: Layout, schemes: Schemes) -> dict[str, str]:
     """The quantized layers that cannot be packed, and why."""
     targets = layout.targets
-    embeddings = [name for name in plan if targets[name].role == "embedding"]
+    embeddings = [name for name in schemes if targets[name].role == "embedding"]
     found = dict.fromkeys(embeddings, "transformers cannot load packed embeddings")
     if layout.unpacks_on_load:
-        kinds = {n: (own, targets[n].transposed) for n, own in plan.items() if n not in found}
+        kinds = {n: (own, targets[n].transposed) for n, own in schemes.items() if n not in found}
         usual = [kind for kind, _ in Counter(kinds.values()).most_common(1)]
         reason = f"transformers unpacks only one scheme for {layout.model_type}"
         found |= {name: reason for name, kind in kinds.items() if kind not in usual}
     return found
 
 
-def weight_arguments(layout: Layout, plan: Mapping[str, Scheme]) -> dict[str, Arguments]:
+def weight_arguments(layout: Layout, schemes: Schemes) -> dict[str, Arguments]:
     """Of each layer that is packed."""
-    targets, floats, found = layout.targets, stored_in_float(layout, plan), {}
-    packed = {name: scheme for name, scheme in plan.items() if name not in floats}
+    targets, floats, found = layout.targets, stored_in_float(layout, schemes), {}
+    packed = {name: scheme for name, scheme in schemes.items() if name not in floats}
     narrowest = math.gcd(*(targets[name].columns for name in packed))
     for name, scheme in packed.items():
         size, width = (
@@ -100,19 +101,19 @@ def _cache(activations: Activations | None) -> Arguments | None:
 
 def quantization_config(
     layout: Layout,
-    plan: Mapping[str, Scheme],
+    schemes: Schemes,
     activations: Activations | None,
     linear: Iterable[str],
 ) -> dict[str, Any] | None:
     """`linear` names all of the model's linear layers."""
-    weights, cache, linear = weight_arguments(layout, plan), _cache(activations), list(linear)
+    weights, cache, linear = weight_arguments(layout, schemes), _cache(activations), list(linear)
     inputs = {n: _inputs(activations, n) for n in activations.inputs} if activations else {}
     by_scheme: dict[str, dict[str, Any]] = {}
     for name in (covered := weights | inputs):
         scheme = {
             "weights": weights.get(name),
             "input_activations": inputs.get(name),
-            "format": storage(name, plan[name], activations) if name in weights else "dense",
+            "format": storage(name, schemes[name], activations) if name in weights else "dense",
         }
         by_scheme.setdefault(repr(scheme), scheme | {"targets": []})["targets"].append(name)
     groups, experts = list(by_scheme.values()), layout.experts.keys()

@@ -1,5 +1,6 @@
 """A compressed-tensors folder, written from our own codes."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor, nn
 
 from bitfold.config.layout import StoredDtype
 from bitfold.errors import some
-from bitfold.export.base import ExportInput, Written
 from bitfold.export.compressed import vllm
 from bitfold.export.compressed.config import (
     INT8,
@@ -18,7 +18,9 @@ from bitfold.export.compressed.config import (
     stored_in_float,
     weight_arguments,
 )
-from bitfold.export.transformers_folder import as_stored, stock_tensors, write_folder
+from bitfold.export.exporter import ExportInput, Widening, Written
+from bitfold.export.transformers_folder import as_stored, stock_tensors, write_weights
+from bitfold.files import read_json, write_json
 from bitfold.formats.floats import Floats
 from bitfold.formats.scheme import needs_bfloat16
 from bitfold.formats.uniform import Uniform
@@ -26,84 +28,112 @@ from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import quantizers
 from bitfold.models.experts import has_sequential_experts
 from bitfold.models.graph import Model
-from bitfold.models.load import narrow_if_exact
+from bitfold.models.load import cast_if_exact
 from bitfold.models.stored import expert_names
+
+
+class _Encoder:
+    """Turns each of the model's tensors into those of the file."""
+
+    def __init__(self, given: ExportInput) -> None:
+        self._final, self._layout = given.final, given.layout
+        self._targets, self._expert_names = given.layout.targets, expert_names(given.final.model)
+        self.schemes = {name: w.grid.scheme for name, w in given.final.changes.layers.items()}
+        self.packed = weight_arguments(given.layout, self.schemes)
+        self._unpacked = stored_in_float(given.layout, self.schemes)
+        self.declared: StoredDtype = given.final.ref.dtype
+        if needs_bfloat16(self.schemes.values()):
+            self.declared = "bfloat16"
+        self._dtype = getattr(torch, self.declared)
+        self._weights = stock_tensors(given.final.model)
+        self._ranges = dict(_activation_ranges(given.final.model))
+        self.keys = [*self._weights, *self._ranges]
+        self.widening = Widening()
+        self.inexact: list[str] = []  # the tensors that the declared type would round
+
+    def encode(self, key: str) -> dict[str, Tensor]:
+        name = key.removesuffix(".weight")
+        if key in self._ranges:
+            return {key: self._ranges[key]}
+        if name in self.packed:
+            return self._encode_packed(name)
+        tensor = cast_if_exact(self._weights[key], self._dtype)
+        if name in self._unpacked:  # A runtime rounds its values, as it does a packed layer's.
+            self._count_widening(name, self._unpacked[name], tensor.nbytes)
+        elif key not in self._layout.wide and not _holds(self._dtype, tensor):
+            self.inexact.append(key)
+        return {key: tensor}
+
+    def _encode_packed(self, name: str) -> dict[str, Tensor]:
+        changes, scheme, target = self._final.changes, self.schemes[name], self._targets[name]
+        as_bytes = storage(name, scheme, changes.activations) == INT8
+        parts = _pack(changes.layers[name], self.packed[name], as_bytes, target.transposed)
+        is_expert, reason = target.expert is not None, None
+        if not scheme.type and not as_bytes:
+            if not _holds(self._dtype, parts["weight_scale"]):
+                self.inexact.append(f"{name}.weight_scale")
+            elif self._dtype != torch.float32:
+                parts["weight_scale"] = parts["weight_scale"].to(self._dtype)
+        if not scheme.type and (self._layout.unpacks_on_load or is_expert):
+            parts["weight_scale"] = parts["weight_scale"].float()  # It multiplies in this type.
+            if is_expert:
+                reason = "transformers needs the scales of experts in float32"
+        if (bits := self.packed[name]["num_bits"]) != scheme.bits:
+            reason = f"{scheme.levels} levels are stored in {bits} bits"
+        if reason:
+            size = sum(tensor.nbytes for key, tensor in parts.items() if key != "weight_shape")
+            self._count_widening(name, reason, size)
+        if is_expert:
+            expert, _, projection = name.rpartition(".")
+            name = f"{expert}.{self._expert_names[projection]}"
+        return {f"{name}.{key}": tensor for key, tensor in parts.items()}
+
+    def _count_widening(self, name: str, reason: str, size: int) -> None:
+        target = self._targets[name]
+        self.widening.add(reason, size - self.schemes[name].nbytes(target.rows, target.columns))
 
 
 def write_compressed(given: ExportInput, folder: Path) -> Written:
     from compressed_tensors.quantization import QuantizationConfig
 
-    model, changes, layout, written = (
-        given.final.model,
-        given.final.changes,
-        given.layout,
-        Written(),
-    )
-    plan = {name: weight.grid.scheme for name, weight in changes.layers.items()}
-    arguments, unpacked = weight_arguments(layout, plan), stored_in_float(layout, plan)
-    declared: StoredDtype = "bfloat16" if needs_bfloat16(plan.values()) else given.final.ref.dtype
-    dtype = getattr(torch, declared)
-    floats = stock_tensors(model).without({f"{name}.weight" for name in arguments})
-    tensors = {key: narrow_if_exact(tensor, dtype) for key, tensor in floats.items()}
-    # A runtime rounds a quantized layer's values too, whether it finds them packed or not.
-    exempt = {*layout.wide, *(f"{name}.weight" for name in unpacked)}
-    inexact = [key for key, t in tensors.items() if key not in exempt and not _holds(dtype, t)]
-    experts, by_layer = layout.experts, dict[str, dict[str, Tensor]]()
-    for name, weight in changes.layers.items():
-        scheme, reason = plan[name], unpacked.get(name)
-        if reason:
-            size = tensors[f"{name}.weight"].nbytes
-        else:
-            as_bytes = storage(name, scheme, changes.activations) == INT8
-            by_layer[name] = own = _pack(
-                weight, arguments[name], as_bytes, layout.targets[name].transposed
-            )
-            if not scheme.type and not as_bytes:
-                if not _holds(dtype, own["weight_scale"]):
-                    inexact.append(f"{name}.weight_scale")
-                elif dtype != torch.float32:
-                    own["weight_scale"] = own["weight_scale"].to(dtype)
-            if not scheme.type and (layout.unpacks_on_load or name in experts):
-                own["weight_scale"] = own["weight_scale"].float()  # It multiplies in this type.
-                if name in experts:
-                    reason = "transformers needs the scales of experts in float32"
-            size = sum(tensor.nbytes for key, tensor in own.items() if key != "weight_shape")
-            if (bits := arguments[name]["num_bits"]) != scheme.bits:
-                reason = f"{scheme.levels} levels are stored in {bits} bits"
-        if reason:
-            written.widening.add(reason, size - scheme.nbytes(*weight.shape))
-    for name, quantizer in quantizers(model).items():
-        module, _, subject = name.removesuffix("_quantizer").rpartition(".")
-        for key, tensor in quantizer.stored().items():
-            by_layer.setdefault(module, {})[f"{subject}_{key}"] = tensor
-    projections = expert_names(model)
-    for name, own in by_layer.items():
-        module, _, last = name.rpartition(".")
-        stored = f"{module}.{projections[last]}" if name in experts else name
-        tensors |= {f"{stored}.{key}": tensor for key, tensor in own.items()}
-
+    final, layout, encoder = given.final, given.layout, _Encoder(given)
+    model, activations = final.model, final.changes.activations
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    config = quantization_config(layout, plan, changes.activations, linear)
-    state = as_stored(model, tensors, joins=not (config and has_sequential_experts(model)))
+    config = quantization_config(layout, encoder.schemes, activations, linear)
+    joins = not (config and has_sequential_experts(model))
+    stored = write_weights(final, folder, encoder.keys, encoder.encode, joins)
+    final.save_settings(folder, "float32" if encoder.inexact else encoder.declared)
     if config:
-        inputs = changes.activations.inputs if changes.activations else ()
-        quantized = [name for name in (*arguments, *inputs) if name not in experts]
-        _add_stored_names(config, model, state | changes.carried, quantized)
-        config = QuantizationConfig.model_validate(config).model_dump(mode="json")
-        config |= {"dequantize": True} if layout.unpacks_on_load else {}
-    verdict = vllm.judge(config, layout, by_layer)
-    written.remarks, written.passes_vllm_rules = verdict.sentences(), not verdict.obstacles
-    if inexact:
-        written.remarks.append(
-            f"It declares float32, since {declared} would round {some(inexact, 2)}. vLLM computes "
-            "in 16 bits, and so rounds those."
+        quantized, experts = (
+            [*encoder.packed, *(activations.inputs if activations else ())],
+            layout.experts,
         )
-    write_folder(given.final, folder, state, config, "float32" if inexact else declared)
-    return written
+        _add_stored_names(config, model, stored, [n for n in quantized if n not in experts])
+        config = QuantizationConfig.model_validate(config).model_dump(mode="json")
+        if layout.unpacks_on_load:
+            config["dequantize"] = True
+        file = folder / "config.json"
+        write_json(file, read_json(file) | {"quantization_config": config})
+
+    negative = [name for name, w in final.changes.layers.items() if w.grid.scale.min() < 0]
+    verdict = vllm.judge(layout, encoder.schemes, activations, negative)
+    remarks = verdict.sentences()
+    if encoder.inexact:
+        remarks.append(
+            f"It declares float32, since {encoder.declared} would round "
+            f"{some(encoder.inexact, 2)}. vLLM computes in 16 bits, and so rounds those."
+        )
+    return Written(encoder.widening, remarks, {"passes_vllm_rules": not verdict.obstacles})
+
+
+def _activation_ranges(model: Model) -> Iterator[tuple[str, Tensor]]:
+    for name, quantizer in quantizers(model).items():
+        for key, tensor in quantizer.stored().items():
+            yield f"{name.removesuffix('_quantizer')}_{key}", tensor
 
 
 def _holds(dtype: torch.dtype, tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() or narrow_if_exact(tensor, dtype).dtype == dtype
+    return not tensor.is_floating_point() or cast_if_exact(tensor, dtype).dtype == dtype
 
 
 def _stored_name(model: Model, module: str) -> str:
@@ -142,7 +172,7 @@ def _pack(
     grid, codes, width = weight.grid, weight.codes(), arguments["num_bits"]
     if isinstance(grid, Floats):
         return grid.served(codes)
-    assert isinstance(grid, Uniform), "rules.py lets no other format through"
+    assert isinstance(grid, Uniform), "the exporter's `types` let no other format through"
     if grid.zero is None:
         codes, scale = grid.as_symmetric(codes)
         parts = {"weight_scale": scale if as_bytes else scale.half()}

@@ -39,7 +39,8 @@ def rope_obstacle(config: Any, types: Collection[str]) -> str | None:
     return None
 
 
-def write_rope(writer: gguf.GGUFWriter, config: Any) -> None:
+def write_rope(writer: gguf.GGUFWriter, config: Any) -> dict[str, torch.Tensor]:
+    """Write the keys, and return the tensors of factors that the file needs."""
     rope = _parameters(config)
     kind, theta = rope["rope_type"], rope_base(config)
     width = int(head_width(config) * rope.get("partial_rotary_factor", 1.0))
@@ -52,11 +53,11 @@ def write_rope(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if kind == "llama3":
         plain = theta ** -(torch.arange(0, width, 2) / width)
-        writer.add_tensor(
-            "rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).numpy()
-        )
+        return {"rope_freqs.weight": plain / ROPE_INIT_FUNCTIONS[kind](config)[0]}
     if kind == "longrope":
         writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])
-        for length in ("long", "short"):
-            factors = torch.tensor(rope[f"{length}_factor"], dtype=torch.float32)
-            writer.add_tensor(f"rope_factors_{length}.weight", factors.numpy())
+        return {
+            f"rope_factors_{length}.weight": torch.tensor(rope[f"{length}_factor"]).float()
+            for length in ("long", "short")
+        }
+    return {}

@@ -11,7 +11,7 @@ import grimp
 
 SOURCES = Path(__file__).parents[3]
 # These import by name, from a table, so they may reach anything in their package.
-LOADERS = ("bitfold.formats.grid", "bitfold.methods.prepared")
+LOADERS = ("bitfold.formats.grid", "bitfold.methods.prepared", "bitfold.export.table")
 # By the module that we import: the libraries whose version can change a result.
 LIBRARIES = {
     "transformers": ("transformers", "tokenizers"),
@@ -33,7 +33,7 @@ def reachable(module: str, unused: Collection[str] = ()) -> set[str]:
         found.add(current := waiting.pop())
         waiting |= _graph().find_modules_directly_imported_by(current)
         if current in LOADERS:
-            waiting |= _graph().find_children(current.rpartition(".")[0])
+            waiting |= _graph().find_descendants(current.rpartition(".")[0])
         waiting -= {*found, *unused}
     return found
 

@@ -8,7 +8,7 @@ from bitfold.config.layout import Layout
 from bitfold.config.methods import MOST_DEFAULT_STEPS
 from bitfold.config.params import Params
 from bitfold.errors import BitfoldError
-from bitfold.run.resolve.checks import check_columns
+from bitfold.plan.checks import check_columns
 from bitfold.run.resolve.sources import resolve_model, resolve_rows, resolve_sources
 from bitfold.run.workspace import Workspace
 

@@ -12,7 +12,9 @@ from typing import Any
 from bitfold.config.jobs import ModelRef
 from bitfold.config.layout import Layout, Outline
 from bitfold.errors import BitfoldError, first_line
-from bitfold.files import hash_values, is_intact, read_json, sealed_file
+from bitfold.export.exporter import SizedExporter
+from bitfold.export.table import exporter, obstacles
+from bitfold.files import hash_values
 from bitfold.models.hub import licence_of, load_tokenizer, model_folder
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.workspace import Workspace
@@ -20,12 +22,7 @@ from bitfold.run.workspace import Workspace
 
 def _remembered(workspace: Workspace, ask: Callable[[], Any], *key: Any) -> Any:
     code = code_fingerprint(__name__), library_versions(__name__)
-    memo = workspace.state_folder("probes") / f"{hash_values(key, code)[:24]}.json"
-    if not is_intact(memo):
-        answer = json.dumps(ask())
-        with sealed_file(memo) as draft:
-            draft.write_text(answer, encoding="utf-8")
-    return read_json(memo)
+    return workspace.memo("probes").get(hash_values(key, code)[:24], ask)
 
 
 def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
@@ -35,7 +32,8 @@ def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
 
 
 def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
-    from bitfold.export.gguf.architectures import obstacle
+    from bitfold.checkpoint.changes import Changes
+    from bitfold.checkpoint.standalone import Standalone
     from bitfold.models.audit import FLOAT16_MAX, SourceFiles
     from bitfold.models.describe import describe
     from bitfold.models.graph import stored_matrix_of
@@ -60,7 +58,7 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
     layout = describe(model, tokenizer, stored_dtype(ref))
     matrices = () if is_in_range else layout.targets
     return layout.model_dump() | {
-        "gguf_obstacle": obstacle(model, tokenizer, model_folder(ref)),
+        "obstacles": obstacles(Standalone(ref, model, Changes(), tokenizer, model_folder(ref))),
         "carried": {key: (t.shape, t.itemsize) for key, t in source.carried().items()},
         "huge": [
             name
@@ -76,22 +74,18 @@ def _vocabulary_files(tokenizer: Any) -> list[str]:
     return [*named, "tokenizer.json", "tekken.json"] if named else ["config.json"]
 
 
-def model_outline(ref: ModelRef, as_gguf: bool, workspace: Workspace) -> Outline:
+def model_outline(ref: ModelRef, export: str, workspace: Workspace) -> Outline:
     def ask() -> dict[str, Any]:
         from bitfold.checkpoint.changes import Changes
         from bitfold.checkpoint.standalone import Standalone
-        from bitfold.export.gguf.architectures import text_tensors
-        from bitfold.export.gguf.model import header_bytes
-        from bitfold.models.graph import distinct_tensors
         from bitfold.models.load import open_model
 
-        model, source = open_model(ref, workspace.models), model_folder(ref)
-        final = Standalone(ref, model, Changes(), load_tokenizer(ref), source)
-        tensors = text_tensors(final.model) if as_gguf else distinct_tensors(final.model)
-        shapes = {key: list(tensor.shape) for key, tensor in tensors.items()}
-        return {"shapes": shapes, "gguf_header": header_bytes(final) if as_gguf else 0}
+        model, sized = open_model(ref, workspace.models), exporter(export)
+        assert isinstance(sized, SizedExporter)
+        final = Standalone(ref, model, Changes(), load_tokenizer(ref), model_folder(ref))
+        return sized.outline(final).model_dump()
 
-    key = ref.model_dump(), as_gguf, licence_of(model_folder(ref))
+    key = ref.model_dump(), export, licence_of(model_folder(ref))
     return Outline.model_validate(_remembered(workspace, ask, "outline", *key))
 
 

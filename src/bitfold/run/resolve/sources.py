@@ -1,7 +1,6 @@
 """Pinning the model and the data: files by content, and what is on the hub by commit."""
 
 import glob
-import os
 import re
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from bitfold.data.folders import files_of_split
 from bitfold.data.readers import READABLE_KINDS, cached_commit
 from bitfold.data.textfiles import file_kind, read_lines
 from bitfold.errors import BitfoldError, first_line, some, suggest
-from bitfold.files import hash_values, visible_files
+from bitfold.files import hash_values, missing, visible_files
 from bitfold.models.hub import TEMPLATES, download, licence_of, weight_files
 from bitfold.run.resolve.probe import model_layout
 from bitfold.run.workspace import Workspace
@@ -130,17 +129,6 @@ def _files(entry: str, key: str, split: str) -> list[Path]:
             "also as .gz or .zst. A pattern such as folder/*.txt leaves other files out."
         )
     return files
-
-
-def missing(key: str, entry: str, kind: str) -> BitfoldError:
-    path = Path(entry)
-    neighbours = [str(other) for other in path.parent.glob("*")] if path.parent.is_dir() else []
-    hint = suggest(entry, [other for other in neighbours if other != str(path)])
-    if (Path(os.environ.get("DVC_ROOT", ".")) / entry).exists() and not path.exists():
-        hint = " A temporary experiment sees only what git or DVC tracks; or give a full path."
-    elif not hint and key.startswith("data.") and re.fullmatch(r"[\w-]+(/[\w-]+)?", entry):
-        hint = f" For a hub set, write hub:{entry}:CONFIG:SPLIT."
-    return BitfoldError(f"{key}: {entry} is not {kind}.{hint}")
 
 
 def _hub_source(entry: str, key: str, usual_split: str) -> Source:

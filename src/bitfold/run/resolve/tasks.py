@@ -11,9 +11,8 @@ from bitfold.config.jobs import Harness
 from bitfold.config.params import LmEvalParams
 from bitfold.errors import BitfoldError, suggest
 from bitfold.evaluation.local_tasks import LAST_WORD, read_benchmark
-from bitfold.files import hash_values, visible_files
+from bitfold.files import hash_values, missing, visible_files
 from bitfold.run.resolve.probe import task_names
-from bitfold.run.resolve.sources import missing
 from bitfold.run.workspace import Workspace
 
 

@@ -4,11 +4,12 @@ import time
 
 from bitfold.config.jobs import BaselineJob
 from bitfold.data.store import TokenFiles
+from bitfold.devices import best_device
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 from bitfold.evaluation.scoring import TestSet, nest, score_recording
 from bitfold.files import Metrics, write_json
 from bitfold.models.lazy import to_device
-from bitfold.models.load import best_device, open_model
+from bitfold.models.load import open_model
 from bitfold.run.evaluating import (
     STATES,
     TASK_SCORES,

@@ -1,4 +1,4 @@
-"""The calibrate stage."""
+"""The calibrate stage: statistics, and the start and the masks of a method that will train."""
 
 import shutil
 from pathlib import Path
@@ -20,19 +20,16 @@ def run(job: CalibrateJob, workspace: Workspace) -> Metrics:
             copy_function=shutil.copyfile,
         )
         return {"layers": len(read_manifest(folder).layers)}
-    if not (job.rounding or job.masking):
+    if not (job.measurement or job.masking):
         write_manifest(folder, Manifest(kind="calibration", model=job.model))
         return {"layers": 0}
 
     from bitfold.data.store import TokenFiles
     from bitfold.models.load import open_model
-    from bitfold.solve.calibrate import calibrate
-    from bitfold.solve.journal import Journal
+    from bitfold.run.rounding import calibrate, open_stores
 
-    tokens = TokenFiles(workspace.folder("tokenize"))
-    with workspace.resuming(workspace.run_key(job, tokens.train)) as scratch:
-        model, rows = open_model(job.model, workspace.models), tokens.calibration_rows(job.samples)
-        kept = workspace.statistics(job, tokens.train)
-        calibration, metrics = calibrate(model, job, rows, Journal(scratch), kept)
+    rows = TokenFiles(workspace.folder("tokenize")).calibration_rows(job.samples)
+    with open_stores(job, job.measurement, workspace) as stores:
+        calibration, metrics = calibrate(open_model(job.model, workspace.models), job, rows, stores)
         calibration.write(folder, job.model, job.settings)
     return metrics

@@ -5,6 +5,7 @@ import math
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.jobs import ExportJob
 from bitfold.errors import BitfoldError
+from bitfold.export.table import exporter
 from bitfold.files import Metrics, write_text
 from bitfold.report.public import public_metrics, public_params
 from bitfold.run.workspace import Workspace
@@ -21,9 +22,9 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
 
     from bitfold.checkpoint.changes import Changes
     from bitfold.checkpoint.standalone import Standalone
-    from bitfold.export.base import ExportInput
     from bitfold.export.card import Origin, command, model_card
-    from bitfold.export.exporters import export
+    from bitfold.export.checked import export
+    from bitfold.export.exporter import ExportInput
     from bitfold.models.audit import SourceFiles
     from bitfold.models.hub import load_tokenizer, model_folder
     from bitfold.models.load import open_model
@@ -53,7 +54,7 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
                 f"{name} came to {metrics[key]['bytes']:,} bytes, which is more than quant.max_mb"
             )
         figures: dict[str, Metrics] | None = measured | {"export": {key: metrics[key]}}
-        if name == "peft" and job.quantized:
+        if exporter(name).is_adapter and job.quantized:
             figures, remarks = None, [*remarks, BEFORE_PTQ]
         origin = Origin(params, tuned, again, figures, data)
         write_text(folder / name / "README.md", model_card(name, final, remarks, origin))

@@ -19,12 +19,13 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
         )
 
     from bitfold.checkpoint.calibration import Calibration
+    from bitfold.devices import best_device
     from bitfold.methods.prepared import prepare
     from bitfold.methods.setup import Setup
     from bitfold.methods.trained import fuse_trained, moved_share
     from bitfold.models.activations import evidence
     from bitfold.models.graph import logit_error
-    from bitfold.models.load import best_device, open_model
+    from bitfold.models.load import open_model
 
     setup = Setup(
         manifest.train, manifest.targets, Calibration.read(calibrated), manifest.activations
@@ -36,9 +37,9 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
     metrics: Metrics = {"layers": len(manifest.targets)}
     if manifest.train.moves_codes:
         metrics["codes_moved"] = moved_share(setup, changes, model)
-    transforms = setup.calibration.transforms
+    equalization = setup.calibration.equalization
     del setup  # and with it the starts, which are a byte a weight
-    changes.measure_errors(model, transforms)
+    changes.measure_errors(model, equalization)
     found = evidence(changes.apply(model).to(best_device()))
     error = logit_error(found.pop("logits"), expected.pop("logits"), "the fused model")
     if found.keys() != expected.keys() or not all(found[key].equal(expected[key]) for key in found):

@@ -4,10 +4,11 @@ import shutil
 
 from bitfold.config.jobs import PerplexityJob
 from bitfold.data.store import TokenFiles
+from bitfold.devices import best_device
 from bitfold.evaluation.scoring import TestSet, nest, score_against, score_recording
 from bitfold.files import Metrics, write_json
 from bitfold.models.head import Head
-from bitfold.models.load import best_device, open_model
+from bitfold.models.load import open_model
 from bitfold.run.evaluating import STATES, TUNED, open_final, write_samples
 from bitfold.run.workspace import Workspace
 

@@ -1,52 +1,34 @@
-"""The ptq stage."""
+"""The ptq stage: allocate any budget, and round what is still float."""
 
 from collections import Counter
-from collections.abc import Iterable
 
-from bitfold.checkpoint.manifest import MANIFEST, Manifest, link_to, read_manifest, write_manifest
+from bitfold.checkpoint.manifest import Manifest, link_to, read_manifest, write_manifest
 from bitfold.config.jobs import PtqJob
-from bitfold.files import Metrics, hash_values
+from bitfold.files import Metrics
 from bitfold.run.workspace import Workspace
 
 
 def run(job: PtqJob, workspace: Workspace) -> Metrics:
     fused, folder = workspace.folder("fuse"), workspace.output
-    events: Metrics = {"damping_retries": 0}
-    planned, samples = job.rounding, job.samples
+    metrics: Metrics = {"damping_retries": 0}
     job = job.after({name: entry.scheme for name, entry in read_manifest(fused).layers.items()})
     if job.rounding or job.activations or job.float_type:
         from bitfold.checkpoint.changes import Changes
         from bitfold.data.store import TokenFiles
         from bitfold.models.load import open_model
-        from bitfold.solve.calibrate import quantize_rest
-        from bitfold.solve.journal import Journal
+        from bitfold.run.rounding import open_stores, quantize_rest
 
-        tokens = TokenFiles(workspace.folder("tokenize"))
-        with workspace.resuming(workspace.run_key(job, tokens.train, fused / MANIFEST)) as scratch:
+        rows = TokenFiles(workspace.folder("tokenize")).calibration_rows(job.samples)
+        measurement = job.rounding.measurement if job.rounding else None
+        with open_stores(job, measurement, workspace) as stores:
             model = Changes.read(fused).apply(open_model(job.model, workspace.models))
-            rows = tokens.calibration_rows(job.samples)
-            kept = workspace.statistics(job, tokens.train, fused / MANIFEST)
-            changes, events = quantize_rest(model, job, rows, Journal(scratch), kept)
+            changes, metrics = quantize_rest(model, job, rows, stores)
             changes.write(folder, job.model, link_to(fused))
-    elif planned:
-        events |= _pass_on(planned.plan, samples, job, workspace)
     else:
         write_manifest(folder, Manifest(kind="model", model=job.model, parent=link_to(fused)))
-    own = read_manifest(folder)
-    return {**_sizes(job, [read_manifest(fused), own]), "layers": len(own.layers), **events}
-
-
-def _pass_on(names: Iterable[str], samples: int, job: PtqJob, workspace: Workspace) -> Metrics:
-    """Calibration rounded all that this stage would. Its file and its metrics still have them."""
-    from bitfold.checkpoint.changes import Changes
-    from bitfold.data.store import TokenFiles
-
-    fused = workspace.folder("fuse")
-    found = Changes.read(fused)
-    own = Changes({n: found.layers[n] for n in names}, errors=found.errors, costs=found.costs)
-    own.write(workspace.output, job.model, link_to(fused))
-    rows = TokenFiles(workspace.folder("tokenize")).calibration_rows(samples)
-    return {"sample_sha256": hash_values(rows)}
+    written = read_manifest(folder)
+    sizes = _sizes(job, [read_manifest(fused), written])
+    return sizes | {"layers": len(written.layers)} | metrics
 
 
 def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:

@@ -1,5 +1,7 @@
 """The resolve stage."""
 
+import shutil
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -8,17 +10,18 @@ from bitfold.checkpoint.manifest import MANIFEST
 from bitfold.config import jobs
 from bitfold.config.params import Params
 from bitfold.config.reading import read_params
-from bitfold.console import notice
-from bitfold.export.rules import check_formats, check_gguf_is_smaller, note_vllm
-from bitfold.files import watching, write_json, write_text
+from bitfold.export.exporter import Contents
+from bitfold.export.table import check_formats
+from bitfold.files import visible_files, watching, write_json, write_text
+from bitfold.machine import total_memory
 from bitfold.models.hub import model_files
-from bitfold.run.resolve.budget import most_bytes
-from bitfold.run.resolve.checks import check_combinations, effective
+from bitfold.plan.checks import check_combinations
+from bitfold.plan.defaults import without_idle_method
+from bitfold.plan.fit import GB, Room, check_fit, longest_row
+from bitfold.plan.plan import make_plan
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.resolve.data import resolve_inputs, resolve_windows
-from bitfold.run.resolve.fit import check_fit, longest_row
-from bitfold.run.resolve.jobs import WeightJobs
-from bitfold.run.resolve.probe import model_outline
+from bitfold.run.resolve.probe import gpu_memory, model_outline
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.runner import stage_module
 from bitfold.run.workspace import LIMITS, Workspace
@@ -68,51 +71,44 @@ def make_jobs(
     params: Params, workspace: Workspace, must_fit: bool = True
 ) -> tuple[dict[str, jobs.Job], jobs.Limits]:
     """The quick checks come first."""
-    params = effective(params)
+    params = without_idle_method(params)
     check_combinations(params)
     if params.train.start_from:
         workspace.check_outside(Path(params.train.start_from), "train.start_from")
     tokenize, layout = resolve_inputs(params, workspace)
     ref, windows = tokenize.model, resolve_windows(params, layout, tokenize.model.add_bos)
     # What an export refuses whatever the plan comes first: there would be no file to size.
-    check_formats(params.export.formats, params, layout, {}, None)
-    first = params.export.formats[:1]
-    outline = model_outline(ref, first == ["gguf"], workspace) if params.quant.max_mb else None
-    weights = WeightJobs(params, ref, layout, outline)
-    check_formats(params.export.formats, params, layout, weights.plan, weights.activations)
-    if "compressed-tensors" in params.export.formats:
-        note_vllm(layout, weights.plan, weights.activations, weights.budget)
-    if "gguf" in params.export.formats and layout.idle_blocks:
-        notice("a GGUF file holds only the text model, without the blocks that text never reaches")
-    if first == ["gguf"]:
-        check_gguf_is_smaller(params, layout, weights.plan)
-    limits = jobs.Limits()
+    check_formats(params.export.formats, Contents(params, layout))
+    outline = (
+        model_outline(ref, params.export.formats[0], workspace) if params.quant.max_mb else None
+    )
+    plan, limits = make_plan(params, ref, layout, outline), jobs.Limits()
     if must_fit:
-        check_fit(params, layout, weights.plan, workspace)
-    if must_fit and not params.data.seq_len:
-        limits = jobs.Limits(
-            row_len=longest_row(params, layout, weights.plan, tokenize.row_len, workspace)
-        )
+        room = _room(params, workspace)
+        check_fit(params, layout, plan.schemes, room)
+        if not params.data.seq_len:
+            row_len = longest_row(params, layout, plan.schemes, tokenize.row_len, room)
+            limits = jobs.Limits(row_len=row_len)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
-    training = weights.train()
+    training = plan.train
     if training.train.select_by not in ("loss", "accuracy"):
         judge = resolve_harness(
             params.lm_eval, [params.train.select_by], "train.select_by", workspace
         )
         training = training.model_copy(update={"harness": judge})
 
-    stated, memory = weights.stated(), params.resources.memory_gb
-    tuned = weights.rounds_after_tuning and params.ptq.score_tuned
+    stated, memory = plan.stated, params.resources.memory_gb
+    tuned = params.train.tunes_in_float and plan.quantizes and params.ptq.score_tuned
     data = {"train": tokenize.train, "validation": tokenize.validation or [], **tokenize.tests}
     made: dict[str, jobs.Job] = {
         "tokenize": tokenize,
         "baseline": jobs.BaselineJob(
             model=ref, memory_gb=memory, windows=windows, harness=harness, answers=params.answers
         ),
-        "calibrate": weights.calibrate(),
+        "calibrate": plan.calibrate,
         "train": training,
         "fuse": jobs.ModelJob(model=ref),
-        "ptq": weights.ptq(),
+        "ptq": plan.ptq,
         "perplexity": jobs.PerplexityJob(model=ref, memory_gb=memory, tuned=tuned, windows=windows),
         "lm_eval": jobs.LmEvalJob(model=ref, memory_gb=memory, tuned=tuned, harness=harness),
         "answers": jobs.AnswersJob(
@@ -122,8 +118,8 @@ def make_jobs(
             model=ref,
             layout=layout,
             formats=params.export.formats,
-            quantized=bool(weights.plan or weights.activations),
-            most_bytes=most_bytes(params),
+            quantized=plan.quantizes,
+            most_bytes=params.quant.max_bytes,
             params=stated,
             data=data,
         ),
@@ -131,9 +127,29 @@ def make_jobs(
             model=ref,
             tunes=params.train.tunes,
             targets=layout.targets,
-            floats=weights.floats,
+            floats=plan.floats,
             params=stated,
             data=data,
         ),
     }
     return made, limits
+
+
+def _room(params: Params, workspace: Workspace) -> Room:
+    given = params.resources
+    # What an earlier run left will be reused or replaced.
+    earlier = 2 * _bytes_in(workspace.artifacts) + _bytes_in(workspace.state / "statistics")
+    return Room(
+        given.memory_gb * GB if given.memory_gb else total_memory(),
+        given.gpu_gb * GB if given.gpu_gb else gpu_memory(workspace),
+        given.disk_gb * GB if given.disk_gb else shutil.disk_usage(workspace.root).free + earlier,
+        workspace.models is not None,
+    )
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for file in visible_files(folder):
+        with suppress(FileNotFoundError):  # Another run may share the statistics.
+            total += file.stat().st_size
+    return total

@@ -5,8 +5,7 @@ from bitfold.config.cluster import read_cluster
 from bitfold.config.jobs import TrainJob
 from bitfold.errors import BitfoldError
 from bitfold.files import Metrics, write_text
-from bitfold.run.launch import launch
-from bitfold.run.worker import train_here
+from bitfold.run.workers import launch, train_here
 from bitfold.run.workspace import Workspace
 
 

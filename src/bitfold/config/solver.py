@@ -1,0 +1,87 @@
+"""What the core is told. No torch import, so that a run is planned without it."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Literal
+
+from bitfold.config.layout import StoredDtype, Target
+from bitfold.config.strict import Strict
+from bitfold.formats.scheme import Scheme, Search
+
+Solver = Literal["rtn", "gptq", "guided"]
+Schemes = dict[str, Scheme]  # by layer. A layer that stays in float has no entry.
+
+MOST_CACHED_OUTPUTS = 1 << 29  # bytes of layers' outputs that drift correction keeps, to save time
+
+
+class Measurement(Strict):
+    """Which statistics to gather. None of this depends on the size or the format."""
+
+    targets: dict[str, Target]
+    block_groups: list[list[str]]
+    hessians: bool  # XᵀX of each layer's inputs, for GPTQ
+    curvatures: bool  # H and the diagonal of G, for a budget and the guided solver
+    output_curvatures: bool  # all of G, for the guided solver
+    use_bfloat16: bool  # where it is fast and harmless
+    seed: int
+
+    @property
+    def needs_text(self) -> bool:
+        return self.hessians or self.curvatures
+
+
+class SolverSettings(Strict):
+    method: Solver
+    search: Search
+    damping: float
+    drift_below: float  # Drift is corrected if the blocks' mean bits are below this.
+    dtype: StoredDtype  # in which the norms that equalization changes will be stored
+
+
+class Unit(Strict):
+    """Layers that must get the same scheme."""
+
+    layers: list[str]
+    sizes: list[
+        tuple[int, int]
+    ]  # each scheme that they may get, by its index, and their size in it
+
+
+class Budget(Strict):
+    """A total size, in bits of codes or in bytes of a file, to divide among units."""
+
+    schemes: list[Scheme]
+    units: list[Unit]
+    total: int
+
+    @property
+    def choices(self) -> dict[str, list[Scheme]]:
+        """The schemes that each layer may get."""
+        return {
+            name: [self.schemes[index] for index, _ in unit.sizes]
+            for unit in self.units
+            for name in unit.layers
+        }
+
+    @property
+    def can_be_met(self) -> bool:
+        return sum(min(size for _, size in unit.sizes) for unit in self.units) <= self.total
+
+    def after(self, done: Mapping[str, Scheme]) -> "Budget":
+        """Return what is left once some layers have their schemes. Its total may be below 0."""
+        units, total = [], self.total
+        for unit in self.units:
+            if unit.layers[0] in done:
+                sizes = {self.schemes[index]: size for index, size in unit.sizes}
+                total -= sizes.get(done[unit.layers[0]], self.total + 1)
+            else:
+                units.append(unit)
+        return Budget(schemes=self.schemes, units=units, total=total)
+
+
+def mean_block_bits(schemes: Mapping[str, Scheme], targets: Mapping[str, Target]) -> float | None:
+    """Return the mean bits of a code in the quantized layers of the blocks, if there are any."""
+    names = [name for name in schemes if targets[name].block]
+    if not names:
+        return None
+    return fmean((schemes[name].bits for name in names), [targets[name].size for name in names])

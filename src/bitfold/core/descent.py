@@ -1,0 +1,77 @@
+"""What is left to gain once GPTQ has rounded a matrix: coordinate descent on tr(E H Eᵀ).
+
+GPTQ rounds each weight knowing only the errors before it. With all of them known, some codes are
+better at a neighbouring level, as in CDQuant (Nair and Suggala 2024), and the scales can be fitted.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bitfold.devices import traits
+from bitfold.formats.grid import Grid, grouped, round_to_codes
+from bitfold.layers.product import product
+
+STILL_MOVING = 0.5  # With fewer of the rows than this, little is left to gain.
+SEARCHED_TOGETHER = 32
+
+
+def descend(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Tensor:
+    """The positions, once each row has made its best move of one code again and again."""
+    rows = max(1, traits(weight.device).weights_per_descent // weight.shape[1])
+    found, shared = torch.empty_like(positions), grid.scheme.group_size == "tensor"
+    for own in torch.arange(len(weight), device=weight.device).split(rows):
+        part = grid if shared else grid.rows(own)
+        found[own] = _descend_rows(weight[own], part, positions[own], hessian)
+    return found
+
+
+def _descend_rows(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Tensor:
+    scheme, codes = grid.scheme, round_to_codes(positions, grid.scheme)
+    values = grid.decode(codes)
+    slopes = product(weight - values, hessian)
+    # A slope changes too little for the neighbour on its other side to pay.
+    sides = (grouped(slopes, scheme) * grid.scale[..., None]).sign_().view_as(codes)
+    others = round_to_codes(codes.add_(sides), scheme, out=codes)
+    steps = grid.decode(others).sub_(values)
+    return others.where(_moves(slopes, steps, hessian), positions)
+
+
+def _moves(slopes: Tensor, steps: Tensor, hessian: Tensor) -> Tensor:
+    """Which of the `steps` to take. A move gains step · slope - step² · H_jj / 2."""
+    first, steps, (rows, columns) = steps, steps.clone(), steps.shape
+    costs, gains = steps.square().mul_(hessian.diagonal() / -2), torch.empty_like(steps)
+    # torch finds a maximum far faster than its place, so that is sought in one part of a row.
+    size = math.gcd(columns, SEARCHED_TOGETHER)
+    parts, each = gains.view(rows, size, -1), torch.arange(rows, device=steps.device)
+    for _ in range(columns):
+        torch.addcmul(costs, steps, slopes, out=gains)
+        gain, part = parts.amax(1).max(1)
+        column = parts[each, :, part].argmax(1) * parts.shape[2] + part
+        step = steps[each, column].mul_(moving := gain > 0)
+        steps[each, column] -= 2 * step  # It may be taken back.
+        slopes.addcmul_(hessian.index_select(0, column), step[:, None], value=-1)
+        if moving.sum() <= STILL_MOVING * rows:
+            break
+    return steps != first
+
+
+def refit(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Grid:
+    """With the codes held, give one group after another the scale with the least tr(E H Eᵀ)."""
+    scheme, scale = grid.scheme, grid.scale.clone()
+    codes = round_to_codes(positions, scheme)
+    slopes = product(weight - grid.decode(codes), hessian)
+    levels = grid.over_groups().level_(grouped(codes, scheme)).view_as(weight)
+    size = weight.shape[1] // scale.shape[1]
+    for group in range(scale.shape[1]):
+        own = slice(group * size, (group + 1) * size)
+        moved = levels[:, own] @ hessian[own, own.start :]
+        gain = (levels[:, own] * slopes[:, own]).view(len(scale), -1).sum(1)
+        cost = (levels[:, own] * moved[:, :size]).view(len(scale), -1).sum(1)
+        before = scale[:, group].clone()
+        share = (gain / cost / before).nan_to_num(0.0).clamp(-0.5, 1.0)
+        scale[:, group] = grid.storable(before * (1 + share))
+        slopes[:, own.start :].addcmul_(moved, (before - scale[:, group])[:, None])
+    return replace(grid, scale=scale)

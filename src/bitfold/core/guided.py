@@ -1,0 +1,72 @@
+"""The guided solver, which feeds rounding errors back along both rows and columns.
+
+GPTQ lowers tr(E H Eᵀ). After YAQA (Tseng et al. 2025) this lowers tr(G E H Eᵀ), where G says what
+errors in the outputs cost.
+"""
+
+import torch
+from torch import Tensor
+
+from bitfold.core.rounder import Rounder, Solved, by_scheme, gptq, split
+from bitfold.formats.grid import round_to_codes, stack
+from bitfold.formats.scheme import Scheme
+from bitfold.layers.product import product
+
+OUTPUT_DAMPING = 0.6
+BANDS = 8
+
+
+def guided(
+    weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder, outputs: Tensor | None
+) -> Solved:
+    """GPTQ on one band of rows after another, each moved to offset the errors of those before.
+
+    `outputs` is G, of the `weights` one below the other. Without it the rows are independent.
+    """
+    if outputs is None:
+        return gptq(weights, schemes, rounder)
+    stacked, costs = torch.cat(list(weights.values())), outputs.diagonal()
+    plan = _bands(weights, schemes, costs * stacked.square().mean(1))
+    # Back to front, so that G = RRᵀ with R upper.
+    backwards = torch.cat([band for _, bands in plan for band in bands]).flip(0)
+    # Column-major, so that it is factored in place.
+    lower = outputs[backwards[:, None], backwards].T
+    lower.diagonal().add_(OUTPUT_DAMPING * (costs[backwards] + (float(costs.mean()) or 1.0)))
+    torch.linalg.cholesky(lower, out=lower)
+
+    errors, start, solved = torch.empty_like(stacked), 0, Solved()
+    for names, bands in plan:
+        scheme, grids, positions = schemes[names[0]], [], []
+        for band in bands:
+            own, rows = slice(start, start + len(band)), stacked[band]
+            end = len(lower) - start
+            root = lower[end - len(band) :, end - len(band) : end].T.flip(0, 1)  # Rᵀ's rows
+            passed = product(root[:, :start], errors[:start])
+            target = rows + torch.linalg.solve_triangular(root[:, own], passed, upper=False)
+            ((grid, placed),) = rounder.solve([target], scheme)
+            errors[own], start = rows - grid.decode_(round_to_codes(placed, scheme)), own.stop
+            grids.append(grid)
+            positions.append(placed)
+        restored = torch.cat(bands).argsort()
+        grid = grids[0] if scheme.group_size == "tensor" else stack(grids).rows(restored)
+        parts = split(grid, torch.cat(positions)[restored], [len(weights[n]) for n in names])
+        solved.update(zip(names, parts, strict=True))
+    return solved
+
+
+def _bands(
+    weights: dict[str, Tensor], schemes: dict[str, Scheme], stakes: Tensor
+) -> list[tuple[list[str], tuple[Tensor, ...]]]:
+    """Layers of one scheme, and their rows in bands. The largest errors come first."""
+    every = torch.arange(len(stakes), device=stakes.device).split(list(map(len, weights.values())))
+    rows = dict(zip(weights, every, strict=True))
+    plan: list[tuple[list[str], tuple[Tensor, ...]]] = []
+    for scheme, names in sorted(by_scheme(schemes).items(), key=lambda item: item[0].bits):
+        if scheme.group_size == "tensor":  # A band of rows cannot have a scale of its own.
+            plan += [([name], (rows[name],)) for name in names]
+            continue
+        own = torch.cat([rows[name] for name in names])
+        order = own[stakes[own].argsort(descending=True, stable=True)]
+        count = min(-(-BANDS * len(own) // len(stakes)), len(own))
+        plan.append((names, order.tensor_split(count)))
+    return plan

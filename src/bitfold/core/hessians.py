@@ -1,0 +1,115 @@
+"""Second moments, and GPTQ's Hessians: XᵀX over each layer's inputs, a block at a time."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from bitfold.config.layout import Target, input_groups
+from bitfold.errors import BitfoldError, some
+from bitfold.models.graph import Model, is_tied
+from bitfold.models.stream import BlockStream, Outputs
+
+PANEL = 192  # rows of a symmetric matrix that are computed, mirrored or packed together
+
+
+@dataclass(frozen=True)
+class Gram:
+    """A running XᵀX. Only the upper triangle is computed."""
+
+    upper: Tensor
+
+    @classmethod
+    def zeros(cls, width: int, device: torch.device) -> "Gram":
+        return cls(torch.zeros(width, width, device=device))
+
+    def add(self, inputs: Tensor) -> None:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        width = PANEL if rows.dtype == torch.float32 else 3 * PANEL
+        for start in range(0, rows.shape[1], width):
+            panel = slice(start, start + width)
+            if rows.dtype == torch.float32:
+                self.upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
+            else:
+                self.upper[panel, start:] += rows[:, panel].T @ rows[:, start:]
+
+    def matrix(self) -> Tensor:
+        """Return the whole matrix. It is mirrored in place, since at 7B one of them takes 2 GB."""
+        upper = self.upper
+        for start in range(0, len(upper), PANEL):
+            panel, later = slice(start, start + PANEL), slice(start + PANEL, None)
+            upper[panel, panel] = upper[panel, panel].triu() + upper[panel, panel].triu(1).T
+            upper[later, panel] = upper[panel, later].T
+        return upper
+
+    def packed(self) -> "Triangle":
+        panels = (self.upper[at : at + PANEL, at:] for at in range(0, len(self.upper), PANEL))
+        return Triangle([panel.to("cpu", copy=True) for panel in panels])
+
+
+@dataclass(frozen=True)
+class Triangle:
+    """A symmetric matrix, as panels of rows from their diagonal on."""
+
+    panels: list[Tensor]
+
+    def matrix(self, device: torch.device) -> Tensor:
+        width = self.panels[0].shape[1]
+        upper = torch.empty(width, width, device=device)
+        for start, panel in zip(range(0, width, PANEL), self.panels, strict=True):
+            upper[start : start + PANEL, start:] = panel
+        return Gram(upper).matrix()
+
+
+Hessians = list[tuple[list[str], Triangle]]  # the layers that share an input, and XᵀX over it
+
+
+@torch.no_grad()
+def hessians_step(
+    model: Model, stream: BlockStream, targets: dict[str, Target], position: int, inputs: Outputs
+) -> tuple[Hessians, Outputs]:
+    """Return the float model's Hessians at a position, and the inputs of the next position."""
+    if position == len(stream.block_groups):
+        return _head_hessians(model, stream, targets, inputs), {}
+    blocks = stream.block_groups[position]
+    groups = input_groups({name: t for name, t in targets.items() if t.block in blocks})
+    grams: dict[str, Gram] = {}
+
+    def record(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if name not in grams:
+            grams[name] = Gram.zeros(args[0].shape[-1], args[0].device)
+        grams[name].add(args[0].float())
+
+    with ExitStack() as hooks:
+        for first, *_ in groups:
+            hook = partial(record, first)
+            hooks.enter_context(model.get_submodule(first).register_forward_pre_hook(hook))
+        outputs = stream.advance(position, inputs)
+    check_reached([names[0] for names in groups], grams)
+    return [(names, grams.pop(names[0]).packed()) for names in groups], outputs
+
+
+def _head_hessians(
+    model: Model, stream: BlockStream, targets: dict[str, Target], inputs: Outputs
+) -> Hessians:
+    """Tied embeddings count as the head. Embeddings that are only looked up have no Hessian."""
+    roles = ("head", "embedding") if is_tied(model) else ("head",)
+    heads = [target for target in targets.values() if target.role in roles]
+    if not heads:
+        return []
+    gram = Gram.zeros(heads[0].columns, stream.device)
+    with stream.at(len(stream.block_groups), inputs) as run:
+        for batch in range(len(stream.batches)):
+            gram.add(run(batch).float())
+    return [([target.name], gram.packed()) for target in heads]
+
+
+def check_reached(names: Collection[str], reached: Collection[str]) -> None:
+    if silent := [name for name in names if name not in reached]:
+        raise BitfoldError(
+            f"no calibration input reached {some(silent)}. Raise calibrate.samples, use rtn, "
+            "or leave these layers in float with quant.layers."
+        )

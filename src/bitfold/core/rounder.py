@@ -1,0 +1,88 @@
+"""Rounding matrices that share an input, by whichever form of GPTQ their format takes."""
+
+import torch
+from torch import Tensor
+
+from bitfold.core.descent import descend, refit
+from bitfold.core.gptq import Feedback, compensate, factorize, importance
+from bitfold.core.grouped import GroupFeedback, blocks_of, factorize_groups, solve_groups
+from bitfold.formats.grid import Grid, fit
+from bitfold.formats.scheme import Scheme, Search
+
+Placed = tuple[Grid, Tensor]  # a grid, and the weights' positions on it just before rounding
+Solved = dict[str, Placed]
+
+
+class Rounder:
+    """Factors H once for each order of columns that is asked of it.
+
+    A uniform grid's search weighs a column by H's diagonal, or if `guided` by its variance. Then
+    a descent on the codes and the scales follows.
+    """
+
+    def __init__(self, hessian: Tensor, damping: float, search: Search, guided: bool) -> None:
+        self._hessian, self._damping, self._search, self._guided = hessian, damping, search, guided
+        self._by_column: Feedback | None = None
+        self._by_group: dict[object, GroupFeedback] = {}
+
+    def _groups(self, scheme: Scheme) -> GroupFeedback:
+        if (key := (scheme.group_size, blocks_of(scheme).vector)) not in self._by_group:
+            self._by_group[key] = factorize_groups(self._hessian, self._damping, scheme)
+        return self._by_group[key]
+
+    def feedback(self, scheme: Scheme) -> Feedback:
+        if scheme.in_blocks:
+            return self._groups(scheme).columns
+        self._by_column = self._by_column or factorize(self._hessian, self._damping)
+        return self._by_column
+
+    @property
+    def retries(self) -> int:
+        used = [self._by_column, *(own.columns for own in self._by_group.values())]
+        return max((own.retries for own in used if own), default=0)
+
+    def solve(self, matrices: list[Tensor], scheme: Scheme) -> list[Placed]:
+        found = self._in_turn(matrices, scheme)
+        if not self._guided:
+            return found
+        return [self._improved(matrix, *own) for matrix, own in zip(matrices, found, strict=True)]
+
+    def _in_turn(self, matrices: list[Tensor], scheme: Scheme) -> list[Placed]:
+        if scheme.in_blocks:
+            stacked = torch.cat(matrices)
+            grid, positions = solve_groups(stacked, scheme, self._groups(scheme), self._search)
+            return split(grid, positions, list(map(len, matrices)))
+        feedback = self.feedback(scheme)
+        costs = importance(feedback.variances if self._guided else self._hessian.diagonal())
+        grids = [fit(matrix, scheme, self._search, costs) for matrix in matrices]
+        return list(zip(grids, compensate(matrices, grids, feedback), strict=True))
+
+    def _improved(self, matrix: Tensor, grid: Grid, positions: Tensor) -> Placed:
+        scheme = grid.scheme
+        # A codebook's weights cannot move alone, and at 8 bits there is no error worth the time.
+        if not scheme.has_codebook and scheme.width < 8:
+            positions = descend(matrix, grid, positions, self._hessian)
+        if scheme.has_free_scales:
+            grid = refit(matrix, grid, positions, self._hessian)
+        return grid, positions
+
+
+def split(grid: Grid, positions: Tensor, heights: list[int]) -> list[Placed]:
+    if len(heights) == 1:
+        return [(grid, positions)]
+    parts = torch.arange(len(positions), device=positions.device).split(heights)
+    return [(grid.rows(rows), positions[rows]) for rows in parts]
+
+
+def by_scheme(schemes: dict[str, Scheme]) -> dict[Scheme, list[str]]:
+    found: dict[Scheme, list[str]] = {}
+    for name, scheme in schemes.items():
+        found.setdefault(scheme, []).append(name)
+    return found
+
+
+def gptq(weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder) -> Solved:
+    solved: Solved = {}
+    for scheme, names in by_scheme(schemes).items():
+        solved.update(zip(names, rounder.solve([weights[n] for n in names], scheme), strict=True))
+    return solved

@@ -1,0 +1,62 @@
+"""Writing an export, loading it back, and comparing."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bitfold.checkpoint.standalone import Standalone
+from bitfold.console import notice
+from bitfold.errors import BitfoldError, some
+from bitfold.export.checksums import WEIGHTS, write_sums
+from bitfold.export.exporter import ExportInput
+from bitfold.export.table import exporter
+from bitfold.files import Metrics
+
+
+def export(given: ExportInput, name: str, folder: Path) -> tuple[Metrics, list[str]]:
+    """Return the export's metrics, and the sentences that its user should know."""
+    folder.mkdir(parents=True, exist_ok=True)
+    written = exporter(name).write(given, folder)
+    widening, remarks = written.widening, written.remarks
+    if widening.layers:
+        remarks = [str(widening), *remarks]
+    for sentence in remarks:
+        notice(f"{name}: {sentence}")
+    error = exporter(name).verify(given, folder)
+    metrics = {
+        "bytes": sum(path.stat().st_size for path in folder.iterdir() if path.suffix in WEIGHTS),
+        "max_weight_error": error,
+        "widened_layers": widening.layers,
+        "widening_bytes": widening.extra_bytes,
+        "sha256": write_sums(folder),
+    }
+    return metrics | written.metrics, remarks
+
+
+def check_carried(loaded: Mapping[str, Tensor], final: Standalone) -> None:
+    """Check that the tensors which transformers does not load came back bit for bit."""
+
+    def bits(tensor: Tensor) -> Tensor:
+        return tensor.flatten().view(torch.uint8)
+
+    for key, tensor in final.changes.carried.items():
+        if key not in loaded or not bits(loaded[key]).equal(bits(tensor)):
+            raise BitfoldError(f"the export loads back without the source's {key}")
+
+
+def weight_error(loaded: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    """Return the largest difference, and raise an error unless that is 0."""
+    errors = {}
+    for key, tensor in expected.items():
+        found = loaded.get(key)
+        if found is None or found.shape != tensor.shape:
+            raise BitfoldError(f"the export loads back without {key}")
+        errors[key] = float((found.float().cpu() - tensor.float().cpu()).abs_().max())
+    if differing := [key for key, error in errors.items() if error != 0]:
+        raise BitfoldError(
+            f"the export loads back with other weights in {some(differing)}, "
+            f"by up to {max(errors[key] for key in differing):.3g}"
+        )
+    return max(errors.values())

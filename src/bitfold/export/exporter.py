@@ -1,0 +1,152 @@
+"""The interface of an export. No torch import, so that a run is planned without it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from bitfold.config.jobs import Activations
+from bitfold.config.layout import Layout, Outline, StoredDtype, Target
+from bitfold.config.params import Params
+from bitfold.config.solver import Budget, Schemes
+from bitfold.files import Metrics
+from bitfold.formats.scheme import TYPES, Scheme
+
+if TYPE_CHECKING:
+    from bitfold.checkpoint.standalone import Standalone
+
+TRANSFORMERS_EXAMPLE = """from transformers import {auto}, AutoTokenizer
+
+model = {auto}.from_pretrained(FOLDER)
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What an export would have to hold."""
+
+    params: Params
+    layout: Layout
+    schemes: Schemes = field(default_factory=dict)
+    activations: Activations | None = None
+
+
+@dataclass(frozen=True)
+class ExportInput:
+    final: "Standalone"
+    layout: Layout
+    # The checkpoints of train and fuse, which only an adapter needs.
+    trained: Path | None = None
+    fused: Path | None = None
+
+
+@dataclass
+class Widening:
+    """Layers that a format stores in more bits than they have. No value changes."""
+
+    layers: int = 0
+    extra_bytes: int = 0
+    reasons: set[str] = field(default_factory=set)
+
+    def add(self, reason: str, extra_bytes: int) -> None:
+        self.layers += 1
+        self.extra_bytes += extra_bytes
+        self.reasons.add(reason)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.layers} layers were widened without loss, at a cost of "
+            f"{self.extra_bytes / 1e6:.1f} MB: {'; '.join(sorted(self.reasons))}."
+        )
+
+
+@dataclass
+class Written:
+    widening: Widening = field(default_factory=Widening)
+    remarks: list[str] = field(default_factory=list)  # sentences on how runtimes will take the file
+    metrics: Metrics = field(default_factory=dict)  # that only this format has
+
+
+class Exporter(ABC):
+    """All that is particular to one file format. The defaults are those of a format with no limits.
+
+    A subclass imports torch only inside the methods that are given a model.
+    """
+
+    # For the model card: the Hub's name for the library, a sentence, and code with its language.
+    library: ClassVar[str]
+    advice: ClassVar[str]
+    example: ClassVar[str]
+    language: ClassVar[str] = "python"
+
+    types: ClassVar[Collection[str]] = TYPES  # the named types that it holds
+    holds_activations: ClassVar[bool] = False
+    packs_embeddings: ClassVar[bool] = True
+    is_adapter: ClassVar[bool] = False  # whether it holds what trained, and not the final model
+
+    @abstractmethod
+    def write(self, given: ExportInput, folder: Path) -> Written:
+        """Write the model into an empty folder, a tensor at a time."""
+
+    @abstractmethod
+    def verify(self, given: ExportInput, folder: Path) -> float:
+        """Read the folder with the format's own reader, and return its `weight_error`."""
+
+    def inspect(self, final: "Standalone") -> str | None:
+        """Return why the format cannot hold this model, whatever its schemes."""
+        return None
+
+    def obstacle(self, contents: Contents) -> str | None:
+        """Return why the format cannot hold these contents exactly."""
+        return None
+
+    def check_as_first(self, contents: Contents) -> None:  # noqa: B027
+        """Refuse contents that make sense only for a copy, and not for the file that ships."""
+
+    def notes(self, contents: Contents, budget: Budget | None) -> list[str]:
+        """Return what the user should know before the work."""
+        return []
+
+    def expert_stack(self, expert: Target) -> object | None:
+        """Return a key that is equal for the experts' layers that must have one scheme."""
+        return None
+
+    def float_type(self, layout: Layout) -> StoredDtype | None:
+        """Return the type to which a runtime rounds the tensors that stay in float, if it does."""
+        return None
+
+    def has_integer_kernels(self, params: Params) -> bool:
+        """Return whether a runtime will multiply the quantized inputs as integers."""
+        return False
+
+    def extra_memory(self, layout: Layout) -> int:
+        """Return the bytes that checking the export takes, besides the packed model."""
+        return 0
+
+    def disk_bytes(self, layout: Layout, packed: float, trained: float) -> float:
+        """Estimate the export's size, from that of the packed model and of what trained."""
+        return packed
+
+
+class SizedExporter(Exporter):
+    """An export whose bytes are known before it is written, so that it can meet `quant.max_mb`.
+
+    Each count is exact or a little too high, and never too low.
+    """
+
+    # The types that a budget chooses from, smallest first. With none, it chooses the bits.
+    budget_types: ClassVar[Sequence[str]] = ()
+    fuses_layers: ClassVar[bool] = False  # whether query, key and value need the same scheme
+
+    @abstractmethod
+    def outline(self, final: "Standalone") -> Outline: ...
+
+    @abstractmethod
+    def quantized_bytes(self, contents: Contents, target: Target, scheme: Scheme) -> int: ...
+
+    @abstractmethod
+    def float_bytes(self, contents: Contents, key: str, shape: list[int], itemsize: int) -> int: ...
+
+    def activation_bytes(self, contents: Contents) -> int:
+        return 0

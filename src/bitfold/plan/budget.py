@@ -1,0 +1,137 @@
+"""The budgets of `quant.target_bits` and `quant.max_mb`: their totals, and each layer's choices."""
+
+import math
+from dataclasses import replace
+
+from bitfold.config.layout import Outline
+from bitfold.config.params import FEWEST_ALLOCATED_BITS, MOST_ALLOCATED_BITS
+from bitfold.config.solver import Budget, Unit
+from bitfold.console import notice
+from bitfold.errors import BitfoldError, some
+from bitfold.export.exporter import Contents, SizedExporter
+from bitfold.export.table import expert_stacks, exporter
+from bitfold.formats.scheme import TYPES, Scheme
+from bitfold.plan.schemes import allocated_layers
+
+Choices = dict[tuple[str, ...], dict[Scheme, int]]  # layers that share a scheme: their size in each
+HEAD_ENTRY = 64  # bytes of the header, for a head that training unties
+
+
+def bit_budget(contents: Contents) -> Budget:
+    """The mean is over the quantized layers of the blocks, those with a rule's bits included."""
+    params, layout, schemes = contents.params, contents.layout, contents.schemes
+    mean = params.quant.target_bits or 0
+    sizes = {name: target.size for name, target in layout.layers.items() if name in schemes}
+    if not (free := allocated_layers(params.quant, layout, sizes)):
+        raise BitfoldError("quant.target_bits has nothing to allocate: quant.layers sets all bits")
+    fixed = sum(schemes[name].bits * size for name, size in sizes.items() if name not in free)
+    least = (fixed + FEWEST_ALLOCATED_BITS * sum(sizes[n] for n in free)) / sum(sizes.values())
+    if least > mean:
+        raise BitfoldError(
+            f"quant.target_bits is {mean:g}, but with the bits in quant.layers the "
+            f"mean is at least {least:.3f}"
+        )
+    # A continued run keeps its bits, and a calibration of format 1 has them layer by layer.
+    choices = {
+        names: {
+            scheme: scheme.width * sum(sizes[name] for name in names)
+            for scheme in _up_to(schemes[names[0]], MOST_ALLOCATED_BITS)
+        }
+        for names in _units(contents, free, fuses=not params.train.start_from)
+    }
+    return _budget(choices, math.floor(mean * sum(sizes.values()) - fixed))
+
+
+def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:
+    """The size is that of the weights' file in the first export."""
+    params, layout, schemes = contents.params, contents.layout, contents.schemes
+    first, limit, targets = params.export.formats[0], params.quant.max_bytes or 0, layout.targets
+    sized = exporter(first)
+    assert isinstance(sized, SizedExporter)
+    if not (free := allocated_layers(params.quant, layout, schemes)):
+        raise BitfoldError("quant.max_mb has nothing to allocate: quant.layers sets every layer")
+
+    def allowed(name: str) -> list[Scheme]:
+        if not sized.budget_types:
+            return _up_to(schemes[name], schemes[name].width)
+        moves_codes = params.train.moves_codes and name in layout.layers
+        return [
+            Scheme.named(kind)
+            for kind in sized.budget_types
+            if targets[name].columns % TYPES[kind].block == 0
+            and not (TYPES[kind].codebook and moves_codes)
+        ]
+
+    def size(name: str, scheme: Scheme) -> int:
+        return sized.quantized_bytes(contents, targets[name], scheme)
+
+    choices = {
+        names: {scheme: sum(size(name, scheme) for name in names) for scheme in allowed(names[0])}
+        for names in _units(contents, free, sized.fuses_layers)
+    }
+    fixed = sum(size(name, schemes[name]) for name in schemes.keys() - free)
+    fixed += _unquantized_bytes(sized, contents, outline, tied)
+    least = fixed + sum(min(sizes.values()) for sizes in choices.values())
+    most = fixed + sum(max(sizes.values()) for sizes in choices.values())
+    if least > limit:
+        raise BitfoldError(
+            f"quant.max_mb is {params.quant.max_mb:g}, but as {first} this model takes at least "
+            f"{math.ceil(least / 1e4) / 100:.2f} MB"
+        )
+    if most < 0.99 * limit:
+        notice(f"quant.max_mb cannot be filled: the widest types take {most / 1e6:.2f} MB")
+    return _budget(choices, limit - fixed)
+
+
+def _unquantized_bytes(
+    sized: SizedExporter, contents: Contents, outline: Outline, tied: bool
+) -> int:
+    layout, train, shapes = contents.layout, contents.params.train, dict(outline.shapes)
+    total = outline.header_bytes + sized.activation_bytes(contents)
+    total += sum(sized.float_bytes(contents, k, *stored) for k, stored in layout.carried.items())
+    if layout.tied and not tied:
+        shapes[layout.head.parameter] = [layout.head.rows, layout.head.columns]
+        total += HEAD_ENTRY
+    trains_matrices = train.traits.trains and not train.traits.rounds
+    for key, shape in shapes.items():
+        if (name := key.removesuffix(".weight")) in contents.schemes:
+            continue
+        # What training may change is no longer exact in 16 bits.
+        if len(shape) < 2:
+            trains = train.trains_anything
+        else:
+            trains = bool(trains_matrices) and name in layout.layers
+        in_float32 = trains or key in layout.wide or layout.dtype == "float32"
+        total += sized.float_bytes(contents, key, shape, 4 if in_float32 else 2)
+    return total
+
+
+def _units(contents: Contents, free: list[str], fuses: bool) -> list[tuple[str, ...]]:
+    """Return the sets of layers that get one scheme: stacks of experts, and fused layers."""
+    schemes, targets, is_free = contents.schemes, contents.layout.targets, set(free).__contains__
+    stacks = expert_stacks(contents.params.export.formats, contents.layout)
+    if split := [names for names in stacks if 0 < sum(map(is_free, names)) < len(names)]:
+        raise BitfoldError(
+            f"export.formats: a file has one scheme for {some(split[0], 2)}, and quant.layers "
+            "takes only some of them out of the budget"
+        )
+    stack_of = {name: names for names in stacks for name in names}
+
+    def unit(name: str) -> tuple[str, ...]:
+        fused = targets[name].fused_with if fuses else []
+        return tuple(n for n in fused or [name] if is_free(n) and schemes[n] == schemes[name])
+
+    return list(dict.fromkeys(stack_of.get(name) or unit(name) for name in free))
+
+
+def _up_to(scheme: Scheme, most_bits: int) -> list[Scheme]:
+    return [replace(scheme, bits=bits) for bits in range(FEWEST_ALLOCATED_BITS, most_bits + 1)]
+
+
+def _budget(choices: Choices, total: int) -> Budget:
+    schemes = list(dict.fromkeys(scheme for sizes in choices.values() for scheme in sizes))
+    units = [
+        Unit(layers=list(names), sizes=[(schemes.index(s), size) for s, size in sizes.items()])
+        for names, sizes in choices.items()
+    ]
+    return Budget(schemes=schemes, units=units, total=total)

@@ -1,0 +1,116 @@
+"""Refusing a run that cannot fit this machine, with the parameters that would make it fit."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bitfold.config.layout import Layout
+from bitfold.config.params import FLOAT_BITS, Params
+from bitfold.config.reading import overlay
+from bitfold.config.solver import Schemes
+from bitfold.console import say
+from bitfold.devices import CPU, CUDA
+from bitfold.errors import BitfoldError
+from bitfold.plan.memory import Estimate
+
+GB = 1e9
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Room:
+    memory: float
+    gpu: float  # 0 without one
+    disk: float
+    one_process: bool  # for all stages, which keeps a copy of the opened model
+
+
+def _amounts(
+    params: Params, layout: Layout, schemes: Schemes, room: Room
+) -> Iterator[tuple[str, str, float, float]]:
+    """Yield who needs what, how much, and how much there is."""
+    needs = Estimate(params, layout, schemes, CUDA if room.gpu else CPU)
+    for stage, need in needs.stages().items():
+        yield stage, "memory", needs.host(stage, need, room.one_process), room.memory
+        if room.gpu:
+            yield stage, "GPU memory", need.device, room.gpu
+    yield "the run", "disk", needs.disk(cached=not room.one_process), room.disk
+
+
+def _savings(params: Params) -> Iterator[Settings]:
+    """Yield settings that need less, from those that leave the result alone to the rest."""
+    train = params.train
+    yield {"train": {"gradient_checkpointing": True}}
+    if train.processes == 1 and not train.accelerate_config:
+        yield {"train": {"batch_size": 1, "grad_accum": train.batch_size * train.grad_accum}}
+        yield {"train": {"offload_optimizer": True}}
+    yield {"train": {"teacher": "live"}}
+    yield {"export": {"formats": ["compressed-tensors"]}}
+    yield {"train": {"rule": "plain"}}
+    for section, key in (("calibrate", "init"), ("ptq", "method")):
+        if getattr(getattr(params, section), key) == "guided":
+            yield {section: {key: "gptq"}}
+    yield {"quant": {"target_bits": None, "max_mb": None}}
+    yield {"data": {"seq_len": params.data.seq_len and min(params.data.seq_len, 256)}}
+    yield {"calibrate": {"samples": min(params.calibrate.rows, 32)}}
+    if not train.traits.rounds and not train.accelerate_config:
+        yield {"train": {"method": "qlora"}}
+    if params.quant.bits != FLOAT_BITS:
+        yield {"train": {"method": "lr_qat", "also": None}}
+    yield {"train": {"method": "none", "also": None}}
+    yield {"ptq": {"method": "rtn"}}
+
+
+def _advice(params: Params, layout: Layout, schemes: Schemes, room: Room) -> str:
+    def excess(changes: list[Settings]) -> float:
+        values = params.model_dump()
+        for change in changes:
+            overlay(values, change)
+        amounts = _amounts(Params.model_validate(values), layout, schemes, room)
+        return sum(max(0.0, needed - there) for *_, needed, there in amounts)
+
+    chosen: list[Settings] = []
+    for change in _savings(params):
+        chosen.append(change)
+        if not excess(chosen):
+            break
+    else:
+        return "No setting makes this model fit."
+    for change in reversed(list(chosen)):
+        if not excess(rest := [other for other in chosen if other is not change]):
+            chosen = rest
+    settings = (
+        f"{section}.{key}: {json.dumps(value)}".replace('"', "")
+        for change in chosen
+        for section, values in change.items()
+        for key, value in values.items()
+        if value != getattr(getattr(params, section), key)
+    )
+    return f"It would fit with {', '.join(settings)}."
+
+
+def check_fit(params: Params, layout: Layout, schemes: Schemes, room: Room) -> None:
+    amounts = list(_amounts(params, layout, schemes, room))
+    if short := [
+        f"{who} needs about {needed / GB:.3g} GB of {what}, and there are {there / GB:.3g}."
+        for who, what, needed, there in amounts
+        if needed > there
+    ]:
+        overrule = "To overrule this estimate, say what there is under `resources`."
+        raise BitfoldError("\n  ".join([*short, _advice(params, layout, schemes, room), overrule]))
+    peaks = {what: needed for _, what, needed, _ in sorted(amounts, key=lambda row: row[2])}
+    listed = ", ".join(f"{peaks[what] / GB:.1f} GB of {what}" for what in sorted(peaks))
+    say(f"This run needs about {listed}.")
+
+
+def longest_row(params: Params, layout: Layout, schemes: Schemes, most: int, room: Room) -> int:
+    """Return how long rows can be on this machine, up to `most` tokens. It goes in doublings."""
+    length = min(params.data.text_len, most)
+    while length < most:
+        data = params.data.model_copy(update={"seq_len": min(2 * length, most)})
+        amounts = _amounts(params.model_copy(update={"data": data}), layout, schemes, room)
+        if any(needed > there for *_, needed, there in amounts):
+            break
+        length = data.text_len
+    return length

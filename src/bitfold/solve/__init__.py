@@ -1,1 +1,0 @@
-"""Rounding a model's layers and choosing its masks, from calibration data."""

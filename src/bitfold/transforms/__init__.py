@@ -1,1 +1,0 @@
-"""Changes of a model's weights that leave its function alone, and make it easier to round."""
