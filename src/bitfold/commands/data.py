@@ -28,10 +28,10 @@ OPEN, CLOSE = "⟦", "⟧"
 
 
 def data(source: list[str], model: str | None, rows: int, set_param: list[str]) -> None:
-    given = {"data.train": source[0] if len(source) == 1 else source or None, "model.name": model}
-    own = Workspace.of_project().params_file
-    values = overlay(read_yaml(own) if own.is_file() else {}, settings_from(given, set_param))
-    params = parse_params(values)
+    flags = {"data.train": source[0] if len(source) == 1 else source or None, "model.name": model}
+    params_file = Workspace.of_project().params_file
+    values = read_yaml(params_file) if params_file.is_file() else {}
+    params = parse_params(overlay(values, settings_from(flags, set_param)))
     check_columns(params)
     if params.data.samples_itself:
         raise BitfoldError("data.train: self is written by the model, which this does not load")
@@ -43,6 +43,7 @@ def data(source: list[str], model: str | None, rows: int, set_param: list[str]) 
 
 
 def _small_files(params: ModelParams) -> Path:
+    """Return a folder with the model's config and tokenizer. No weights are downloaded."""
     if (folder := Path(params.name).expanduser()).is_dir():
         return folder
     if params.name.startswith((".", "/", "~")):
@@ -51,7 +52,8 @@ def _small_files(params: ModelParams) -> Path:
 
 
 def _show(params: Params, rows: int, workspace: Workspace) -> None:
-    folder, trust = _small_files(params.model), params.model.trust_remote_code
+    folder = _small_files(params.model)
+    trust = params.model.trust_remote_code
     ref = ModelRef(name=str(folder), revision=None, fingerprint="", trust_remote_code=trust)
     ref = ref.model_copy(update={"chat_template": read_template(params.model)})
     try:
@@ -59,18 +61,23 @@ def _show(params: Params, rows: int, workspace: Workspace) -> None:
         config = read_json(folder / "config.json")
     except Exception as error:  # transformers and the readers under it raise many kinds.
         raise BitfoldError(f"model.name: cannot read {folder}: {first_line(error)}") from None
-    bos, asked = tokenizer.bos_token_id, params.model.add_bos
-    add_bos = bos is not None and (
-        tokenizer("a")["input_ids"][0] == bos if asked is None else asked
-    )
-    seq2seq, text = bool(config.get("is_encoder_decoder")), config.get("text_config") or config
-    shape = text.get("max_position_embeddings", text.get("n_positions")), text.get("vocab_size")
+    if tokenizer.bos_token_id is None:
+        add_bos = False
+    elif params.model.add_bos is None:
+        add_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    else:
+        add_bos = params.model.add_bos
+    seq2seq = bool(config.get("is_encoder_decoder"))
+    text_config = config.get("text_config") or config
+    positions = text_config.get("max_position_embeddings", text_config.get("n_positions"))
+    vocabulary = text_config.get("vocab_size")
     ref = ref.model_copy(update={"add_bos": add_bos})
-    job = for_model(tokenize_job(params, workspace), params, ref, seq2seq, *shape)
+    job = for_model(tokenize_job(params, workspace), params, ref, seq2seq, positions, vocabulary)
     files = TokenFiles(workspace.root)
     limited = job.model_copy(update={"max_tokens": job.max_tokens or MOST_TOKENS})
     metrics = write_splits(limited, tokenizer, (), files)
-    if not job.max_tokens and any(own.get("tokens", 0) >= MOST_TOKENS for own in metrics.values()):
+    tokens = (split.get("tokens", 0) for split in metrics.values())
+    if not job.max_tokens and any(count >= MOST_TOKENS for count in tokens):
         notice(f"only the first {MOST_TOKENS:,} tokens of a split were read; see data.max_tokens")
     start, end = (f"\x1b[32m{OPEN}", f"{CLOSE}\x1b[0m") if sys.stdout.isatty() else (OPEN, CLOSE)
     print(f"The model learns to say what is inside {OPEN} {CLOSE}.")

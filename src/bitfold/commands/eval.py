@@ -17,20 +17,20 @@ def eval(
 
     from bitfold.run.judge import judge
 
-    found = judge(original, candidate, params)
+    results = judge(original, candidate, params)
     if json:
-        print(dumps(found.records(), indent=2))
+        print(dumps(results.records(), indent=2))
         return
-    rows = [_figures(found.original, own) for own in found.candidates]
+    rows = [_figures(results.original, metrics) for metrics in results.candidates]
     cells = [[original, *(figure.cell(figure.original) for figure in rows[0])]]
     cells += [
         [name, *(f.cell(f.final) for f in row)] for name, row in zip(candidate, rows, strict=True)
     ]
     print(plain_table(["", *(figure.label for figure in rows[0])], cells))
-    print(f"\nOn {found.original['tokens']:,} tokens. ± is one standard error.")
+    print(f"\nOn {results.original['tokens']:,} tokens. ± is one standard error.")
 
 
-def _figures(original: Metrics, own: Metrics) -> list[Figure]:
-    size = Figure("MB", Value(original["bytes"] / 1e6), Value(own["bytes"] / 1e6), "{:.2f}")
-    tasks = scores({"baseline": original, "lm_eval": own.get("lm_eval", {})})
-    return [size, *on_text(original, own), *tasks]
+def _figures(original: Metrics, candidate: Metrics) -> list[Figure]:
+    size = Figure("MB", Value(original["bytes"] / 1e6), Value(candidate["bytes"] / 1e6), "{:.2f}")
+    tasks = scores({"baseline": original, "lm_eval": candidate.get("lm_eval", {})})
+    return [size, *on_text(original, candidate), *tasks]

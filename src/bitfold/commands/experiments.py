@@ -29,13 +29,14 @@ class Experiment:
 
 
 def experiments(all_commits: bool = False) -> list[Experiment]:
-    """The workspace, the commit and its experiments, as `dvc exp show` lists them."""
+    """Return the workspace, the commit and its experiments, as `dvc exp show` lists them."""
 
     def content(files: dict[str, Any]) -> dict[str, Any]:
         return {Path(path).stem: file.get("data") or {} for path, file in files.items()}
 
     # dvc.api.exp_show would drop the file from every metric's name that only one file has.
-    listing = json.loads(dvc("exp", "show", "--json", *["--all-commits"] * all_commits))
+    options = ["--all-commits"] if all_commits else []
+    listing = json.loads(dvc("exp", "show", "--json", *options))
     states = []
     for commit in listing:
         states.append(commit)
@@ -60,14 +61,15 @@ def compare(metric: str, all_commits: bool) -> None:
     if sign is None:
         raise BitfoldError(f"--metric: it is not known whether more {metric} is better or worse")
     runs.sort(key=lambda run: (real_bytes(run), -sign * run.metrics[metric]))
-    sizes, values = [real_bytes(run) for run in runs], [run.metrics[metric] for run in runs]
+    sizes = [real_bytes(run) for run in runs]
+    values = [run.metrics[metric] for run in runs]
     front = pareto_front(sizes, [sign * value for value in values])
     keys = dict.fromkeys(key for run in runs for key in run.params)
     varied = [key for key in keys if len({json.dumps(run.params.get(key)) for run in runs}) > 1]
 
     header = ["#", "Experiment", "Bytes", metric, "Front", "Parameters"]
     rows = [
-        [number, run.name, size, value, "yes" * best, _settings(run, varied)]
+        [number, run.name, size, value, "yes" if best else "", _settings(run, varied)]
         for number, (run, size, value, best) in enumerate(
             zip(runs, sizes, values, front, strict=True), 1
         )
@@ -90,7 +92,7 @@ def _settings(run: Experiment, keys: list[str]) -> str:
 
 
 def real_bytes(run: Experiment) -> int:
-    """The smallest exported model, or the checkpoint's size if none was exported."""
+    """Return the size of the smallest exported model, or of the checkpoint if there is none."""
     exported = [
         size
         for key, size in run.metrics.items()
@@ -100,6 +102,7 @@ def real_bytes(run: Experiment) -> int:
 
 
 def pareto_front(sizes: list[int], merits: list[float]) -> list[bool]:
+    """Return, for each run, whether no other is as good in size and merit and better in one."""
     points = list(zip(sizes, merits, strict=True))
     return [
         not any(
@@ -109,13 +112,16 @@ def pareto_front(sizes: list[int], merits: list[float]) -> list[bool]:
     ]
 
 
-def _comparable(found: list[Experiment], metric: str) -> list[Experiment]:
-    """Runs with the metric under the first one's protocol. Of equal ones the named one stays."""
+def _comparable(all_runs: list[Experiment], metric: str) -> list[Experiment]:
+    """Return the runs that have the metric under the same protocol as the first such run.
+
+    Of runs with equal parameters and metrics the last stays, which is the named one.
+    """
     runs = [
-        run for run in found if is_number(run.metrics.get(metric)) and "ptq.bytes" in run.metrics
+        run for run in all_runs if is_number(run.metrics.get(metric)) and "ptq.bytes" in run.metrics
     ]
     if not runs:
-        known = {key for run in found for key in run.metrics}
+        known = {key for run in all_runs for key in run.metrics}
         raise BitfoldError(
             f"no experiment has {metric}.{suggest(metric, known) or ' Run `dvc exp run`.'}"
         )
@@ -152,7 +158,7 @@ def seeds(recipe: str | None, seeds: list[int], csv: Path, overwrite: bool) -> N
         overrides = [f"--set-param=++{key}={override(value)}" for key, value in settings.items()]
         dvc("exp", "run", "--temp", "--name", name, *overrides, show=True)
 
-    results = {found.name: found.metrics for found in experiments()}
+    results = {run.name: run.metrics for run in experiments()}
     if absent := [name for name in names if name not in results]:
         raise BitfoldError(f"DVC lists no result for {', '.join(absent)}; see its output above")
     rows: list[list[Any]] = []

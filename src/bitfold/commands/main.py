@@ -12,7 +12,7 @@ from bitfold.errors import BitfoldError, explaining_limits
 
 
 class _Once(argparse.Action):
-    """Stores a value. argparse's own action would let a second one replace it."""
+    """Stores an option's value, and refuses a different second one. argparse keeps the last."""
 
     earlier: Any = None
 
@@ -30,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    """It parses one command line."""
+    """Return a parser for one command line only: its options remember the values they saw."""
     parser = _Parser(
         prog="bitfold",
         description="Shrink and fine-tune language models. Start with `bitfold quantize`.",
@@ -38,9 +38,9 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(module: str, name: str, purpose: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=purpose, description=purpose)
-        own.set_defaults(module=module)
-        return own
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(module=module)
+        return subparser
 
     quantize = command("quantize", "quantize", "make a smaller model, and measure what that cost")
     repeatable = partial(quantize.add_argument, action="append", default=[])

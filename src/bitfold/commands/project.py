@@ -34,10 +34,12 @@ def init(folder: Path, recipe: str | None) -> None:
         raise BitfoldError(f"{folder} already has {some(taken)}. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        top, is_new = Path(git("rev-parse", "--show-toplevel", folder=folder).strip()), False
+        top = Path(git("rev-parse", "--show-toplevel", folder=folder).strip())
+        is_new = False
     except BitfoldError:
         git("init", folder=folder)
-        top, is_new = folder, True
+        top = folder
+        is_new = True
 
     shutil.copytree(
         TEMPLATE / "stages", folder / "stages", ignore=shutil.ignore_patterns("__pycache__")
@@ -47,11 +49,14 @@ def init(folder: Path, recipe: str | None) -> None:
     if chosen:
         write_recipe(chosen, folder / "params.yaml")
     if not (folder / ".dvc").is_dir():
-        dvc("init", *["--subdir"] * (not top.samefile(folder)), folder=folder)
+        options = [] if top.samefile(folder) else ["--subdir"]
+        dvc("init", *options, folder=folder)
         dvc("config", "core.analytics", "false", folder=folder)
     for name, patterns in IGNORED.items():
         with (folder / name).open("a", encoding="utf-8") as file:
-            file.write("\n" * bool(file.tell()) + "\n".join(patterns) + "\n")
+            if file.tell():  # The file's last line may lack its newline.
+                file.write("\n")
+            file.write("\n".join(patterns) + "\n")
 
     # Experiments see only what git tracks, and need a commit to stand on.
     git("add", "--", *COPIED, *IGNORED, ".dvc", folder=folder)
@@ -80,11 +85,13 @@ def _purpose(recipe: Path) -> str:
 
 def write_recipe(recipe: Path, params: Path) -> dict[str, object]:
     """Lay a recipe over a parameter file, keeping its comments. Return what changed."""
-    changes, before = read_yaml(recipe), flatten(read_yaml(params))
+    changes = read_yaml(recipe)
+    before = flatten(read_yaml(params))
     parse_params(overlay(read_yaml(params), changes), f"{params} with {recipe.stem}")
 
     editor = YAML()
-    editor.width, editor.default_flow_style = 4096, None
+    editor.width = 4096
+    editor.default_flow_style = None
     editor.representer.add_representer(
         type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
     )
@@ -95,7 +102,7 @@ def write_recipe(recipe: Path, params: Path) -> dict[str, object]:
 
 
 def recipes() -> dict[str, Path]:
-    """bitfold's own, and those in the project's recipes/, which come first."""
+    """Return the recipes by name. One in the project's recipes/ overrides a built-in one."""
     folders = (TEMPLATE / "recipes", Path("recipes"))
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 

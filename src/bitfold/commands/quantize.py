@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Container
 from copy import deepcopy
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +31,12 @@ def quantize(
     set_param: list[str],
     overwrite: bool,
 ) -> None:
-    """Recipes come first, in their order, and the options go over them."""
+    """Run the whole pipeline. Recipes apply first, in their order, and options override them."""
     params: dict[str, Any] = {}
     for name in recipe:
         overlay(params, read_yaml(find_recipe(name)))
-    if (bits, type, max_mb) != (
-        None,
-        None,
-        None,
-    ):  # Each takes the place of a recipe's other choices.
+    if (bits, type, max_mb) != (None, None, None):
+        # Each of these options replaces a recipe's other ways of choosing the size.
         overlay(params, {"quant": {"type": None, "target_bits": None, "max_mb": None}})
     flags = {
         "model.name": model,
@@ -75,19 +71,22 @@ def quantize(
 
 
 def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]:
-    """Laid out as params.yaml. `flags` are by key, and None where they were not given."""
+    """Merge a command's flags and its -S assignments, laid out as params.yaml.
+
+    `flags` are by dotted key, and None where they were not given.
+    """
     chosen = {key: value for key, value in flags.items() if value is not None}
-    assignments = (flatten(nested({key: value})) for key, value in map(_assignment, set_param))
-    for key, value in chain.from_iterable(own.items() for own in assignments):
-        if chosen.setdefault(key, value) != value:
-            raise BitfoldError(
-                f"-S sets {key} to {value}, but the command also gives {chosen[key]}"
-            )
+    for name, assigned in map(_assignment, set_param):
+        for key, value in flatten(nested({name: assigned})).items():
+            if chosen.setdefault(key, value) != value:
+                raise BitfoldError(
+                    f"-S sets {key} to {value}, but the command also gives {chosen[key]}"
+                )
     return nested(chosen)
 
 
 def _drop_idle(params: dict[str, Any], typed: Container[str]) -> None:
-    """Refuse a typed setting that does nothing, and take out a recipe's that options replaced."""
+    """Remove a recipe's settings that have no effect, and refuse any such that the user typed."""
     for key, reason in idle_settings(without_idle_method(parse_params(params))).items():
         if key in typed:
             raise BitfoldError(f"{key} has no effect {reason}. Leave it out.")
@@ -95,7 +94,7 @@ def _drop_idle(params: dict[str, Any], typed: Container[str]) -> None:
 
 
 def _assignment(text: str) -> tuple[str, Any]:
-    """As `dvc exp run -S` reads it, which is in Hydra's grammar."""
+    """Parse KEY=VALUE in Hydra's grammar, as `dvc exp run -S` does."""
     if "=" not in text:
         raise BitfoldError(f"-S {text}: write key=value, such as train.steps=24")
     from hydra.core.override_parser.overrides_parser import OverridesParser

@@ -59,7 +59,8 @@ def generate(prompt: str, max_new_tokens: int, chat: bool) -> None:
 
 def gate(revision: str, trust_metrics: bool) -> None:
     workspace = Workspace.of_project()
-    params, folder = read_params(workspace.params_file), workspace.metrics_folder
+    params = read_params(workspace.params_file)
+    folder = workspace.metrics_folder
     try:
         commit = git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
     except BitfoldError:
@@ -73,7 +74,8 @@ def gate(revision: str, trust_metrics: bool) -> None:
     after = {str(path): path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.json"))}
 
     findings = judge(_figures(before), _figures(after), params.gate)
-    findings += [] if trust_metrics else _stale(params, workspace)
+    if not trust_metrics:
+        findings += _stale(params, workspace)
     print(gate_table(findings, revision))
     if failures := sum(finding.failed for finding in findings):
         summary = f"\n{failures} of {len(findings)} checks failed against {revision}."
@@ -88,7 +90,7 @@ def _stale(params: Params, workspace: Workspace) -> list[Finding]:
         return []
     prepare_process()
     try:
-        with redirect_stderr(io.StringIO()):  # Its notes are about a run, and none follows.
+        with redirect_stderr(io.StringIO()):  # The notices are about a run, and none follows.
             stale = list(stale_stages(params, workspace))
     except BitfoldError as error:
         raise BitfoldError(

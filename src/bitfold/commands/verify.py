@@ -19,37 +19,44 @@ def verify(path: Path) -> None:
     if not (path := path.expanduser().resolve()).exists():
         raise BitfoldError(f"{path} does not exist")
     folder = path if path.is_dir() else path.parent
-    project = next((own for own in (folder, *folder.parents) if (own / LOCK).is_file()), None)
+    project = next((root for root in (folder, *folder.parents) if (root / LOCK).is_file()), None)
     recorded = _check_dvc(project, folder) if project else 0
     # A project holds other things too, such as source models.
     top = Workspace(folder, folder).artifacts if folder == project else folder
     exports = [file.parent for file in sorted(top.rglob(SUMS))]
-    checkpoints = [own.parent for own in sorted(top.rglob(MANIFEST)) if own.parent not in exports]
+    checkpoints = [
+        file.parent for file in sorted(top.rglob(MANIFEST)) if file.parent not in exports
+    ]
     if path.is_file() and exports[:1] == [folder] and path not in listed_files(folder):
         raise BitfoldError(f"{path} is not among the files in {folder / SUMS}")
-    found = [fault for own in exports for fault in faults(own, _measured(own, project))]
-    found += [fault for own in checkpoints for fault in _checkpoint_faults(own)]
-    if found:
-        raise BitfoldError("\n  ".join([*found, "Copy the folder again, or make it again."]))
+    problems: list[str] = []
+    for export in exports:
+        problems += faults(export, _measured(export, project))
+    for checkpoint in checkpoints:
+        problems += _checkpoint_faults(checkpoint)
+    if problems:
+        raise BitfoldError("\n  ".join([*problems, "Copy the folder again, or make it again."]))
     if not (exports or checkpoints or recorded):
         raise BitfoldError(
             f"{folder} has no {SUMS} and no {MANIFEST}, so there is nothing to check it against. "
             "`bitfold eval` measures any model again."
         )
-    for own in exports:
-        known = "the model that was measured" if _measured(own, project) else "as it was exported"
-        print(f"{own}: intact, and {known}")
-    for own in checkpoints:
-        print(f"{own}: intact")
+    for export in exports:
+        measured = _measured(export, project)
+        known = "the model that was measured" if measured else "as it was exported"
+        print(f"{export}: intact, and {known}")
+    for checkpoint in checkpoints:
+        print(f"{checkpoint}: intact")
     if recorded:
         print(f"{recorded} files are as {LOCK} has them, in the workspace and in DVC's cache")
 
 
 def _check_dvc(project: Path, folder: Path) -> int:
+    """Check the files of `folder` that DVC has recorded, and return how many there are."""
     cache = (project / dvc("cache", "dir", folder=project).strip()).resolve()
     count, damaged = damaged_outputs(project, cache, folder)
     if damaged:
-        names = " ".join(shlex.quote(str(own)) for own in dict.fromkeys(damaged))
+        names = " ".join(shlex.quote(str(file)) for file in dict.fromkeys(damaged))
         raise BitfoldError(
             f"some files are missing or are not those of {LOCK}. DVC would restore a damaged copy "
             f"from its cache, so remove them:\n  rm -f {names}\n"
@@ -59,7 +66,10 @@ def _check_dvc(project: Path, folder: Path) -> int:
 
 
 def _measured(export: Path, project: Path | None) -> str | None:
-    """From the metrics of the pipeline, or of `bitfold quantize`, if those are at hand."""
+    """Return the SHA-256 that the export's list of checksums had when the model was measured.
+
+    It comes from the metrics of the pipeline or of `bitfold quantize`, and is None without those.
+    """
     workspace = Workspace(project or export, export)
     try:
         if export.parent == workspace.folder("export"):

@@ -1,1 +1,1 @@
-"""One file a training method, each with `apply(model, setup)`. config/methods.py lists them."""
+"""One file for each training method, with `apply(model, setup)`. config/methods.py lists them."""

@@ -6,7 +6,7 @@ from bitfold.models.lazy import Lazy, make_stock
 
 
 def apply(model: Model, setup: Setup) -> None:
-    """The weights are left in their stored type, for `widen` to make them float32."""
+    """Unfreeze the target layers. They keep their stored dtype until `widen` makes them float32."""
     for layer in map(model.get_submodule, setup.targets):
         if isinstance(layer, Lazy):
             make_stock(layer, layer.stored)

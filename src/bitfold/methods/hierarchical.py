@@ -8,16 +8,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Level:
-    """The blocks between sibling halves at one depth, each uvᵀ, laid out over padded indices."""
+    """The rank-1 blocks uvᵀ between sibling halves at one depth, indexed by padded columns."""
 
     left: Tensor  # [nodes, half]
     right: Tensor
 
 
 class Hierarchical:
-    """XᵀX with every off-diagonal block of a repeated halving cut to rank 1.
+    """An approximation M of XᵀX: halve it repeatedly, and cut each off-diagonal block to rank 1.
 
-    It is worked out from the samples X, a level at a time, and no dense XᵀX is formed. Halves
+    M is computed from the samples X, a level at a time, and no dense XᵀX is formed. Halves
     of unequal width are padded with zero columns, which touch no other entry.
     """
 
@@ -33,7 +33,7 @@ class Hierarchical:
         self._levels = [_best_rank_one(padded, 1 << level) for level in reversed(range(depth))]
 
     def quadratic(self, vectors: Tensor) -> Tensor:
-        """vᵀMv for each row v."""
+        """Return vᵀMv for each row v."""
         padded = vectors.new_zeros(len(vectors), self._leaves.shape[:2].numel())
         padded[:, self._places] = vectors
         by_leaf = padded.unflatten(1, (len(self._leaves), -1)).transpose(0, 1)
@@ -45,8 +45,11 @@ class Hierarchical:
         return total
 
     def inverse_diagonal(self, damping: float = 0.01) -> tuple[Tensor, float]:
-        """diag((M + λI)⁻¹) and λ, which rises from `damping` times the mean diagonal until
-        M + λI is positive definite: the rank-1 cuts can make M indefinite."""
+        """Return diag((M + λI)⁻¹) and λ.
+
+        The rank-1 cuts can make M indefinite, so λ starts at `damping` times the mean diagonal
+        and doubles until M + λI is positive definite.
+        """
         mean = float(self._leaves.diagonal(dim1=1, dim2=2).sum()) / len(self._places)
         shift = damping * (mean or 1.0)
         while (diagonal := self._woodbury(shift)) is None:
@@ -54,6 +57,7 @@ class Hierarchical:
         return diagonal[self._places], shift
 
     def _woodbury(self, shift: float) -> Tensor | None:
+        """Return the padded diag((M + shift·I)⁻¹), or None if the shift is too small."""
         size = self._leaves.shape[1]
         inverse = torch.linalg.inv(
             self._leaves + shift * torch.eye(size, device=self._places.device)
@@ -68,22 +72,23 @@ class Hierarchical:
         solved = (inverse @ vectors.view(len(inverse), size, -1)).view_as(vectors)
         for index, level in enumerate(self._levels):
             shape = (len(level.left), 2, -1)
-            own, own_solved = vectors[:, index].view(shape), solved[:, index].view(shape).clone()
-            energy = torch.linalg.vecdot(own, own_solved)  # [nodes, 2]
+            sides = vectors[:, index].view(shape)
+            solved_sides = solved[:, index].view(shape).clone()
+            energy = torch.linalg.vecdot(sides, solved_sides)  # [nodes, 2]
             determinant = 1 - energy.prod(-1, keepdim=True)
             if (determinant <= 1e-9).any():
                 return None
             same_side = energy.flip(-1) / determinant
-            diagonal = diagonal + (own_solved.square() * same_side[..., None]).flatten()
+            diagonal = diagonal + (solved_sides.square() * same_side[..., None]).flatten()
             solved = solved.view(*shape[:2], -1, len(self._levels))
-            reach = (own[..., None] * solved).sum(2)
+            reach = (sides[..., None] * solved).sum(2)
             weights = same_side[..., None] * reach - reach.flip(1) / determinant[..., None]
-            solved = (solved + own_solved[..., None] * weights[:, :, None]).view_as(vectors)
+            solved = (solved + solved_sides[..., None] * weights[:, :, None]).view_as(vectors)
         return diagonal
 
 
 def _leaf_places(width: int, depth: int, device: torch.device) -> tuple[Tensor, int]:
-    """Where each column goes when every leaf is padded to the widest."""
+    """Return each column's index when every leaf is padded to the widest, and the total width."""
     sizes = [width]
     for _ in range(depth):
         sizes = [half for size in sizes for half in (size // 2, size - size // 2)]
@@ -92,7 +97,7 @@ def _leaf_places(width: int, depth: int, device: torch.device) -> tuple[Tensor, 
 
 
 def _best_rank_one(samples: Tensor, nodes: int) -> Level:
-    """The leading singular pair of X₁ᵀX₂ for each pair of siblings."""
+    """Return the leading singular pair of X₁ᵀX₂ for each pair of siblings."""
     halves = samples.T.unflatten(0, (nodes, 2, -1))
     first, second = halves[:, 0], halves[:, 1]
     basis = None

@@ -34,7 +34,7 @@ def apply(model: Model, setup: Setup) -> None:
 
 
 def base_matrix(layer: Any) -> Tensor:
-    """The [out, in] float32 matrix that a stock or an NF4 layer computes with."""
+    """Return the [out, in] float32 matrix that a stock or an NF4 layer computes with."""
     if getattr(layer.weight, "quant_state", None) is None:
         return matrix_of(layer)
     from bitsandbytes.functional import dequantize_4bit
@@ -43,8 +43,9 @@ def base_matrix(layer: Any) -> Tensor:
 
 
 def merged_matrices(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Each adapter added, in float32, to the base that training saw."""
+    """Yield each layer's name and its adapter added, in float32, to the base that training saw."""
     for name, module in model.named_modules():
         if hasattr(module, "get_delta_weight"):
-            base, delta = module.get_base_layer(), module.get_delta_weight(ADAPTER)
+            base = module.get_base_layer()
+            delta = module.get_delta_weight(ADAPTER)
             yield name, (base_matrix(base) + (delta.T if is_transposed(base) else delta)).cpu()

@@ -24,10 +24,11 @@ def snap(factor: Tensor, bits: int) -> Tensor:
 
 
 class LowRankWeight(RoundedWeight):
-    """positions = Φ₀ + gain * A @ B, with Φ₀ frozen, A [out, rank] and B [rank, in].
+    """A weight whose positions are Φ₀ + gain * A @ B, with Φ₀ frozen.
 
-    A and B are snapped so that float32 holds every partial sum of their product exactly.
-    The order of summation then cannot flip a code, on any device or number of threads.
+    A is [out, rank] and B is [rank, in]. Both are snapped so that float32 holds every partial sum
+    of their product exactly. The order of summation then cannot flip a code, on any device or
+    number of threads.
     """
 
     frozen: Tensor
@@ -59,7 +60,8 @@ class LowRankWeight(RoundedWeight):
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Gradients]:
         scale, a, b = factors
-        positions, grad_weight = self.positions(*factors), weight_gradient(grad_outputs, inputs)
+        positions = self.positions(*factors)
+        grad_weight = weight_gradient(grad_outputs, inputs)
         grad_positions = self.per_step_(self.unclipped(grad_weight, positions), positions)
         grouped(grad_positions, self.scheme).mul_(scale[..., None])
         weight, grad_scale = self.backward_to_scale(grad_weight, self.codes_(positions), scale)
@@ -68,7 +70,8 @@ class LowRankWeight(RoundedWeight):
 
 def apply(model: Model, setup: Setup) -> None:
     train = setup.train
-    rank, gain = train.adapter_rank, train.adapter_alpha / train.adapter_rank
+    rank = train.adapter_rank
+    gain = train.adapter_alpha / rank
 
     def make(name: str) -> LowRankWeight:
         start = setup.calibration.starts[name].centred(train.centring)

@@ -21,6 +21,7 @@ from bitfold.models.head import Head, hidden_states
 def choose_masks(
     model: Model, masking: Masking, rows: list[TokenRow], seed: int, device: torch.device
 ) -> dict[str, Tensor]:
+    """Return, by layer, a boolean mask of the blocks that train."""
     size = masking.block_size
     weights = ((name, matrix_of(model.get_submodule(name))) for name in masking.layers)
     if masking.importance == "sylva":
@@ -49,16 +50,19 @@ def top_blocks(scores: Tensor, sparsity: float) -> Tensor:
 def block_scores(
     inputs: Tensor, grad_outputs: Tensor, gradient: Tensor, size: int, partitions: int
 ) -> Tensor:
-    """Σ uₒ·pᵢ over each block, from one row of inputs and of output gradients a sample."""
+    """Return each block's importance, Σ uₒ·pᵢ over its outputs o and inputs i.
+
+    `inputs` and `grad_outputs` have one row for each sample.
+    """
     a, g = Hierarchical(inputs, partitions), Hierarchical(grad_outputs, partitions)
-    # A quadratic form of the cut matrix can dip below zero, and two such would multiply to a gain.
+    # The approximation's quadratic forms can be negative, and two would multiply to a high score.
     by_input = g.quadratic(gradient.T).clamp(min=0) / a.inverse_diagonal()[0]
     by_output = a.quadratic(gradient).clamp(min=0) / g.inverse_diagonal()[0]
     return torch.outer(by_output.view(-1, size).sum(1), by_input.view(-1, size).sum(1))
 
 
 class _Statistics:
-    """Per layer: each sample's mean input and output gradient, and the summed weight gradient."""
+    """Each layer's summed weight gradient, and its mean input and output gradient per sample."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, list[Tensor]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Readying a model for a method, and folding what trained back."""
+"""Preparing a model for a training method, and fusing what trained back into its weights."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -29,11 +29,11 @@ from bitfold.models.lazy import hold, materialize
 
 @dataclass(frozen=True)
 class Prepared:
-    """A model whose parameters that need a gradient are the ones that the method trains."""
+    """A model that is ready to train: the method trains the parameters that require a gradient."""
 
     model: Model
     setup: Setup
-    stock_names: frozenset[str]  # of the source model's own tensors
+    stock_names: frozenset[str]  # the names of the source model's tensors
     transposed: frozenset[str]
     untied: bool
 
@@ -41,7 +41,7 @@ class Prepared:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def state(self) -> dict[str, Tensor]:
-        """A copy of this process's part of what trains."""
+        """Return a CPU copy of this process's part of the trained parameters."""
         return {n: local(p.detach()).to("cpu", copy=True) for n, p in self.parameters().items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -50,15 +50,17 @@ class Prepared:
 
     @torch.no_grad()
     def fuse(self) -> Changes:
-        setup, found = self.setup, self.setup.calibration
+        """Return the changes to the source model, with what trained folded into the weights."""
+        setup = self.setup
+        calibration = setup.calibration
         changes = Changes(
             setup.frozen(),
-            dict(found.equalization.floats),
+            dict(calibration.equalization.floats),
             {},
             self.untied,
             setup.activations,
-            found.costs,
-            found.routes,
+            calibration.costs,
+            calibration.routes,
         )
         matrices = dict(lora.merged_matrices(self.model))
         for name, module in self.model.named_modules():
@@ -78,14 +80,17 @@ class Prepared:
 
 
 def widen(module: nn.Module) -> None:
-    """Make all that trains float32."""
+    """Convert every parameter that trains to float32."""
     for parameter in module.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
 
 
 def prepare(model: Model, setup: Setup, to_shard: bool = False) -> Prepared:
-    """Change a model on the CPU, in place. Sharding will `widen` its blocks one at a time."""
+    """Set a model up for its method, in place and on the CPU.
+
+    With `to_shard` it keeps its dtypes, since sharding will `widen` its blocks one at a time.
+    """
     model.requires_grad_(False)
     parts = setup.train.parts
     untied = is_tied(model) and ("head" in parts) != ("embeddings" in parts)

@@ -17,7 +17,7 @@ STRETCHED_CLIP = 0.99
 
 
 def gradient_window(scheme: Scheme) -> tuple[float, float]:
-    """The open interval of positions in which the gradient reaches the float weight."""
+    """Return the open interval of positions in which the gradient reaches the float weight."""
     low, high = float(scheme.lo), float(scheme.hi)
     if scheme.is_stretched:
         centre, reach = (low + high) / 2, STRETCHED_CLIP * scheme.steps_per_alpha
@@ -28,7 +28,7 @@ def gradient_window(scheme: Scheme) -> tuple[float, float]:
 
 
 class LatentWeight(RoundedWeight):
-    """The positions of a float matrix W that trains, on the grid as it trains too."""
+    """A trainable float matrix W, rounded to a grid whose scales may train too."""
 
     def __init__(self, scales: Scales, weight: Tensor) -> None:
         super().__init__(scales)
@@ -45,10 +45,12 @@ class LatentWeight(RoundedWeight):
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Gradients]:
         scale, latent = factors
-        positions, grid = self.positions(*factors), self.scales.grid(scale).over_groups()
+        positions = self.positions(*factors)
+        grid = self.scales.grid(scale).over_groups()
         grad_weight = weight_gradient(grad_outputs, inputs)
         grad_latent = gate(grad_weight, positions, *gradient_window(self.scheme))
-        levels, grad_scale = grid.level_(grouped(self.codes_(positions), self.scheme)), None
+        levels = grid.level_(grouped(self.codes_(positions), self.scheme))
+        grad_scale = None
         if scale.requires_grad:
             grad_scale = self._scale_gradient(grad_weight, grad_latent, levels, scale)
         return grid.value_(levels).view_as(latent), (grad_scale, grad_latent)
@@ -56,14 +58,17 @@ class LatentWeight(RoundedWeight):
     def _scale_gradient(
         self, grad_weight: Tensor, grad_latent: Tensor, levels: Tensor, scale: Tensor
     ) -> Tensor:
-        """∂Ŵ/∂s is `level - W/s` inside the window and `level` outside. W counts from level 0."""
+        """Return the gradient of the scales s.
+
+        ∂Ŵ/∂s is `level - W/s` inside the window and `level` outside, with W counted from level 0.
+        """
         scheme = self.scheme
         everywhere, inside = grouped(grad_weight, scheme), grouped(grad_latent, scheme)
         gradient = vecdot(everywhere, levels)
         if scheme.levels == 3:
             # Outside the window ParetoQ's ternary ∂Ŵ/∂α is ±1, not its outer level of ±2/3.
             gradient = torch.lerp(vecdot(inside, levels), gradient, scheme.steps_per_alpha)
-        if scheme.levels > 2:  # Its binary ∂Ŵ/∂α is the sign everywhere.
+        if scheme.levels > 2:  # ParetoQ's binary ∂Ŵ/∂α is the sign everywhere.
             lowest = (
                 self.scales.grid(scale).over_groups().value_(torch.zeros_like(scale)[..., None])
             )
@@ -74,7 +79,7 @@ class LatentWeight(RoundedWeight):
 
 
 class AnchoredWeight(LatentWeight):
-    """The positions of W on the starting grid, so that a learned scale moves no code.
+    """A trainable matrix W, rounded on the starting grid so that a learned scale moves no code.
 
     Under LSQ every change of a scale rounds the weights afresh, which undoes a GPTQ start.
     """
@@ -86,7 +91,8 @@ class AnchoredWeight(LatentWeight):
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Gradients]:
         scale = factors[0]
-        positions, grad_weight = self.positions(*factors), weight_gradient(grad_outputs, inputs)
+        positions = self.positions(*factors)
+        grad_weight = weight_gradient(grad_outputs, inputs)
         grad_latent = self.unclipped(grad_weight, positions)
         grouped(grad_latent, self.scheme).mul_((scale / self.scales.start)[..., None])
         weight, grad_scale = self.backward_to_scale(grad_weight, self.codes_(positions), scale)
@@ -94,8 +100,9 @@ class AnchoredWeight(LatentWeight):
 
 
 def weights_at(positions: Tensor, grid: Grid) -> Tensor:
-    """The float matrix that has these positions."""
-    codes, spacing = round_to_codes(positions, grid.scheme), grid.spacing(positions)
+    """Return the float matrix that has these positions on the grid."""
+    codes = round_to_codes(positions, grid.scheme)
+    spacing = grid.spacing(positions)
     beyond = (positions - codes) * (1 if spacing is None else spacing)
     beyond = grouped(beyond, grid.scheme) * grid.scale[..., None]
     return grid.decode_(codes) + beyond.view_as(codes)

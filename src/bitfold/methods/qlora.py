@@ -29,7 +29,7 @@ def _nf4_layer(layer: Any) -> nn.Module:
     )
     weight = Params4bit(matrix, False, compress_statistics=True, module=packed, **nf4)
     packed.weight, packed.bias = weight.to("cpu"), layer.bias
-    # Its fast path for some CPUs repacks the weight, after which it cannot train.
+    # bitsandbytes' fast path for some CPUs repacks the weight, after which the layer cannot train.
     packed.support_avx512bf16_for_cpu = False
     return packed
 

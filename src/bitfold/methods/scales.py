@@ -11,7 +11,7 @@ from bitfold.models.graph import Model
 
 
 class FrozenCodesWeight(RoundedWeight):
-    """The codes stay packed, as they are stored."""
+    """A weight whose codes are frozen, and stay packed as they are stored."""
 
     codes: Tensor
 

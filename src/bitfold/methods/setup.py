@@ -1,4 +1,4 @@
-"""What a method is given."""
+"""The settings and the calibration that a training method is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ class Setup:
     activations: Activations | None = None
 
     def frozen(self) -> dict[str, QuantizedWeight]:
-        """Embeddings and a head that calibration rounded. They stay so while the rest trains."""
+        """Return the embeddings and head that calibration rounded, which training leaves alone."""
         starts = self.calibration.starts.items()
         return {name: start.rounded() for name, start in starts if name not in self.targets}
 
 
 def swap_layers(model: Model, names: list[str], make: Callable[[str], WeightModule]) -> None:
-    """Put our Linear in place of each layer, around the weight module made for its name."""
+    """Replace each named layer by a bitfold `Linear` around the weight module `make(name)`."""
     for name in names:
         model.set_submodule(name, Linear(make(name), model.get_submodule(name).bias))

@@ -32,21 +32,21 @@ class Blocks(nn.Module):
         return matrix
 
     def gradient(self, grad_outputs: Tensor, inputs: Tensor) -> Tensor:
-        """The chosen blocks of grad_outputsᵀ @ inputs, without the rest of that product."""
+        """Return the chosen blocks of grad_outputsᵀ @ inputs, without computing the others."""
         outputs = grad_outputs.unflatten(1, (-1, self.size)).index_select(1, self.rows)
         chosen = inputs.unflatten(1, (-1, self.size)).index_select(1, self.columns)
         return torch.bmm(outputs.permute(1, 2, 0), chosen.transpose(0, 1)).float()
 
 
 class SparseWeight(WeightModule):
-    """The blocks go into the dense matrix, so the forward pass is one plain product."""
+    """A dense matrix with trainable blocks written into it, so a forward pass is one product."""
 
     dense: Tensor
 
     def __init__(self, weight: Tensor, blocks: Blocks) -> None:
         super().__init__()
         self.blocks = blocks
-        # In float32 the blocks are written in place. Any other type is widened at each use.
+        # In float32 the blocks are written in place. Any other dtype is converted at each use.
         dense = weight.clone() if weight.dtype == torch.float32 else weight
         self.register_buffer("dense", dense.contiguous())
         self.values = nn.Parameter(blocks.read(weight).float())
@@ -68,8 +68,8 @@ class SparseWeight(WeightModule):
 
 def apply(model: Model, setup: Setup) -> None:
     def make(name: str) -> SparseWeight:
-        layer, mask = model.get_submodule(name), setup.calibration.masks[name]
-        weight = stored_matrix_of(layer)
+        weight = stored_matrix_of(model.get_submodule(name))
+        mask = setup.calibration.masks[name]
         return SparseWeight(weight, Blocks(mask, len(weight) // len(mask)))
 
     swap_layers(model, setup.targets, make)

@@ -13,7 +13,7 @@ from bitfold.models.graph import Model
 
 
 class SparseRoundedWeight(RoundedWeight):
-    """The blocks are positions, in grid steps. Other codes and all scales are frozen."""
+    """A weight whose chosen blocks train, in grid steps. Other codes and all scales are frozen."""
 
     codes: Tensor
     block_scales: Tensor
@@ -42,7 +42,8 @@ class SparseRoundedWeight(RoundedWeight):
 
 def apply(model: Model, setup: Setup) -> None:
     def make(name: str) -> RoundedWeight:
-        start, mask = setup.calibration.starts[name], setup.calibration.masks.get(name)
+        start = setup.calibration.starts[name]
+        mask = setup.calibration.masks.get(name)
         # A scale's gradient needs the dense weight gradient that this method avoids.
         scales = Scales(start.grid, "fixed")
         if mask is None:

@@ -1,4 +1,4 @@
-"""The checkpoint of a training run: only what trained, and proof of what it gave."""
+"""A training run's checkpoint: the trained parameters, and evidence to check fusing against."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -33,9 +33,10 @@ def trained_checkpoint(
     run: Callable[[Callable[[], Any]], Any],
     writes: bool,
 ) -> tuple[Manifest, dict[str, Tensor]]:
-    """`run` makes a forward pass, during which even a sharded layer is whole.
+    """Return the manifest and the tensors of the model's checkpoint.
 
-    Every process helps to gather the tensors, and only one that `writes` keeps them.
+    `run` makes a forward pass, during which even a sharded layer is whole. Every process helps to
+    gather the tensors, and only one that `writes` keeps them.
     """
     rounded = {
         name: module
@@ -53,7 +54,7 @@ def trained_checkpoint(
     with ExitStack() as hooks:
         for name, module in rounded.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(record, name)))
-        found = run(partial(evidence, prepared.model.eval()))
+        outputs = run(partial(evidence, prepared.model.eval()))
     for name in rounded.keys() - entries.keys():  # An expert that no token reached.
         record(name, rounded[name])
     setup = prepared.setup
@@ -66,12 +67,13 @@ def trained_checkpoint(
         train=setup.train,
         targets=setup.targets,
     )
-    gathered = ((name, gather(own.detach())) for name, own in prepared.parameters().items())
-    return manifest, {name: own.cpu() for name, own in gathered if writes} | under(EVIDENCE, found)
+    gathered = ((name, gather(p.detach())) for name, p in prepared.parameters().items())
+    tensors = {name: tensor.cpu() for name, tensor in gathered if writes}
+    return manifest, tensors | under(EVIDENCE, outputs)
 
 
 def load_trained(prepared: Prepared, folder: Path) -> dict[str, Tensor]:
-    """Restore what trained, and return the evidence that the run ended with."""
+    """Restore the trained parameters, and return the evidence that the run ended with."""
     tensors = by_layer(read_tensors(folder, read_manifest(folder)))
     if strays := sorted(tensors[""].keys() - prepared.parameters().keys()):
         raise BitfoldError(f"{folder} trained {some(strays)}, which this run does not train")
@@ -80,8 +82,9 @@ def load_trained(prepared: Prepared, folder: Path) -> dict[str, Tensor]:
 
 
 def fuse_trained(prepared: Prepared, folder: Path) -> tuple[Changes, dict[str, Tensor]]:
-    """What trained, folded into the weights, and the evidence that those must give."""
-    expected, changes = load_trained(prepared, folder), prepared.fuse()
+    """Return the fused weights of a checkpoint, and the evidence that they must reproduce."""
+    expected = load_trained(prepared, folder)
+    changes = prepared.fuse()
     entries = read_manifest(folder).layers.items()
     if moved := [name for name, entry in entries if changes.layers[name].digest() != entry.digest]:
         raise BitfoldError(f"fusing gave other codes than training's for {some(moved)}")
@@ -89,10 +92,11 @@ def fuse_trained(prepared: Prepared, folder: Path) -> tuple[Changes, dict[str, T
 
 
 def moved_share(setup: Setup, changes: Changes, source: Model) -> float:
-    """Of the trained layers' codes, those that differ from the start's."""
+    """Return the share of the trained layers' codes that differ from their starting codes."""
     moved = count = 0
     for name in setup.targets:
-        start, codes = setup.calibration.starts[name], changes.layers[name].codes()
-        before = start.first_codes(source.get_submodule(name))
-        moved, count = moved + int((codes != before).sum()), count + codes.numel()
+        codes = changes.layers[name].codes()
+        before = setup.calibration.starts[name].first_codes(source.get_submodule(name))
+        moved += int((codes != before).sum())
+        count += codes.numel()
     return moved / count

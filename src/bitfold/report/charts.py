@@ -83,9 +83,9 @@ def layer_errors(errors: dict[str, float], targets: dict[str, Target]) -> Canvas
     kinds = by_kind(errors, targets)
     canvas = Canvas(figsize=(9, max(2.6, 0.2 * len(kinds))))
     axes = canvas.add_subplot(xlabel="Block", ylabel="Relative weight error")
-    for kind, names in kinds.items():
-        means = [np.mean([errors[name] for name in own]) for own in names.values()]
-        axes.plot(list(names), means, ".-", label=kind)
+    for kind, by_block in kinds.items():
+        means = [np.mean([errors[name] for name in names]) for names in by_block.values()]
+        axes.plot(list(by_block), means, ".-", label=kind)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1.0))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
@@ -94,10 +94,10 @@ def layer_errors(errors: dict[str, float], targets: dict[str, Target]) -> Canvas
 
 @_chart
 def masks(chosen: dict[str, np.ndarray], targets: dict[str, Target]) -> Canvas:
-    """One strip for each kind of layer, with the model's blocks from left to right."""
+    """Draw one strip for each kind of layer, with the model's blocks from left to right."""
     strips = {}
     for kind, by_block in by_kind(chosen, targets).items():
-        names = [name for own in by_block.values() for name in own]
+        names = [name for in_block in by_block.values() for name in in_block]
         tallest = max(len(chosen[name]) for name in names)
         tiles = [
             np.pad(mask.astype(float), ((0, tallest - len(mask)), (0, 1)), constant_values=np.nan)
@@ -116,7 +116,10 @@ def masks(chosen: dict[str, np.ndarray], targets: dict[str, Target]) -> Canvas:
 
 @_chart
 def trade_off(points: list[tuple[float, float, bool]], quality: str) -> Canvas:
-    """Each point is (bytes, quality, on the front), and is labelled by its place in the list."""
+    """Draw quality against size, and number the points by their place in the list.
+
+    Each point is (bytes, quality, whether it is on the Pareto front).
+    """
     canvas = Canvas(figsize=(9, 4))
     axes = canvas.add_subplot(xlabel="Size, MB", ylabel=quality)
     front = sorted((size / 1e6, value) for size, value, best in points if best)

@@ -15,7 +15,7 @@ HIGHER_IS_BETTER = (
     *("acc*", "exact_match*", "f1*", "bleu*", "rouge*", "mcc"),
     *("top1_agreement", "contains_answer", "well_formed", "stopped", "score"),
 )
-# For the figures of the final model that gate.tolerances does not name. The first match counts.
+# Defaults for the final model's figures that gate.tolerances does not name. The first match counts.
 USUAL = {
     "perplexity.*perplexity": Tolerance(relative=0.03),
     "perplexity.*kl": Tolerance(relative=0.1, absolute=1e-6),
@@ -26,9 +26,9 @@ USUAL = {
     "export.*.bytes": Tolerance(relative=0.001),
     "export.*.max_weight_error": Tolerance(),
 }
-# For any other figure of the harness: a share, or one on another scale.
+# Defaults for any other lm-eval figure: one for a share, and one for a figure on another scale.
 SHARE, OTHER = Tolerance(absolute=0.08), Tolerance(relative=0.08)
-# These help to explain the final model's figures, and are no figures of it.
+# Keys with these parts help to explain the final model's figures, but do not measure that model.
 ASIDES = ".tuned.", ".rounding."
 
 # What to do about each kind of failure.
@@ -52,7 +52,7 @@ class Finding:
 
 
 def direction(key: str) -> int | None:
-    """+1 if more is better, -1 if less is."""
+    """Return +1 if more of a metric is better, -1 if less is, and None if that is not known."""
     name = key.rpartition(".")[2]
     for sign, patterns in ((-1, LOWER_IS_BETTER), (1, HIGHER_IS_BETTER)):
         if not name.endswith("_stderr") and any(fnmatchcase(name, p) for p in patterns):
@@ -65,30 +65,35 @@ def is_number(value: Any) -> bool:
 
 
 def _matching(tolerances: dict[str, Tolerance], key: str) -> Tolerance | None:
-    return next((own for pattern, own in tolerances.items() if fnmatchcase(key, pattern)), None)
+    for pattern, tolerance in tolerances.items():
+        if fnmatchcase(key, pattern):
+            return tolerance
+    return None
 
 
 def _tolerance(key: str, old: Any, gate: GateParams) -> Tolerance | None:
     if key.endswith(("_stderr", ".lower_is_better")):
         return None
-    if any(aside in key for aside in ASIDES):  # A pattern means the final model's.
+    if any(aside in key for aside in ASIDES):  # Patterns apply only to the final model's figures.
         return gate.tolerances.get(key)
-    if own := _matching(gate.tolerances, key) or (direction(key) and _matching(USUAL, key)):
-        return own
-    return (
-        (SHARE if is_number(old) and abs(old) <= 1 else OTHER)
-        if key.startswith("lm_eval.")
-        else None
-    )
+    if tolerance := _matching(gate.tolerances, key):
+        return tolerance
+    if direction(key) and (tolerance := _matching(USUAL, key)):
+        return tolerance
+    if key.startswith("lm_eval."):
+        return SHARE if is_number(old) and abs(old) <= 1 else OTHER
+    return None
 
 
 def judge(before: dict[str, Any], after: dict[str, Any], gate: GateParams) -> list[Finding]:
-    """Both sides are flat, by keys such as perplexity.kl."""
-    every = dict.fromkeys([*before, *after, *(key for key in gate.tolerances if "*" not in key)])
+    """Compare two revisions' metrics. Both are flat, with keys such as perplexity.kl."""
+    keys = dict.fromkeys([*before, *after, *(key for key in gate.tolerances if "*" not in key)])
     # A task that only one side has is a new or a missing figure, not a changed protocol.
     measured = [{key.rpartition(".")[0] for key in side} for side in (before, after)]
     findings = []
-    for key in (key for key in every if not any(fnmatchcase(key, p) for p in gate.ignore)):
+    for key in keys:
+        if any(fnmatchcase(key, pattern) for pattern in gate.ignore):
+            continue
         old, new = (None if side.get(key) == {} else side.get(key) for side in (before, after))
         tolerance = _tolerance(key, old, gate)
         if isinstance(new, float) and not math.isfinite(new):
@@ -108,7 +113,7 @@ def judge(before: dict[str, Any], after: dict[str, Any], gate: GateParams) -> li
 
 
 def _direction(key: str, figures: dict[str, Any]) -> int | None:
-    """The harness says which way its own figures go."""
+    """Return the direction that lm-eval states for a metric, or else its `direction` by name."""
     task, _, name = key.rpartition(".")
     if (lower := figures.get(f"{task}.lower_is_better")) is None:
         return direction(key)
@@ -135,7 +140,7 @@ def _compare(key: str, old: Any, new: Any, tolerance: Tolerance, known: int | No
 
 def advice(findings: Iterable[Finding]) -> list[str]:
     failed = [finding.verdict for finding in findings if finding.failed]
-    return [own for kind, own in ADVICE.items() if any(v.startswith(kind) for v in failed)]
+    return [text for kind, text in ADVICE.items() if any(v.startswith(kind) for v in failed)]
 
 
 def gate_table(findings: list[Finding], revision: str) -> str:

@@ -12,7 +12,10 @@ Entries = dict[str, LayerEntry]
 
 
 def by_kind(names: Container[str], targets: dict[str, Target]) -> dict[str, dict[int, list[str]]]:
-    """Layers that differ only in their block's number and their expert's, by the former."""
+    """Group layer names by kind, and then by block number.
+
+    The names of one kind differ only in the numbers of their block and their expert.
+    """
     kinds: dict[str, dict[int, list[str]]] = {}
     for name in (name for name in targets if name in names):
         kind, number = name, "0"
@@ -26,10 +29,13 @@ def by_kind(names: Container[str], targets: dict[str, Target]) -> dict[str, dict
 
 
 def _table(title: str, groups: dict[str, list[LayerEntry]]) -> Table:
-    every = [entry for group in groups.values() for entry in group]
+    entries = [entry for group in groups.values() for entry in group]
     # Only a budget measures what each matrix costs.
-    total = sum(entry.cost or 0 for entry in every)
-    table = [[title, "Type", "Bytes", *["Share of the error"] * bool(total)]]
+    total = sum(entry.cost or 0 for entry in entries)
+    header = [title, "Type", "Bytes"]
+    if total:
+        header.append("Share of the error")
+    table = [header]
     for name, group in groups.items():
         counts = Counter(entry.scheme.label for entry in group).most_common()
         types = ", ".join(
@@ -46,8 +52,11 @@ def _table(title: str, groups: dict[str, list[LayerEntry]]) -> Table:
 
 
 def kinds_table(entries: Entries, targets: dict[str, Target]) -> Table:
-    kinds = {kind: chain(*own.values()) for kind, own in by_kind(entries, targets).items()}
-    return _table("Matrices", {kind: [entries[n] for n in own] for kind, own in kinds.items()})
+    groups = {
+        kind: [entries[name] for name in chain(*by_block.values())]
+        for kind, by_block in by_kind(entries, targets).items()
+    }
+    return _table("Matrices", groups)
 
 
 def matrices_table(entries: Entries, targets: dict[str, Target]) -> Table:

@@ -14,7 +14,7 @@ class Section:
     text: str = ""
     chart: str = ""
     table: Table = field(default_factory=list)  # its first row is the header
-    marked: Sequence[Sequence[tuple[str, bool]]] = ()  # texts in parts, of which some stand out
+    marked: Sequence[Sequence[tuple[str, bool]]] = ()  # each text as (part, highlighted) pairs
     prose: bool = False  # the cells are running text
     folded: bool = False
 

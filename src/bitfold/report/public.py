@@ -14,7 +14,7 @@ PATHS = {
     "train": ("accelerate_config", "start_from"),
     "lm_eval": ("include_path", "files"),
 }
-# The metrics of tokenize that quote the data: its columns' names, and who speaks in it.
+# The metrics of tokenize that quote the data: its column names and its chat roles.
 QUOTES = "unused", "unknown_roles"
 
 
@@ -29,7 +29,7 @@ def _shortened(value: Any) -> Any:
 
 
 def public_params(params: dict[str, Any], ref: ModelRef) -> dict[str, Any]:
-    """`params` is laid out as params.yaml, and may lack any key."""
+    """Return `params` without local paths. It is laid out as params.yaml, and may lack any key."""
     public = deepcopy(params)
     for section, keys in PATHS.items():
         values = public.get(section, {})
@@ -43,7 +43,7 @@ def public_params(params: dict[str, Any], ref: ModelRef) -> dict[str, Any]:
 
 
 def public_metrics(metrics: Metrics, ref: ModelRef) -> Metrics:
-    """Of any stage, or of several by their names."""
+    """Return metrics without local paths or quoted data: one stage's, or several by stage name."""
     public = {}
     for key, value in metrics.items():
         if isinstance(value, dict):

@@ -43,19 +43,21 @@ def _value(figures: Metrics, key: str) -> Value | None:
 
 def _pair(label: str, before: Metrics, after: Metrics, key: str, pattern: str) -> Iterator[Figure]:
     if after.get(key) is not None:
-        final, tuned = Value(after[key], after.get(f"{key}_stderr")), after.get("tuned", {})
-        yield Figure(label, _value(before, key), final, pattern, _value(tuned, key))
+        final = Value(after[key], after.get(f"{key}_stderr"))
+        tuned = _value(after.get("tuned", {}), key)
+        yield Figure(label, _value(before, key), final, pattern, tuned)
 
 
 def summary(metrics: dict[str, Metrics]) -> list[Figure]:
     ptq = metrics["ptq"]
     sizes = {
-        f"Size as {name.replace('_', '-')}, MB": own for name, own in metrics["export"].items()
+        f"Size as {name.replace('_', '-')}, MB": export["bytes"]
+        for name, export in metrics["export"].items()
     }
     return [
         *(
-            Figure(label, Value(ptq["original_bytes"] / 1e6), Value(own["bytes"] / 1e6), "{:.1f}")
-            for label, own in (sizes or {"Size, MB": ptq}).items()
+            Figure(label, Value(ptq["original_bytes"] / 1e6), Value(size / 1e6), "{:.1f}")
+            for label, size in (sizes or {"Size, MB": ptq["bytes"]}).items()
         ),
         *_pair("Bits per block weight", {}, ptq, "bits_per_weight", "{:.2f}"),
         *on_text(metrics["baseline"], metrics["perplexity"]),
@@ -64,50 +66,54 @@ def summary(metrics: dict[str, Metrics]) -> list[Figure]:
 
 
 def on_text(baseline: Metrics, final: Metrics) -> Iterator[Figure]:
+    """Yield the figures that are measured on text: perplexity, KL and top-1 agreement."""
     yield from _pair("Perplexity", baseline, final, "perplexity", "{:.2f}")
     yield from _pair("KL from the original", {"kl": 0}, final, "kl", "{:.3f}")
     if "rounding" in final:
         rounding = final["rounding"] | {"tuned": {"kl": 0}}
         yield from _pair("KL from the tuned model", {}, rounding, "kl", "{:.3f}")
     yield from _pair("Top-1 agreement", {"top1_agreement": 1}, final, "top1_agreement", "{:.1%}")
-    for name, own in final.get("extra", {}).items():
+    for name, after in final.get("extra", {}).items():
         before = baseline["extra"][name]
-        yield from _pair(f"Perplexity, {name}", before, own, "perplexity", "{:.2f}")
-        yield from _pair(f"KL, {name}", {"kl": 0}, own, "kl", "{:.3f}")
+        yield from _pair(f"Perplexity, {name}", before, after, "perplexity", "{:.2f}")
+        yield from _pair(f"KL, {name}", {"kl": 0}, after, "kl", "{:.3f}")
 
 
 def scores(metrics: dict[str, Metrics]) -> Iterator[Figure]:
-    """Of harness tasks and graded answers."""
+    """Yield the figures of lm-eval tasks and of graded answers."""
     baseline = metrics["baseline"]
-    for task, own in metrics["lm_eval"].items():
-        keys = [k for k in own if isinstance(own[k], int | float) and not k.endswith("_stderr")]
+    for task, after in metrics["lm_eval"].items():
+        keys = [k for k in after if isinstance(after[k], int | float) and not k.endswith("_stderr")]
         shares = [key for key in keys if key.startswith(("acc", "exact_match"))]
         for key in shares or keys:
             pattern = "{:.1%}" if shares else "{:.3f}"
-            yield from _pair(f"{task} {key}", baseline["lm_eval"][task], own, key, pattern)
+            yield from _pair(f"{task} {key}", baseline["lm_eval"][task], after, key, pattern)
     answers = metrics.get("answers", {})
     yield from _pair("Answer accuracy", baseline.get("answers", {}), answers, "accuracy", "{:.1%}")
 
 
 def table(figures: list[Figure]) -> list[list[str]]:
-    """With its header. The middle column is there only after tuning in float."""
+    """Return a header and a row for each figure. Only tuning in float adds the middle column."""
     columns = [name for name in COLUMNS if any(figure.values[name] for figure in figures)]
-    rows = ([own.label, *(own.cell(own.values[name]) for name in columns)] for own in figures)
+    rows = (
+        [figure.label, *(figure.cell(figure.values[name]) for name in columns)]
+        for figure in figures
+    )
     return [["", *columns], *rows]
 
 
 def data_table(tokenize: Metrics) -> list[list[str]]:
-    """With its header: what became of each split's rows."""
+    """Return a header and a row for each split, which says what became of the split's rows."""
     counts = {"Read": "rows_read", "Cut": "rows_truncated", "Skipped": "rows_dropped"}
     counts |= {"Repeated": "rows_repeated", "Tokens": "tokens", "Also in train": "also_in_train"}
     rows = [
         [
-            *(split, own["format"]),
-            *(f"{own[key]:,}" if key in own else "" for key in counts.values()),
-            ", ".join(own.get("unused", ())),
+            *(split, metrics["format"]),
+            *(f"{metrics[key]:,}" if key in metrics else "" for key in counts.values()),
+            ", ".join(metrics.get("unused", ())),
         ]
-        for split, own in tokenize.items()
-        if "format" in own
+        for split, metrics in tokenize.items()
+        if "format" in metrics
     ]
     return [["Split", "Format", *counts, "Not used"], *rows]
 

@@ -1,4 +1,4 @@
-"""Tables and quoting in which users' text stays text."""
+"""Tables and quoting that keep a user's text from acting as markup, formulas or control codes."""
 
 import csv
 import io
@@ -10,6 +10,7 @@ Table = Sequence[Sequence[str]]
 
 
 def markdown(text: str) -> str:
+    """Return the text on one line, with Markdown's special characters escaped."""
     one_line = " ".join(text.split())
     # An underscore inside a word is not emphasis, and metric keys are full of them.
     return re.sub(r"[\\`*\[\]<>|&~$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", one_line)
@@ -27,8 +28,8 @@ def code_block(text: str, language: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would act on."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    """Escape the control characters that a terminal would act on."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def plain_table(header: Sequence[str], rows: Table) -> str:
@@ -41,7 +42,10 @@ def plain_table(header: Sequence[str], rows: Table) -> str:
 
 
 def csv_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe. Numbers do not."""
+    """Return a table as CSV.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe. Numbers do not.
+    """
 
     def inert(cell: Any) -> Any:
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))

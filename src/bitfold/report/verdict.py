@@ -8,7 +8,7 @@ from bitfold.errors import some
 from bitfold.files import Metrics
 from bitfold.report.summary import Value, scores
 
-NOISE = 2  # standard errors
+NOISE = 2  # A change of at most this many standard errors counts as noise.
 
 
 def verdict(metrics: dict[str, Metrics], test: list[Source]) -> list[str]:
@@ -16,12 +16,11 @@ def verdict(metrics: dict[str, Metrics], test: list[Source]) -> list[str]:
 
 
 def _size(metrics: dict[str, Metrics]) -> str:
-    name, own = next(iter(metrics["export"].items()), (None, metrics["ptq"]))
-    before, subject = metrics["ptq"]["original_bytes"], "The model"
-    if name:
-        subject = f"As {name.replace('_', '-')}, the model"
+    name, final = next(iter(metrics["export"].items()), (None, metrics["ptq"]))
+    before = metrics["ptq"]["original_bytes"]
+    subject = f"As {name.replace('_', '-')}, the model" if name else "The model"
     return (
-        f"{subject} takes {own['bytes'] / 1e6:.1f} MB, which is {own['bytes'] / before:.0%} of "
+        f"{subject} takes {final['bytes'] / 1e6:.1f} MB, which is {final['bytes'] / before:.0%} of "
         f"the original's {before / 1e6:.1f} MB."
     )
 
@@ -44,7 +43,8 @@ def _text(final: Metrics, test: list[Source]) -> Iterator[str]:
     if "tuned" in final:
         yield f"{where}, tuning made the perplexity {_perplexity(final['tuned'])}."
         yield f"Rounding then made it {_perplexity(final['rounding'])}."
-        final, other = final["rounding"], "the tuned one"
+        final = final["rounding"]
+        other = "the tuned one"
     else:
         yield f"{where}, its perplexity is {_perplexity(final)}."
         other = "the original"

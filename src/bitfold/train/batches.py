@@ -10,10 +10,12 @@ from bitfold.data.store import TokenRows
 from bitfold.train.objective import Selection
 
 VALIDATIONS_PER_RUN = 3
-TRAINED_PER_VALIDATED = 3  # rows, between two validations
+TRAINED_PER_VALIDATED = 3  # the fewest rows to train on for each row validated, by default
 
 
 class Schedule:
+    """How many steps a run takes, the rows of each, and after which ones it validates."""
+
     def __init__(
         self, rows: TokenRows, train: TrainParams, seed: int, validation_rows: int
     ) -> None:
@@ -31,7 +33,7 @@ class Schedule:
         return step % self._validate_every == 0 or step == self.steps
 
     def from_step(self, done: int) -> Iterator[list[Selection]]:
-        """The micro-batches of each remaining step."""
+        """Yield the micro-batches of each step after the first `done`."""
         return islice(self._endless(), done, self.steps)
 
     def _endless(self) -> Iterator[list[Selection]]:

@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 
 class _Root(nn.Module):
-    """DDP and FSDP2 act around a forward pass, and our loss calls the model and its head apart."""
+    """Wraps any work in one forward pass.
+
+    DDP and FSDP2 act around a forward pass, but the loss calls the model and its head separately.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -36,7 +39,8 @@ class _Root(nn.Module):
 
 class World:
     def __init__(self, train: TrainParams, cluster: Cluster, logs: Path) -> None:
-        self._cluster, self.accelerator = cluster, _accelerator(train, cluster, logs)
+        self._cluster = cluster
+        self.accelerator = _accelerator(train, cluster, logs)
         self.size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
         self.writes: bool = self.accelerator.is_local_main_process
@@ -57,12 +61,11 @@ class World:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        # FSDP2 shards parameters, frozen or not, and no buffers.
+        # FSDP2 shards frozen parameters but no buffers, so the buffers become parameters.
         for module in model.modules():
-            buffers = (
-                module.named_buffers(recurse=False) if isinstance(module, WeightModule) else ()
-            )
-            for name, buffer in list(buffers):
+            if not isinstance(module, WeightModule):
+                continue
+            for name, buffer in list(module.named_buffers(recurse=False)):
                 delattr(module, name)
                 module.register_parameter(name, nn.Parameter(buffer, requires_grad=False))
         mesh = init_device_mesh(self.accelerator.device.type, (self.size,))
@@ -74,41 +77,48 @@ class World:
         fully_shard(self._root, mesh=mesh)
 
     def run(self, work: Callable[[], T]) -> T:
-        """All use of the model goes through here, in every process alike."""
+        """Call `work`, which uses the model. All such use goes through here, in every process."""
         if torch.is_grad_enabled() or self.sharded:
             result: T = self._root(work)
         else:
             result = work()
         if self.sharded and not torch.is_grad_enabled():
-            for module in self._root.modules():  # No backward pass will do it.
+            for module in self._root.modules():  # No backward pass will reshard them.
                 if hasattr(module, "reshard"):
                     module.reshard()
         return result
 
     @contextmanager
     def accumulating(self, more_to_come: bool) -> Iterator[None]:
-        """DDP need not exchange gradients until the last batch. FSDP2 would keep them whole."""
+        """Put off DDP's exchange of gradients until a step's last batch.
+
+        FSDP2 does not wait, since it would have to keep the gradients whole.
+        """
         waits = more_to_come and hasattr(self._root, "no_sync")
         with self._root.no_sync() if waits else nullcontext():
             yield
 
     def share(self, indices: list[int]) -> list[int]:
-        """This process's rows of a batch, which may be none."""
+        """Return this process's rows of a batch, which may be none."""
         return indices[self.rank :: self.size]
 
     def gather(self, value: T) -> list[T]:
         return list(gather_object([value]))
 
     def from_first(self, value: T) -> T:
+        """Return the first process's value in every process."""
         shared: T = broadcast_object_list([value])[0]
         return shared
 
 
 @contextmanager
 def join_world(train: TrainParams, cluster: Cluster, logs: Path) -> Iterator[World]:
-    """`train.precision` has been chosen, and `logs` is TensorBoard's folder."""
+    """Yield this process's `World`.
+
+    `train.precision` must no longer be `auto`. `logs` is TensorBoard's folder.
+    """
     with ExitStack() as stack:
-        # accelerate keeps one state a process, which may be the caller's or an earlier run's.
+        # accelerate keeps one state per process, which may be the caller's or an earlier run's.
         for state in (AcceleratorState, GradientState, PartialState):
             stack.enter_context(patch.dict(state._shared_state, clear=True))
         world = World(train, cluster, logs)
@@ -119,10 +129,10 @@ def join_world(train: TrainParams, cluster: Cluster, logs: Path) -> Iterator[Wor
 
 def _accelerator(train: TrainParams, cluster: Cluster, logs: Path) -> Accelerator:
     on_gpu = traits(best_device()).is_gpu
-    local = cluster.num_processes // cluster.num_machines
-    if on_gpu and local > torch.cuda.device_count():
+    local_processes = cluster.num_processes // cluster.num_machines
+    if on_gpu and local_processes > torch.cuda.device_count():
         raise BitfoldError(
-            f"train.processes: {local} on this machine need a GPU each, and it has "
+            f"train.processes: {local_processes} on this machine need a GPU each, and it has "
             f"{torch.cuda.device_count()}"
         )
     return Accelerator(

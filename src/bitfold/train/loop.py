@@ -1,4 +1,4 @@
-"""The training loop. It knows nothing of methods, and goes on from its last saved state."""
+"""The training loop. It knows nothing of methods, and resumes from its last saved state."""
 
 import math
 import time
@@ -26,8 +26,9 @@ from bitfold.train.sam import RULES
 from bitfold.train.tracking import Tracker
 
 STATE, PREVIOUS = "state", "previous"  # keys in the store
-# Besides train.checkpoint_every: after this long, if saving takes a small enough share of it.
-SECONDS_BETWEEN_SAVES, SHARE_FOR_SAVING = 30, 0.02
+# Besides train.checkpoint_every, the state is saved on a timer.
+SECONDS_BETWEEN_SAVES = 30
+SHARE_FOR_SAVING = 0.02  # The timer grows so that saving takes at most this share of the time.
 
 Figures = dict[str, float]  # "loss", and "score" if something else selects the best state
 
@@ -45,6 +46,7 @@ class History:
 
 
 def merit(figures: Figures) -> tuple[float, float]:
+    """Return a key that is larger for a better validation: by score first, then by loss."""
     return figures.get("score", 0.0), -figures["loss"]
 
 
@@ -62,12 +64,15 @@ class Loop:
 
     @cached_property
     def _state_folder(self) -> Path | None:
-        """Each process of a sharded run saves its own part, in its machine's folder."""
+        """Return where this process saves its state, or None if it saves none.
+
+        Each process of a sharded run saves its part, in its machine's folder.
+        """
         world = self.objective.world
         if not world.sharded:
             return self.resume_folder
-        writers = [own for own in world.gather(self.resume_folder)[: world.rank + 1] if own]
-        return writers[-1] / f"process-{world.rank}"
+        folders = [path for path in world.gather(self.resume_folder)[: world.rank + 1] if path]
+        return folders[-1] / f"process-{world.rank}"
 
     def run(self) -> History:
         """Train, and leave the model in its best validated state, which may be its first."""
@@ -98,7 +103,7 @@ class Loop:
         return history
 
     def _save(self, history: History) -> float:
-        """Returns when the next save is due."""
+        """Save the state, and return the time at which the next save is due."""
         started = time.monotonic()
         state = {"history": vars(history), "optimizer": self.optimizer.state_dict()}
         if folder := self._state_folder:
@@ -120,9 +125,10 @@ class Loop:
             notice(f"resuming after step {state['history']['step']}")
         return History(**state["history"])
 
-    def _step(self, history: History, selections: list[Selection], rate_factor: float) -> None:
+    def _step(self, history: History, selections: list[Selection], lr_factor: float) -> None:
         started = time.perf_counter()
-        train, accelerator = self.prepared.setup.train, self.objective.world.accelerator
+        train = self.prepared.setup.train
+        accelerator = self.objective.world.accelerator
         history.step += 1
         # Seeded by the step, so a replay or a resumed run draws the same dropout and noise.
         seeds = np.random.SeedSequence([self.seed, history.step]).generate_state(2).tolist()
@@ -137,14 +143,14 @@ class Loop:
         loss = RULES[train.rule](replay, parameters, train, generator)
         if not math.isfinite(loss):
             raise _diverged(f"the loss is {loss}", history.step)
-        if not self.optimizer.step(rate_factor):
+        if not self.optimizer.step(lr_factor):
             if not accelerator.scaler:
                 raise _diverged("the gradient is not finite", history.step)
             history.skipped_steps += 1  # float16 overflowed, and the loss scale has been lowered
         history.losses.append(loss)
         history.tokens += self.objective.tokens(selections)
         history.step_seconds.append(time.perf_counter() - started)
-        self.tracker.log({"train/loss": loss, "train/rate_factor": rate_factor}, history.step)
+        self.tracker.log({"train/loss": loss, "train/rate_factor": lr_factor}, history.step)
 
     def _enter_training_mode(self) -> None:
         model: nn.Module = self.prepared.model
@@ -163,13 +169,15 @@ class Loop:
             raise _diverged(f"the validation loss is {figures['loss']}", history.step)
         history.validations[history.step] = figures
         if history.step == 0 or merit(figures) > merit(history.validations[history.best_step]):
-            history.best_step, history.best_state = history.step, self.prepared.state()
+            history.best_state = self.prepared.state()
+            history.best_step = history.step
         self.tracker.log({f"validation/{k}": v for k, v in figures.items()}, history.step)
 
     def _reached_target(self, history: History) -> bool:
-        target, best = self.prepared.setup.train.stop_at, history.validations[history.best_step]
+        target = self.prepared.setup.train.stop_at
         if target is None:
             return False
+        best = history.validations[history.best_step]
         return best["score"] >= target if "score" in best else best["loss"] <= target
 
 
@@ -194,7 +202,10 @@ def load_state(folder: Path) -> dict[str, Any] | None:
 
 
 def _common_state(folder: Path, world: World) -> dict[str, Any] | None:
-    """A run may die after only some processes have saved. Those go back by one state."""
+    """Return this process's state at the newest step that all processes have saved.
+
+    A run may die after only some processes have saved. Those go back by one state.
+    """
     store = Store(folder)
     while True:
         state = load_state(folder)

@@ -12,7 +12,7 @@ from bitfold.models.head import Head, log_softmax_
 
 
 class _KnownGradients(torch.autograd.Function):
-    """Joins a loss whose gradients are already worked out to the graph."""
+    """Attaches a loss to the autograd graph, with gradients that are already computed."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *sources: Tensor) -> Tensor:
@@ -25,7 +25,10 @@ class _KnownGradients(torch.autograd.Function):
 
 
 def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | None = None) -> Tensor:
-    """`hidden` is [tokens, width]. `targets` are token ids, or the teacher's hidden states."""
+    """Return the loss summed over tokens: cross-entropy, or with a teacher the KL from it.
+
+    `hidden` is [tokens, width]. `targets` are token ids, or the teacher's hidden states.
+    """
     parts = {"hidden": hidden, "weight": head.weight, "bias": head.bias}
     trained = {
         name: part
@@ -35,10 +38,10 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | Non
     gradients = {
         name: torch.zeros_like(part, dtype=torch.float32) for name, part in trained.items()
     }
-    own: dict[str, Any] = {
+    head_leaves: dict[str, Any] = {
         name: part.detach().requires_grad_() for name, part in trained.items() if name != "hidden"
     }
-    head = replace(head, **own)
+    head = replace(head, **head_leaves)
     total = hidden.new_zeros((), dtype=torch.float32)
 
     # Half the usual size, since the activations are alive too.
@@ -52,8 +55,9 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | Non
             loss, grad_logits = _chunk_loss(logits.detach(), targets[chunk], teacher, bool(trained))
         total += loss
         if trained:
-            found = torch.autograd.grad(logits, [own.get(n, states) for n in trained], grad_logits)
-            for name, gradient in zip(trained, found, strict=True):
+            leaves = [head_leaves.get(name, states) for name in trained]
+            chunk_gradients = torch.autograd.grad(logits, leaves, grad_logits)
+            for name, gradient in zip(trained, chunk_gradients, strict=True):
                 gradients[name][chunk if name == "hidden" else slice(None)] += gradient
         del logits, grad_logits
     if not trained:
@@ -65,7 +69,7 @@ def summed_loss(hidden: Tensor, head: Head, targets: Tensor, teacher: Head | Non
 def _chunk_loss(
     logits: Tensor, targets: Tensor, teacher: Head | None, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient at the logits is softmax minus the target distribution."""
+    """Return the loss and its gradient at the logits: softmax minus the target distribution."""
     log_probs = log_softmax_(logits)
     if teacher is None:
         loss = nll_loss(log_probs, targets, reduction="sum")
@@ -74,7 +78,7 @@ def _chunk_loss(
         gradient = log_probs.exp_()
         gradient[torch.arange(len(targets), device=targets.device), targets] -= 1
         return loss, gradient
-    log_wanted = log_softmax_(teacher(targets))
-    wanted = log_wanted.exp()
-    loss = log_wanted.sub_(log_probs).mul_(wanted).sum()
-    return loss, log_probs.exp_().sub_(wanted) if with_gradient else None
+    teacher_log_probs = log_softmax_(teacher(targets))
+    teacher_probs = teacher_log_probs.exp()
+    loss = teacher_log_probs.sub_(log_probs).mul_(teacher_probs).sum()
+    return loss, log_probs.exp_().sub_(teacher_probs) if with_gradient else None

@@ -28,26 +28,32 @@ class Selection:
     indices: list[int]
 
     def share(self, world: World) -> tuple["Selection", bool]:
-        """This process's rows, and whether they count: one with none must still take part."""
-        own = world.share(self.indices)
-        return Selection(self.rows, own or self.indices[:1]), bool(own)
+        """Return this process's rows, and whether their loss counts.
+
+        A process with no rows must still take part, so it gets one that does not count.
+        """
+        indices = world.share(self.indices)
+        return Selection(self.rows, indices or self.indices[:1]), bool(indices)
 
 
 class Teacher:
-    """The original model's last hidden states, which its head turns into its distribution."""
+    """The original model, as the teacher in distillation.
+
+    It gives last hidden states, cached or live, which its head turns into its distribution.
+    """
 
     def __init__(self, model: Model, needed: Iterable[Selection], mode: str, world: World) -> None:
         device = world.accelerator.device
         self.head = Head.of(to_device(model, device, widen=False))
         wanted: dict[TokenRows, dict[int, None]] = {}
         for selection in needed:
-            own = selection.share(world)[0]
-            wanted.setdefault(own.rows, {}).update(dict.fromkeys(own.indices))
+            share = selection.share(world)[0]
+            wanted.setdefault(share.rows, {}).update(dict.fromkeys(share.indices))
         tokens = sum(int(rows.lengths()[list(chosen)].sum()) for rows, chosen in wanted.items())
-        small = 4 * tokens * self.head.weight.shape[1] <= LARGEST_AUTOMATIC_CACHE
+        fits_cache = 4 * tokens * self.head.weight.shape[1] <= LARGEST_AUTOMATIC_CACHE
         self._states: dict[tuple[TokenRows, int], Tensor] = {}
         self._live = None
-        if mode == "live" or (mode == "auto" and not small):
+        if mode == "live" or (mode == "auto" and not fits_cache):
             self._live = model
             return
         # A small model is read once for all batches. A large one is never held in float32.
@@ -99,16 +105,19 @@ class Objective:
             return summed_loss(hidden, Head.of(self.model), states, self.teacher.head)
 
     def mean(self, selections: list[Selection], weight: float | None = None) -> float:
-        """The loss per token over all the selections, however they are split up.
+        """Return the loss per token over all the selections, however they are split up.
 
-        With a weight, also add that multiple of its gradient to the parameters.
+        With a weight, also add that multiple of its gradient to the parameters' gradients.
         """
-        world, tokens, total = self.world, self.tokens(selections), 0.0
+        world = self.world
+        tokens = self.tokens(selections)
+        total = 0.0
         for selection in selections:
-            own, counts = selection.share(world)
+            share, counts = selection.share(world)
             with world.accumulating(selection is not selections[-1]):
                 with torch.set_grad_enabled(weight is not None):
-                    loss = world.run(partial(self.summed, own)) * counts / tokens
+                    # A loss that does not count is zeroed: backward must run in every process.
+                    loss = world.run(partial(self.summed, share)) * counts / tokens
                 if weight is not None:
                     # The processes' gradients are averaged, and we want their sum.
                     world.accelerator.backward(loss * (weight * world.size))

@@ -10,10 +10,11 @@ from bitfold.layers.sharding import as_part, gather, local
 
 
 class Optimizer:
-    """A parameter gets a copy if the optimizer lives on the CPU, or if it is `stored` narrower.
+    """AdamW with gradient clipping and, for some parameters, a float32 master copy.
 
-    The model then computes with the copy rounded to that type, so that a trained embedding
-    ships at its old size and is still exactly what was trained.
+    A parameter gets a copy if the optimizer lives on the CPU, or if `stored` gives it a dtype of
+    fewer bits. The model then computes with the copy rounded to that dtype, so that a trained
+    embedding ships at its old size and is still exactly what was trained.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class Optimizer:
             for p in group["params"]
             if p in stored or (train.offload_optimizer and p.device.type != "cpu")
         }
-        self._peaks = [group["lr"] for group in groups]
+        self._peak_lrs = [group["lr"] for group in groups]
         self._optimizer = torch.optim.AdamW(
             [{**g, "params": [self._copies.get(p, p) for p in g["params"]]} for g in groups],
             betas=(train.betas[0], train.betas[1]),
@@ -39,13 +40,13 @@ class Optimizer:
         )
         self._updated = [p for group in self._optimizer.param_groups for p in group["params"]]
 
-    def step(self, rate_factor: float) -> bool:
-        """Return False if the gradient was not finite and nothing changed."""
+    def step(self, lr_factor: float) -> bool:
+        """Update the parameters. Return False, and change none, if the gradient is not finite."""
         for parameter, copy in self._copies.items():
             copy.grad = None if parameter.grad is None else parameter.grad.to(copy.device)
             parameter.grad = None
-        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
-            group["lr"] = peak * rate_factor
+        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
+            group["lr"] = peak * lr_factor
         if self._scaler:
             self._scaler.unscale_(self._optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self._updated, self._clip or float("inf"))
@@ -59,7 +60,7 @@ class Optimizer:
         return finite
 
     def free(self) -> None:
-        """Once the last step is done."""
+        """Release AdamW's moments, once the last step is done."""
         self._optimizer.state.clear()
 
     def _publish(self) -> None:
@@ -67,7 +68,7 @@ class Optimizer:
             parameter.detach().copy_(copy.to(self._stored.get(parameter, copy.dtype)))
 
     def state_dict(self) -> dict[str, Any]:
-        """This process's part, on the CPU."""
+        """Return this process's part of the state, on the CPU."""
         moments = self._optimizer.state_dict()["state"]
         return {
             "values": [local(tensor.detach()).cpu() for tensor in self._updated],
@@ -79,8 +80,8 @@ class Optimizer:
         for tensor, value in zip(self._updated, state["values"], strict=True):
             local(tensor.detach()).copy_(value)
         moments = {
-            index: {k: as_part(t, self._updated[index]) if t.ndim else t for k, t in own.items()}
-            for index, own in state["moments"].items()
+            index: {k: as_part(t, self._updated[index]) if t.ndim else t for k, t in saved.items()}
+            for index, saved in state["moments"].items()
         }
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         if self._scaler:

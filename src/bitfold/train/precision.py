@@ -12,17 +12,18 @@ from bitfold.models.precision import bears_bfloat16
 
 
 def choose_precision(job: TrainJob, open_source: Callable[[], Model], row: TokenRow) -> str:
-    precision, on_gpu = job.train.precision, traits(best_device()).is_gpu
+    precision = job.train.precision
+    on_gpu = traits(best_device()).is_gpu
     if precision == "float16" and not on_gpu:
         raise BitfoldError("train.precision: float16 needs a CUDA GPU; use auto or bfloat16")
     if precision != "auto":
         return precision
-    # Several machines must agree, whatever their CPUs, so only GPUs go by their features there.
+    # Several processes must agree whatever their CPUs, so they use bfloat16 only on GPUs.
     alone = job.processes == 1
     if not ((on_gpu or alone) and has_bfloat16(best_device())):
         return "float32"
     if not alone:
         return "bfloat16"
     model = open_source().to(best_device())
-    bears = bears_bfloat16(model, collate([row], model.config).inputs, "trains")
-    return "bfloat16" if bears else "float32"
+    use_bfloat16 = bears_bfloat16(model, collate([row], model.config).inputs, "trains")
+    return "bfloat16" if use_bfloat16 else "float32"

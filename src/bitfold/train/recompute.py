@@ -1,7 +1,7 @@
-"""Activations that one elementwise pass gives back are not kept for backward.
+"""Recomputing cheap activations in the backward pass, so that they need not be kept.
 
-Those are the outputs of RMS norms, and in a gated MLP of the activation function and its product.
-Autograd holds their operands anyway, so the bits are the same.
+One elementwise pass gives back the output of an RMS norm, and in a gated MLP that of the
+activation function and its product. Autograd holds their operands anyway, so the bits are the same.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# By autograd's name for the node that made a tensor.
+# How to recompute a tensor, by autograd's name for the node that made it.
 REMAKERS: dict[str, Callable[[Any], Tensor]] = {
     "SiluBackward0": lambda node: functional.silu(node._saved_self),
     "GeluBackward0": lambda node: functional.gelu(
@@ -23,7 +23,10 @@ REMAKERS: dict[str, Callable[[Any], Tensor]] = {
 
 
 def _second_factor(node: Any) -> Tensor:
-    """A product does not keep it if the first is frozen, as a norm's gains may be."""
+    """Return a product's second factor.
+
+    Autograd does not keep it if the first is frozen, as a norm's gains may be, so it is recomputed.
+    """
     (first, _), (second, _) = node.next_functions
     return node._saved_other if first else REMAKERS[second.name()](second)
 
@@ -31,7 +34,7 @@ def _second_factor(node: Any) -> Tensor:
 def _can_remake(node: Any) -> bool:
     if not node or node.name() not in REMAKERS:
         return False
-    first, *others = (own for own, _ in node.next_functions)
+    first, *others = (parent for parent, _ in node.next_functions)
     return all(others) if first else _can_remake(others[0])
 
 

@@ -3,7 +3,6 @@
 import shutil
 import statistics
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -62,8 +61,9 @@ def train_model(
     if teacher and not job.sharded:
         teacher.share_head(prepared.model)
     objective = Objective(prepared.model, world, teacher)
-    narrow, scaler = _stored_narrow(prepared, job), world.accelerator.scaler
-    optimizer = Optimizer(parameter_groups(prepared, rates), train, narrow, scaler)
+    stored = _stored_dtypes(prepared, job)
+    groups = parameter_groups(prepared, rates)
+    optimizer = Optimizer(groups, train, stored, world.accelerator.scaler)
 
     @torch.no_grad()
     def validate() -> Figures:
@@ -80,11 +80,13 @@ def train_model(
             write_checkpoint(target, manifest, tensors)
 
     def end_epoch(epoch: int) -> None:
-        if train.keep_epochs:
-            with (
-                atomic_folder(scratch / f"epoch-{epoch}") if scratch else nullcontext(folder) as to
-            ):
-                write(to)
+        if not train.keep_epochs:
+            return
+        if scratch:
+            with atomic_folder(scratch / f"epoch-{epoch}") as target:
+                write(target)
+        else:
+            write(folder)  # This process only helps to gather the tensors.
 
     tracker = Tracker(world.accelerator, prepared)
     history = Loop(
@@ -92,10 +94,11 @@ def train_model(
     ).run()
     metrics = _metrics(prepared, history, "distill" if teacher else "ce")
     if train.hessian_draws:
-        metrics["hessian_trace"] = _flatness(prepared, objective, held_out, job.seed)
+        metrics["hessian_trace"] = _hessian_trace(prepared, objective, held_out, job.seed)
     write(folder)
-    for kept in scratch.glob("epoch-*") if scratch else ():
-        shutil.copytree(kept, folder / kept.name)
+    if scratch:
+        for kept in scratch.glob("epoch-*"):
+            shutil.copytree(kept, folder / kept.name)
     return metrics
 
 
@@ -121,13 +124,16 @@ def _validation_batches(rows: TokenRows, train: TrainParams) -> list[Selection]:
     return [Selection(rows, by_length[at : at + size]) for at in range(0, count, size)]
 
 
-def _stored_narrow(prepared: Prepared, job: TrainJob) -> dict[torch.Tensor, torch.dtype]:
+def _stored_dtypes(prepared: Prepared, job: TrainJob) -> dict[torch.Tensor, torch.dtype]:
+    """Return the source's dtype for each head or embedding matrix that trains in another dtype."""
     dtype = source_dtype(job.model)
     large = [p for part in ("head", "embeddings") for p in part_parameters(prepared.model, part)]
     return {p: dtype for p in large if p.requires_grad and p.ndim > 1 and dtype != p.dtype}
 
 
-def _flatness(prepared: Prepared, objective: Objective, rows: list[Selection], seed: int) -> float:
+def _hessian_trace(
+    prepared: Prepared, objective: Objective, rows: list[Selection], seed: int
+) -> float:
     scaler = objective.world.accelerator.scaler
     trace = hessian_trace(
         lambda weight: objective.mean(rows, weight),
@@ -161,7 +167,7 @@ def _metrics(prepared: Prepared, history: History, objective: str) -> Metrics:
             "tokens_per_second": history.tokens / sum(history.step_seconds),
         }
         metrics["timing"]["model_bytes"] = sum(
-            local(own).nbytes for own in prepared.model.state_dict().values()
+            local(tensor).nbytes for tensor in prepared.model.state_dict().values()
         )
         if torch.cuda.is_available():
             metrics["timing"]["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated()

@@ -19,6 +19,7 @@ HESSIAN_STEP = 1e-3
 
 @contextmanager
 def shifted(parameters: list[Tensor], shifts: list[Tensor], factor: float) -> Iterator[None]:
+    """Add `factor` times its shift to each parameter, and restore the parameters on exit."""
     # Subtracting the shift again would not give the same bits back.
     originals = [parameter.detach().clone() for parameter in parameters]
     for parameter, shift in zip(parameters, shifts, strict=True):
@@ -31,7 +32,7 @@ def shifted(parameters: list[Tensor], shifts: list[Tensor], factor: float) -> It
 
 
 def _blank(parameter: Tensor) -> Tensor:
-    """Of the whole shape, so that a draw is the same however the parameter is sharded."""
+    """Return an empty tensor of the unsharded shape, so that sharding changes no random draw."""
     return torch.empty(parameter.shape, device=parameter.device)
 
 
@@ -49,7 +50,7 @@ def plain(
 
 
 def sam(replay: Replay, parameters: list[Tensor], train: TrainParams, _: torch.Generator) -> float:
-    """Foret et al. 2021: the gradient at w + ρ·g/‖g‖."""
+    """Take the gradient at w + ρ·g/‖g‖: sharpness-aware minimization (Foret et al. 2021)."""
     loss = replay(1.0)
     ascent = take_gradients(parameters)
     sizes = [p.detach().abs() for p in parameters] if train.sam.variant == "adaptive" else None
@@ -67,8 +68,9 @@ def sam(replay: Replay, parameters: list[Tensor], train: TrainParams, _: torch.G
 def nso(
     replay: Replay, parameters: list[Tensor], train: TrainParams, generator: torch.Generator
 ) -> float:
-    """Noise stability optimization: λ∇L(w) + (1 - λ)·mean ∇L(w + ε)."""
-    clean, signs = train.nso.clean_weight, (1, -1) if train.nso.two_point else (1,)
+    """Take the gradient λ∇L(w) + (1 - λ)·mean ∇L(w + ε): noise stability optimization."""
+    clean = train.nso.clean_weight
+    signs = (1, -1) if train.nso.two_point else (1,)
     loss = clean * replay(clean) if clean else 0.0
     share = (1 - clean) / (train.nso.draws * len(signs))
     for _ in range(train.nso.draws):
@@ -85,7 +87,10 @@ RULES: dict[str, Rule] = {"plain": plain, "sam": sam, "nso": nso}
 def hessian_trace(
     replay: Replay, parameters: list[Tensor], draws: int, generator: torch.Generator
 ) -> float:
-    """Hutchinson's estimator. Rounding has no second derivative, so Hv is a central difference."""
+    """Return Hutchinson's estimate of the trace of the loss's Hessian H.
+
+    Rounding has no second derivative, so Hv is a central difference.
+    """
     total = 0.0
     for _ in range(draws):
         probe = [

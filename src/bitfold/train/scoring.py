@@ -1,4 +1,4 @@
-"""What, other than the loss, may choose the best state. It never sees a test split."""
+"""Scores that may choose the best state in place of the loss. They never see a test split."""
 
 from collections.abc import Callable
 

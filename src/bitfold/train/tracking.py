@@ -15,7 +15,7 @@ from bitfold.methods.prepared import Prepared
 
 
 class Tracker:
-    """Does nothing unless the accelerator has a tracker."""
+    """Logs to TensorBoard. It does nothing unless the accelerator has a tracker."""
 
     def __init__(self, accelerator: Accelerator, prepared: Prepared) -> None:
         self._accelerator, self._prepared = accelerator, prepared
@@ -30,10 +30,11 @@ class Tracker:
 
     @contextmanager
     def histograms(self, step: int) -> Iterator[None]:
-        """Record weights and scales now, and each layer's first input inside the block."""
-        model, wanted = self._prepared.model, self._prepared.setup.train.histograms
+        """Record weights and scales now, and each layer's first input within the `with` block."""
+        model = self._prepared.model
+        wanted = self._prepared.setup.train.histograms
         with torch.no_grad():
-            for name, module in model.named_modules() if wanted else ():
+            for name, module in model.named_modules():
                 if "weights" in wanted and isinstance(module, Linear):
                     matrix = module.matrix.build(*module.matrix.factors())
                     self._histogram(f"weights/{name}", matrix, step)

@@ -13,9 +13,10 @@ SAMPLING = {
 
 
 def modelfile(file: str, generation_config: Any, tokenizer: Any) -> str:
-    """It has no TEMPLATE, which would take the place of the chat template in the file."""
-    lines, stated = [f"FROM ./{file}"], generation_config.to_diff_dict()
-    stated = {"repetition_penalty": 1.0} | stated  # Ollama would apply 1.1.
+    """Return the Modelfile. It has no TEMPLATE, which would replace the file's chat template."""
+    lines = [f"FROM ./{file}"]
+    # Unless the penalty is stated, Ollama applies 1.1.
+    stated = {"repetition_penalty": 1.0} | generation_config.to_diff_dict()
     for token in stop_tokens(generation_config, tokenizer):
         text = tokenizer.convert_ids_to_tokens(token)
         # A Modelfile has no escapes. The file itself stops on such a token all the same.
@@ -26,7 +27,7 @@ def modelfile(file: str, generation_config: Any, tokenizer: Any) -> str:
         for ours, theirs in SAMPLING.items()
         if isinstance(stated.get(ours), int | float)
     ]
-    # Some versions match that template to one of their own, which lacks this.
+    # Some versions of Ollama swap in a built-in template, which lacks the default system message.
     if system := default_system(tokenizer):
         # A value ends with the first line that ends in three quotes, so the rest goes into
         # further system messages. Ollama joins those with an empty line.

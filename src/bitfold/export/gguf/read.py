@@ -1,4 +1,4 @@
-"""A GGUF file as llama.cpp understands it, with nothing of our writer's but the names."""
+"""Reading a GGUF file as llama.cpp does. This shares only names with bitfold's writer."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bitfold.errors import BitfoldError, first_line
 
-# Those for which llama.cpp's `llama_model_rope_type` is LLAMA_ROPE_TYPE_NORM.
+# The architectures for which llama.cpp's `llama_model_rope_type` is LLAMA_ROPE_TYPE_NORM.
 ROTATE_NEIGHBOURS = ("llama", "granite", "granitemoe")
 ADD_ONE_TO_NORMS = ("gemma3",)  # in transformers, where llama.cpp multiplies by the weight alone
 
@@ -21,7 +21,7 @@ ADD_ONE_TO_NORMS = ("gemma3",)  # in transformers, where llama.cpp multiplies by
 def decode(data: np.ndarray, kind: Type) -> np.ndarray:
     if kind != Type.Q1_0:
         return gguf.quants.dequantize(data, kind)
-    # The gguf package names this type but cannot read it. Tests have llama.cpp do so.
+    # The gguf package names this type but cannot read it. Tests check this against llama.cpp.
     blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
     scale = blocks[:, :2].copy().view(np.float16).astype(np.float32)
     signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
@@ -29,10 +29,10 @@ def decode(data: np.ndarray, kind: Type) -> np.ndarray:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """All files of a model that llama-gguf-split has divided, or else the one."""
-    if not (found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
+    """Return all files of a model that llama-gguf-split has divided, or else just `path`."""
+    if not (match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
         return [path]
-    names = (f"{found[1]}-{n:05}-of-{found[2]}.gguf" for n in range(1, int(found[2]) + 1))
+    names = (f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1))
     return list(map(path.with_name, names))
 
 
@@ -56,17 +56,19 @@ class GgufFile:
         return tuple(map(int, self.tensors[name].shape[::-1]))
 
     def matrices(self, name: str) -> Iterator[Tensor]:
-        """A tensor's values with their rows in transformers' order, an expert at a time."""
+        """Yield a tensor's values with their rows in transformers' order, an expert at a time."""
         stored = self.tensors[name]
         for data in stored.data if len(stored.shape) == 3 else [stored.data]:
-            values, kind = torch.tensor(decode(data, stored.tensor_type)), name.split(".")[-2]
+            values = torch.tensor(decode(data, stored.tensor_type))
+            kind = name.split(".")[-2]
             if self.architecture in ROTATE_NEIGHBOURS and kind in ("attn_q", "attn_k"):
-                # Frequency i turns a head's rows 2i and 2i + 1 there, and i and i + width / 2 here.
+                # Frequency i rotates a head's rows 2i and 2i + 1 in llama.cpp, but rows i and
+                # i + width / 2 in transformers.
                 heads = self.get(f"{self.architecture}.attention.head_count")
                 width = self.shape(name.replace("attn_k", "attn_q"))[0] // heads
-                values = torch.cat([own[odd::2] for own in values.split(width) for odd in (0, 1)])
+                values = torch.cat([head[odd::2] for head in values.split(width) for odd in (0, 1)])
             yield values
 
     def norm_offset(self, key: str) -> float:
-        """What the file has added to a tensor of transformers."""
+        """Return the constant that the file has added to transformers' tensor `key`."""
         return float(self.architecture in ADD_ONE_TO_NORMS and key.endswith("norm.weight"))

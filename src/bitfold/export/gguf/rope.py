@@ -7,7 +7,7 @@ import gguf
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-# llama.cpp's own values, which it reads from no file of ours.
+# The YaRN settings that llama.cpp uses, since bitfold's files do not state them.
 YARN = {
     **{"beta_fast": 32, "beta_slow": 1, "truncate": True},
     **dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim")),
@@ -21,7 +21,7 @@ def head_width(config: Any) -> int:
 
 
 def _parameters(config: Any) -> dict[str, Any]:
-    """Gemma has them for each kind of attention."""
+    """Return the RoPE settings. Gemma has a set per kind of attention: take full attention's."""
     return dict(config.rope_parameters.get("full_attention", config.rope_parameters))
 
 
@@ -33,9 +33,10 @@ def rope_obstacle(config: Any, types: Collection[str]) -> str | None:
     rope = _parameters(config)
     if rope["rope_type"] not in types:
         return f"rotary embeddings of type {rope['rope_type']} are not supported"
-    for key, usual in YARN.items() if rope["rope_type"] == "yarn" else ():
-        if rope.get(key) not in (None, usual):
-            return f"llama.cpp would ignore YaRN's {key}"
+    if rope["rope_type"] == "yarn":
+        for key, usual in YARN.items():
+            if rope.get(key) not in (None, usual):
+                return f"llama.cpp would ignore YaRN's {key}"
     return None
 
 

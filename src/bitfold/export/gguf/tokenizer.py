@@ -37,13 +37,17 @@ SPLITTERS = {
 SENTENCEPIECE = "default"
 NEVER_MERGED = -1e9
 NO_SPLITTER = "llama.cpp has no tokenizer that splits text as this model's does"
-PHI3_KEEPS_SPACE = "<unk>", "<s>", "<|endoftext|>"  # of its added tokens, in llama.cpp
+# In llama.cpp, Phi-3's added tokens swallow the whitespace after them, except for these.
+PHI3_KEEPS_SPACE = "<unk>", "<s>", "<|endoftext|>"
 STOP_KEYS = "eos", "eot", "eom"
 PROBE = "It's f(x).\n\n    2048\n\n1. Größe:    3.14 ± 中文, русский\t\n"
 
 
 def rules_of(tokenizer: Any, folder: Path | None) -> Tokenizer:
-    """Those of tokenizer.json, which the model was trained with. transformers may rebuild them."""
+    """Return the tokenizer as tokenizer.json defines it, which the model was trained with.
+
+    transformers may rebuild the rules, so its backend is used only where there is no such file.
+    """
     if folder and (folder / "tokenizer.json").is_file():
         return Tokenizer.from_file(str(folder / "tokenizer.json"))
     if backend := getattr(tokenizer, "backend_tokenizer", None):
@@ -56,31 +60,36 @@ def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 
 
 def splitter(rules: Tokenizer) -> str:
+    """Return llama.cpp's name for the way in which this tokenizer splits text."""
     description = json.loads(rules.to_str())
     if description["model"]["type"] == "BPE":
         if description["model"].get("byte_fallback"):
             return SENTENCEPIECE
         steps = _steps(description["pre_tokenizer"], "pretokenizers")
-        found = tuple(
+        patterns = tuple(
             step.get("pattern", {}).get("Regex", step["type"])
             for step in steps
             if step.get("use_regex", True)
         )
-        if found in SPLITTERS and not any(step.get("add_prefix_space") for step in steps):
+        if patterns in SPLITTERS and not any(step.get("add_prefix_space") for step in steps):
             # Granite splits as Llama 3 does, but never takes a whole word without merging.
             merges_all = (
-                SPLITTERS[found] == "llama-bpe" and not description["model"]["ignore_merges"]
+                SPLITTERS[patterns] == "llama-bpe" and not description["model"]["ignore_merges"]
             )
-            return "dbrx" if merges_all else SPLITTERS[found]
+            return "dbrx" if merges_all else SPLITTERS[patterns]
     raise BitfoldError(NO_SPLITTER)
 
 
 def write_tokenizer(
     writer: GGUFWriter, tokenizer: Any, folder: Path, rows: int, add_bos: bool, stops: list[int]
 ) -> list[str]:
-    """`folder` holds the tokenizer's files. Returns where llama.cpp will differ."""
+    """Write the tokenizer's keys, and return a note on each way in which llama.cpp will differ.
+
+    `folder` holds the tokenizer's files.
+    """
     rules = rules_of(tokenizer, folder)
-    description, kind = json.loads(rules.to_str()), splitter(rules)
+    description = json.loads(rules.to_str())
+    kind = splitter(rules)
     known = {index: token for token, index in tokenizer.get_vocab().items()}
     tokens = [known.get(index, f"[PAD{index}]") for index in range(rows)]
     merges = description["model"]["merges"]
@@ -109,14 +118,16 @@ def write_tokenizer(
     special = SpecialVocab(folder, load_merges=kind != SENTENCEPIECE, n_vocab=rows)
     special.add_special_token |= {"bos": add_bos, "eos": False}  # as the model was measured
     ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "unk", "pad")}
-    special.special_token_ids |= {name: own for name, own in ids.items() if own is not None}
+    special.special_token_ids |= {name: index for name, index in ids.items() if index is not None}
     stops = sorted(
-        stops, key=lambda own: (own != tokenizer.eos_token_id, own != end_of_turn(tokenizer))
+        stops, key=lambda stop: (stop != tokenizer.eos_token_id, stop != end_of_turn(tokenizer))
     )
     special.special_token_ids |= zip(STOP_KEYS, stops, strict=False)
     special.chat_template = template = tokenizer.chat_template
     if isinstance(template, dict):
-        special.chat_template = [{"name": name, "template": own} for name, own in template.items()]
+        special.chat_template = [
+            {"name": name, "template": text} for name, text in template.items()
+        ]
     special.add_to_gguf(writer, quiet=True)
     return list(_differences(tokenizer, rules, stops[len(STOP_KEYS) :]))
 
@@ -147,7 +158,7 @@ def _differences(tokenizer: Any, rules: Tokenizer, more_stops: list[int]) -> Ite
 
 
 def _spaces_differ(tokenizer: Any, as_phi3: bool) -> list[str]:
-    """The added tokens beside which the tokenizer and llama.cpp swallow different whitespace."""
+    """Return the added tokens beside which llama.cpp and the tokenizer differ on whitespace."""
     return [
         token.content
         for token in tokenizer.added_tokens_decoder.values()
@@ -156,7 +167,7 @@ def _spaces_differ(tokenizer: Any, as_phi3: bool) -> list[str]:
 
 
 def _strips_as_phi3(tokenizer: Any) -> bool:
-    """Whether llama.cpp comes closer if it takes this for Phi-3's tokenizer, which it then can."""
+    """Return whether llama.cpp can take this for Phi-3's tokenizer, and then comes closer."""
     has_tokens = tokenizer.get_vocab().keys() >= {*PHI3_KEEPS_SPACE, "</s>"}
     return has_tokens and len(_spaces_differ(tokenizer, True)) < len(
         _spaces_differ(tokenizer, False)
@@ -164,7 +175,10 @@ def _strips_as_phi3(tokenizer: Any) -> bool:
 
 
 def model_name(name: str, tokenizer: Any) -> str:
-    """llama.cpp goes by the name to know Phi-3's tokenizer, whose markers swallow spaces."""
+    """Return the model's name for the file, changed so that it says phi3 only where it should.
+
+    llama.cpp goes by the name to know Phi-3's tokenizer, whose markers swallow spaces.
+    """
     plain = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
     if _strips_as_phi3(tokenizer):
         return f"{name} (phi3)" if plain == name else name
