@@ -1,1 +1,1 @@
-"""From users' files to batches of tokens."""
+"""Read users' files, and turn them into batches of tokens."""

@@ -1,4 +1,4 @@
-"""Token rows to tensors, and the order in which training meets them."""
+"""Collate token rows into batches, and order the batches for training."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -36,20 +36,26 @@ def _padded(rows: list[list[int]], filler: int) -> Tensor:
 
 
 def check_tokens(rows: Iterable[list[int]], config: Any) -> None:
-    """A tokenizer may have added tokens past the model's embeddings."""
+    """Raise if a token has no embedding, as when the tokenizer has added tokens of its own."""
     if (token := max(map(max, rows))) >= config.get_text_config().vocab_size:
         raise BitfoldError(f"the text holds token {token}, which the model has no embedding for")
 
 
 def collate(rows: list[TokenRow], config: Any) -> Batch:
-    """Pad on the right. Labels follow position, not token, so pad and end may be one token."""
+    """Return the rows as one batch, padded on the right.
+
+    Labels follow position, not token, so the pad token and the end token may be the same.
+    """
     check_tokens((part for row in rows for part in row if part), config)
     if not config.is_encoder_decoder:
         # No attention mask: under causal attention no real token sees the padding.
         targets = [[*(labels or ids)[1:], IGNORED] for ids, labels in rows]
         return Batch({"input_ids": _padded([ids for ids, _ in rows], 0)}, _padded(targets, IGNORED))
     # Plain text: the encoder reads the first half, and the decoder continues.
-    pairs = [(i, t) if t else (i[: len(i) // 2], i[len(i) // 2 :]) for i, t in rows]
+    pairs = [
+        (ids, labels) if labels else (ids[: len(ids) // 2], ids[len(ids) // 2 :])
+        for ids, labels in rows
+    ]
     start = config.decoder_start_token_id
     inputs = {
         "input_ids": _padded([source for source, _ in pairs], 0),
@@ -62,28 +68,35 @@ def collate(rows: list[TokenRow], config: Any) -> Batch:
 def inference_batches(
     rows: Iterable[TokenRow], config: Any, device: torch.device, padding: bool = True
 ) -> Iterator[Batch]:
-    """Consecutive rows, as many as keep the device busy. Calibration must see no padding."""
+    """Yield batches of consecutive rows, each large enough to keep the device busy.
+
+    Without `padding`, the rows of a batch have one length: calibration must see no padding.
+    """
     budget = traits(device).tokens_per_batch
-    held: list[TokenRow] = []
+    pending: list[TokenRow] = []
     for row in rows:
-        shapes = {(len(ids), len(labels or ())) for ids, labels in [*held, row]}
-        too_many = (len(held) + 1) * max(shapes)[0] > budget
-        if held and (too_many or (not padding and len(shapes) > 1)):
-            yield collate(held, config).to(device)
-            held = []
-        held.append(row)
-    if held:
-        yield collate(held, config).to(device)
+        shapes = {(len(ids), len(labels or ())) for ids, labels in [*pending, row]}
+        too_many = (len(pending) + 1) * max(shapes)[0] > budget
+        if pending and (too_many or (not padding and len(shapes) > 1)):
+            yield collate(pending, config).to(device)
+            pending = []
+        pending.append(row)
+    if pending:
+        yield collate(pending, config).to(device)
 
 
 def epoch_batches(rows: TokenRows, batch_size: int, seed: int, epoch: int) -> list[list[int]]:
-    """One epoch's row indices: a function of the seed alone, so that a run can resume."""
+    """Return the row indices of each batch of an epoch, with rows of similar length together.
+
+    The seed and the epoch alone decide the random order, so that a run can resume.
+    """
     rng = np.random.default_rng([seed, epoch])
-    order, lengths = rng.permutation(len(rows)), rows.lengths()
-    span = batch_size * BATCHES_SORTED_TOGETHER
-    for start in range(0, len(order), span):
-        pool = order[start : start + span]
-        # Only roughly: where length gives the answer away, a batch would hold one answer.
+    order = rng.permutation(len(rows))
+    lengths = rows.lengths()
+    pool_size = batch_size * BATCHES_SORTED_TOGETHER
+    for start in range(0, len(order), pool_size):
+        pool = order[start : start + pool_size]
+        # Sort only roughly: where length gives the answer away, a batch would hold one answer.
         bands = np.log(lengths[pool] / lengths[pool].min()) // np.log(LENGTH_BAND)
         pool[:] = pool[np.argsort(bands, kind="stable")]
     batches = [order[at : at + batch_size].tolist() for at in range(0, len(order), batch_size)]

@@ -19,7 +19,10 @@ NAMES = """
 
 
 def mixed_documents(kind: str) -> list[str]:
-    """Model-written, for their variety. What they say has not been checked."""
+    """Return the documents of one kind from the built-in mix.
+
+    A model wrote them, for their variety. What they say has not been checked.
+    """
     text = (files(__package__) / "mix" / f"{kind}.txt").read_text("utf-8")
     return text.rstrip("\n").split("\n%%\n")
 
@@ -33,7 +36,7 @@ def _mix(split: str) -> Records:
 
 
 def _python_docs(split: str) -> Records:
-    """The language reference that ships with Python, split by topic."""
+    """Return a split of the language reference that ships with Python, one topic a row."""
     seen: set[str] = set()
     rows = []
     # Long topics quote short ones whole, which would put test text into training.
@@ -47,7 +50,8 @@ def _python_docs(split: str) -> Records:
 
 
 def _coin_flip(rng: random.Random) -> dict[str, str]:
-    heads, events, steps = True, [], []
+    heads = True
+    events, steps = [], []
     for name in rng.sample(NAMES, 4):
         flips = rng.random() < 0.5
         heads ^= flips
@@ -69,8 +73,11 @@ def _last_letters(rng: random.Random) -> dict[str, str]:
     }
 
 
-def _generated(make: Callable[[random.Random], dict[str, str]]) -> Callable[[str], Records]:
-    """The two symbolic tasks of Wei et al. 2022. No question is in two splits."""
+def _generated(make_row: Callable[[random.Random], dict[str, str]]) -> Callable[[str], Records]:
+    """Return a function that generates a split of a symbolic task of Wei et al. 2022.
+
+    No question is in two splits.
+    """
 
     def rows(split: str) -> Records:
         rng = random.Random(0)
@@ -79,7 +86,7 @@ def _generated(make: Callable[[random.Random], dict[str, str]]) -> Callable[[str
         for name, count in GENERATED_ROWS.items():
             before = len(unique)
             while len(unique) < before + count:
-                row = make(rng)
+                row = make_row(rng)
                 unique.setdefault(row["question"], row)
             splits[name] = list(unique.values())[before:]
         return splits[split]

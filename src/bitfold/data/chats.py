@@ -1,8 +1,8 @@
-"""A conversation through the model's template, with labels on what it must say at inference.
+"""Tokenize a conversation through the chat template, with labels on what the model must say.
 
-A turn's labels run from the end of its generation prompt to the marker that ends it. Some
-templates write an earlier turn otherwise than the model said it, as by cutting its reasoning.
-Such a turn gets a row of its own.
+A turn's labels run from the end of its generation prompt to the marker that ends it. Some templates
+rewrite earlier turns, for example by cutting their reasoning. Such a turn gets a row of its own, in
+which it reads as the model says it at inference.
 """
 
 import json
@@ -20,17 +20,21 @@ from bitfold.models.chat import STAND_IN, end_of_turn
 
 THINK, THOUGHT = "<think>", "</think>"
 BESIDE_CALLS = "content beside tool_calls"
-NEAR = 8  # turns. Past that many, a turn is first tried after only the opening and the last few.
+# Past this many turns, an answer is first rendered after only the opening and the last few turns.
+NEAR = 8
 
-Span = tuple[int, int]  # of characters
+Span = tuple[int, int]  # the start and the end, in characters
 
 
 class ChatEncoder:
     def __init__(self, encoder: Encoder, seq_len: int) -> None:
-        self._encoder, self._tokenizer, self._seq_len = encoder, encoder.tokenizer, seq_len
-        self.unread = Counter[str]()  # the rows in which the template passed over each field
+        self._encoder = encoder
+        self._tokenizer = encoder.tokenizer
+        self._seq_len = seq_len
+        self.unread = Counter[str]()  # for each field, the rows in which the template ignored it
         self.ending_of_prompt = ""  # what a generation prompt had, and the turn after it lacked
-        self._read, self._written = set[str](), set[str]()  # fields, and the texts of roles
+        self._read = set[str]()  # the fields that the template is known to read
+        self._written = set[str]()  # the roles whose text it is known to write
 
     def rows(self, chat: Conversation, where: str) -> list[Encoded]:
         if self._encoder.seq2seq or not self._tokenizer.chat_template:
@@ -45,16 +49,18 @@ class ChatEncoder:
         except BitfoldError as error:
             raise BitfoldError(f"{where}: {error}") from None
 
-    def _render(self, chat: Conversation, turns: list[Turn], prompts: bool = False) -> str:
-        options = {**chat.arguments, "tokenize": False, "add_generation_prompt": prompts}
+    def _render(self, chat: Conversation, turns: list[Turn], as_prompt: bool = False) -> str:
+        options = {**chat.arguments, "tokenize": False, "add_generation_prompt": as_prompt}
         try:
             return str(self._tokenizer.apply_chat_template(turns, **options))
         except Exception as error:  # Templates raise what they like.
             raise BitfoldError(f"the chat template says: {first_line(error)}") from None
 
-    def _tried(self, chat: Conversation, turns: list[Turn], prompts: bool = False) -> str | None:
+    def _try_render(
+        self, chat: Conversation, turns: list[Turn], as_prompt: bool = False
+    ) -> str | None:
         try:
-            return self._render(chat, turns, prompts)
+            return self._render(chat, turns, as_prompt)
         except BitfoldError:
             return None
 
@@ -64,43 +70,58 @@ class ChatEncoder:
     def _takes_parts(self) -> bool:
         parts = [{"type": "text", "text": STAND_IN}]
         turns = [{"role": role, "content": parts} for role in ("user", "assistant")]
-        return (self._tried(Conversation([], []), turns) or "").count(STAND_IN) == 2
+        return (self._try_render(Conversation([], []), turns) or "").count(STAND_IN) == 2
 
     def _fitted(self, chat: Conversation) -> tuple[Conversation, str]:
-        """The turns as they are, unless the template would refuse them or write Python's syntax."""
+        """Return the conversation in a form that the template takes, and its rendered text.
+
+        The turns change only if the template would refuse them, or would write Python's syntax.
+        """
         turns = chat.turns if self._takes_parts else list(map(_joined, chat.turns))
-        text = self._tried(chat, turns)
+        text = self._try_render(chat, turns)
         if any(turn["content"] is None for turn in turns):
             filled = [turn | {"content": turn["content"] or ""} for turn in turns]
-            other = self._tried(chat, filled)
-            if text is None or (other and text.count("None") > other.count("None")):
-                turns, text = filled, other
-        if text is None and (text := self._tried(chat, written := list(map(_as_json, turns)))):
-            turns = written
+            filled_text = self._try_render(chat, filled)
+            if text is None or (filled_text and text.count("None") > filled_text.count("None")):
+                turns, text = filled, filled_text
+        if text is None:
+            json_turns = list(map(_as_json, turns))
+            if text := self._try_render(chat, json_turns):
+                turns = json_turns
         return replace(chat, turns=turns), text or self._render(chat, turns)
 
     def _find_unread(self, chat: Conversation, text: str) -> None:
-        """A field is read if the text changes without it, where its turn is the last."""
+        """Count the fields that the template ignores, and raise if it drops a turn or a tool call.
+
+        A field counts as read if the text changes without it, when its turn is the last one.
+        """
         for key in chat.arguments.keys() - self._read:
             without = replace(chat, arguments={k: v for k, v in chat.arguments.items() if k != key})
             prompt = chat.turns[: next(_answers(chat), 1)]
-            changes = self._tried(without, chat.turns) != text
-            self._note(
-                key, changes or len({self._tried(own, prompt, True) for own in (chat, without)}) > 1
+            is_read = self._try_render(without, chat.turns) != text or (
+                self._try_render(chat, prompt, as_prompt=True)
+                != self._try_render(without, prompt, as_prompt=True)
             )
-        last = {key: at for at, turn in enumerate(chat.turns) for key, own in turn.items() if own}
-        for key in last.keys() - self._read - {"role", "content"}:
-            turns = chat.turns[: last[key] + 1]
-            without_key = [{k: own for k, own in turn.items() if k != key} for turn in turns]
-            self._note(key, self._tried(chat, without_key) != self._tried(chat, turns))
-        texts = {
+            self._note_field(key, is_read)
+        last_with_field = {
+            key: at for at, turn in enumerate(chat.turns) for key, value in turn.items() if value
+        }
+        for key in last_with_field.keys() - self._read - {"role", "content"}:
+            turns = chat.turns[: last_with_field[key] + 1]
+            without_key = [{k: value for k, value in turn.items() if k != key} for turn in turns]
+            self._note_field(
+                key, self._try_render(chat, without_key) != self._try_render(chat, turns)
+            )
+        last_with_text = {
             BESIDE_CALLS if "tool_calls" in turn else turn["role"]: at
             for at, turn in enumerate(chat.turns)
             if text_of(turn).strip()
         }
-        for kind, at in (item for item in texts.items() if item[0] not in self._written):
+        for kind, at in last_with_text.items():
+            if kind in self._written:
+                continue
             marked = chat.turns[at] | {"content": STAND_IN}
-            if self._tried(chat, [*chat.turns[:at], marked, *chat.turns[at + 1 :]]) != text:
+            if self._try_render(chat, [*chat.turns[:at], marked, *chat.turns[at + 1 :]]) != text:
                 self._written.add(kind)
             elif kind == BESIDE_CALLS:
                 self.unread[kind] += 1
@@ -112,8 +133,8 @@ class ChatEncoder:
                 "nothing. Set model.chat_template to one that does."
             )
 
-    def _note(self, key: str, read: bool) -> None:
-        if read:
+    def _note_field(self, key: str, is_read: bool) -> None:
+        if is_read:
             self._read.add(key)
         else:
             self.unread[key] += 1
@@ -125,15 +146,18 @@ class ChatEncoder:
         token = end_of_turn(self._tokenizer)
         return None if token is None else str(self._tokenizer.convert_ids_to_tokens(token))
 
-    def _said(self, chat: Conversation, turns: list[Turn]) -> tuple[str, int]:
-        """The text up to the end of the last turn, and where in it the model starts."""
-        prompt, text = self._render(chat, turns[:-1], prompts=True), self._render(chat, turns)
+    def _render_answer(self, chat: Conversation, turns: list[Turn]) -> tuple[str, int]:
+        """Return the text up to the end of the last turn, and where the model's part starts."""
+        prompt = self._render(chat, turns[:-1], as_prompt=True)
+        text = self._render(chat, turns)
         start = len(prompt) if text.startswith(prompt) else _shared_start(prompt, text)
-        said, content = text[start:], text_of(turns[-1])
+        said = text[start:]
         if self._marker and self._marker in said:
             said = said[: said.rindex(self._marker) + len(self._marker)]
+        content = text_of(turns[-1])
         reasoning, _, answer = content.rpartition(THOUGHT)
-        thought, words = reasoning.replace(THINK, "").strip(), said.removesuffix(self._marker or "")
+        thought = reasoning.replace(THINK, "").strip()
+        words = said.removesuffix(self._marker or "")
         # Some templates cut even the last turn's reasoning, which the model must say all the same.
         if thought and THOUGHT not in said and words.count(thought) <= answer.count(thought):
             opened = prompt.rstrip().endswith(THINK)
@@ -143,56 +167,74 @@ class ChatEncoder:
         self.ending_of_prompt = self.ending_of_prompt or prompt[start:].strip()
         return text[:start] + said.rstrip(), start
 
-    def _next_span(self, chat: Conversation, text: str, before: Span, turn: int) -> Span | None:
-        """Without rendering all earlier turns. `before` is the last answer's index and its end."""
-        opening = next((i for i, own in enumerate(chat.turns) if own["role"] == "user"), turn) + 1
-        if before[0] < opening + NEAR:
+    def _next_span(
+        self, chat: Conversation, text: str, previous: tuple[int, int], index: int
+    ) -> Span | None:
+        """Return the span in `text` of the answer at `index`, without rendering all earlier turns.
+
+        `previous` is the last answer's index and its end in `text`. Return None if this shortcut
+        does not apply.
+        """
+        previous_index, previous_end = previous
+        user_turns = (at for at, turn in enumerate(chat.turns) if turn["role"] == "user")
+        opening = next(user_turns, index) + 1
+        if previous_index < opening + NEAR:
             return None
-        few = [*chat.turns[:opening], *chat.turns[before[0] : turn + 1]]
+        few_turns = [*chat.turns[:opening], *chat.turns[previous_index : index + 1]]
         try:
-            (known, _), (own, start) = self._said(chat, few[: opening + 1]), self._said(chat, few)
-        except BitfoldError:  # The whole conversation will tell.
+            prefix, _ = self._render_answer(chat, few_turns[: opening + 1])
+            rendered, start = self._render_answer(chat, few_turns)
+        except BitfoldError:  # The caller then renders all the turns, and reports any real error.
             return None
-        if not own.startswith(known) or not text.startswith(own[len(known) :], before[1]):
+        added = rendered[len(prefix) :]
+        if not rendered.startswith(prefix) or not text.startswith(added, previous_end):
             return None
-        return before[1] + start - len(known), before[1] + len(own) - len(known)
+        return previous_end + start - len(prefix), previous_end + len(added)
 
     def _rows(self, chat: Conversation, text: str) -> list[Encoded]:
+        """Return a row for each answer that the template rewrites, and one row for the others."""
         ids, offsets = self._encode(text)
-        reach = offsets[self._seq_len][0] if len(ids) > self._seq_len else len(text)
-        rows, spans, before, is_cut = [], list[Span](), (0, 0), False
+        cut_at = offsets[self._seq_len][0] if len(ids) > self._seq_len else len(text)
+        rows = []
+        spans: list[Span] = []
+        previous = 0, 0
+        is_cut = False
         for index in _answers(chat):
-            if not (span := self._next_span(chat, text, before, index)):
-                own, start = self._said(chat, chat.turns[: index + 1])
-                span = start, len(own)
-                if not text.startswith(own):
-                    if is_cut := start >= reach and reach < len(text):
+            if not (span := self._next_span(chat, text, previous, index)):
+                rendered, start = self._render_answer(chat, chat.turns[: index + 1])
+                span = start, len(rendered)
+                if not text.startswith(rendered):
+                    if start >= cut_at and cut_at < len(text):
+                        is_cut = True
                         break
                     if chat.learnt[index]:
-                        rows.append(self._labelled(own, *self._encode(own), [span]))
-                    before = 0, 0
+                        rows.append(self._labelled(rendered, *self._encode(rendered), [span]))
+                    previous = 0, 0
                     continue
-            if is_cut := span[0] >= reach:
+            if span[0] >= cut_at:
+                is_cut = True
                 break
-            before = index, span[1]
-            spans += [span] * chat.learnt[index]
+            previous = index, span[1]
+            if chat.learnt[index]:
+                spans.append(span)
         if spans or not rows:
             rows.append(self._labelled(text, ids, offsets, spans))
         return [replace(rows[0], truncated=True), *rows[1:]] if is_cut else rows
 
     def _encode(self, text: str) -> tuple[list[int], list[Span]]:
-        found = self._tokenizer(
+        encoded = self._tokenizer(
             self._encoder.start_of(text, self._seq_len),
             add_special_tokens=False,
             return_offsets_mapping=True,
             verbose=False,
         )
-        return list(found["input_ids"]), list(found["offset_mapping"])
+        return list(encoded["input_ids"]), list(encoded["offset_mapping"])
 
     def _labelled(
         self, text: str, ids: list[int], offsets: list[Span], spans: list[Span]
     ) -> Encoded:
-        labels, waiting = [IGNORED] * len(ids), spans[::-1]
+        labels = [IGNORED] * len(ids)
+        waiting = spans[::-1]
         for index, (first, last) in enumerate(offsets):
             while waiting and first >= waiting[-1][1]:
                 waiting.pop()
@@ -200,14 +242,17 @@ class ChatEncoder:
                 labels[index] = ids[index]
         said = [label for label in labels if label != IGNORED]
         ends_the_text = said and not text[spans[-1][1] :].strip()
-        if ends_the_text and said[-1] not in self._stops:  # Without one, it would never stop.
+        # Without a stop token to learn, the model would never stop.
+        if ends_the_text and said[-1] not in self._stops:
             kept = max(at for at, label in enumerate(labels) if label != IGNORED) + 1
-            ids, labels = ids[:kept] + self._encoder.eos, labels[:kept] + self._encoder.eos
+            ids = ids[:kept] + self._encoder.eos
+            labels = labels[:kept] + self._encoder.eos
         return Encoded(ids[: self._seq_len], labels[: self._seq_len], len(ids) > self._seq_len)
 
     @cached_property
     def _stops(self) -> set[int | None]:
-        special = (i for i, own in self._tokenizer.added_tokens_decoder.items() if own.special)
+        added = self._tokenizer.added_tokens_decoder
+        special = (token_id for token_id, token in added.items() if token.special)
         return {*special, end_of_turn(self._tokenizer)}
 
 
@@ -217,7 +262,7 @@ def _shared_start(first: str, second: str) -> int:
 
 
 def _answers(chat: Conversation) -> Iterator[int]:
-    """An opening turn of the assistant's has no prompt, so it is only context."""
+    """Yield the indices of the assistant's turns, except an opening one, which has no prompt."""
     return (at for at, turn in enumerate(chat.turns) if at and turn["role"] == "assistant")
 
 
@@ -230,13 +275,16 @@ def _joined(turn: Turn) -> Turn:
 
 
 def _as_json(turn: Turn) -> Turn:
-    """For a template that adds a call's arguments, or a tool's answer, to its text as they are."""
+    """Return the turn with a call's arguments, or a tool's answer, as JSON text.
 
-    def written(value: Any) -> Any:
+    Some templates add these to their text as they are, and so cannot take an object.
+    """
+
+    def dumped(value: Any) -> Any:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
     calls = [
-        call | {"function": {key: written(own) for key, own in call["function"].items()}}
+        call | {"function": {key: dumped(value) for key, value in call["function"].items()}}
         for call in turn.get("tool_calls", ())
     ]
-    return turn | {"content": written(turn["content"])} | ({"tool_calls": calls} if calls else {})
+    return turn | {"content": dumped(turn["content"])} | ({"tool_calls": calls} if calls else {})

@@ -1,4 +1,4 @@
-"""A chat row as transformers' templates take it, from TRL's, OpenAI's and ShareGPT's layouts."""
+"""Convert chat rows in TRL's, OpenAI's and ShareGPT's layouts for transformers' templates."""
 
 import json
 from dataclasses import dataclass, field
@@ -38,34 +38,39 @@ def text_of(turn: Turn) -> str:
 
 
 def read_conversation(context: Any, target: Any, row: dict[str, Any], where: str) -> Conversation:
-    """The assistant's turns in `target` are learnt, and none in `context`, which comes first."""
-    earlier, later = _listed(context, "user", where), _listed(target, "assistant", where)
+    """Return the turns of `context` and then of `target` as one conversation.
+
+    Only the assistant's turns in `target` are learnt.
+    """
+    earlier = _listed(context, "user", where)
+    later = _listed(target, "assistant", where)
     turns, learnt = [], []
     for index, given in enumerate([*earlier, *later]):
-        turn, wanted = _turn(given, f"{where}, turn {index + 1}")
+        turn, is_learnt = _turn(given, f"{where}, turn {index + 1}")
         turns.append(turn)
-        learnt.append(wanted and index >= len(earlier))
+        learnt.append(is_learnt and index >= len(earlier))
     if system := row.get("system"):
         if not (turns and turns[0]["role"] == "system"):
-            turns, learnt = [{"role": "system", "content": system}, *turns], [False, *learnt]
+            turns.insert(0, {"role": "system", "content": system})
+            learnt.insert(0, False)
         elif text_of(turns[0]) != system:
             raise BitfoldError(f"{where}: has one system prompt as a column, and another as a turn")
-    given = {key: _structure(row[key], f"{where}, {key}") for key in ARGUMENTS if row.get(key)}
-    arguments = given.pop("chat_template_kwargs", {})
-    if not isinstance(arguments, dict) or not all(isinstance(own, list) for own in given.values()):
+    columns = {key: _structure(row[key], f"{where}, {key}") for key in ARGUMENTS if row.get(key)}
+    arguments = columns.pop("chat_template_kwargs", {})
+    if not isinstance(arguments, dict) or not all(isinstance(v, list) for v in columns.values()):
         raise BitfoldError(
             f"{where}: tools and documents are lists, chat_template_kwargs an object"
         )
-    if functions := given.pop("functions", None):
-        given["tools"] = [*given.get("tools", ()), *(_as_function(own) for own in functions)]
-    found = Conversation(turns, learnt, arguments | given)
-    if not is_valid_unicode(json.dumps(vars(found), ensure_ascii=False, default=str)):
+    if functions := columns.pop("functions", None):
+        columns["tools"] = [*columns.get("tools", ()), *map(_as_function, functions)]
+    chat = Conversation(turns, learnt, arguments | columns)
+    if not is_valid_unicode(json.dumps(vars(chat), ensure_ascii=False, default=str)):
         raise BitfoldError(f"{where}: holds half of a surrogate pair, which is no character")
-    return found
+    return chat
 
 
 def _structure(value: Any, where: str) -> Any:
-    """Tables, and some layouts, hold JSON as text."""
+    """Return the value, parsed if it is a string: tables and some layouts hold JSON as text."""
     return with_numbers(decoded(value, where) if type(value) is str else value)
 
 
@@ -84,41 +89,44 @@ def _as_function(function: Any) -> Turn:
 
 
 def _turn(given: Any, where: str) -> tuple[Turn, bool]:
-    """With every field that it has, and whether it is to be learnt."""
+    """Return the turn in transformers' layout with all its fields, and whether it is learnt."""
     if not isinstance(given, dict) or not isinstance(given.get("role") or given.get("from"), str):
         raise BitfoldError(f"{where}: a turn must have a role and content, or from and value")
-    speaker, content = ("role", "content") if given.get("role") else ("from", "value")
-    name, said = normalize("NFKC", given[speaker]).strip().lower(), given.get(content)
+    role_key, content_key = ("role", "content") if given.get("role") else ("from", "value")
+    name = normalize("NFKC", given[role_key]).strip().lower()
+    content = given.get(content_key)
     # Tables fill the fields that a turn lacks with null.
     turn = {
-        k: with_numbers(v)
-        for k, v in given.items()
-        if v is not None and k not in (speaker, content)
+        key: with_numbers(value)
+        for key, value in given.items()
+        if value is not None and key not in (role_key, content_key)
     }
-    turn = {"role": SPEAKERS.get(name, name), "content": _content(said, where), **turn}
+    turn = {"role": SPEAKERS.get(name, name), "content": _content(content, where), **turn}
     if name == "function_call":
-        calls = _structure(said, where)
+        calls = _structure(content, where)
         turn |= {"content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
     if "function_call" in turn:
         turn["tool_calls"] = [turn.pop("function_call")]
     if calls := _structure(turn.pop("tool_calls", None) or [], where):
-        turn["tool_calls"] = [_call(own, where) for own in calls]
-    if content not in given and len(turn) == 2:
-        raise BitfoldError(f"{where}: has no {content}")
+        turn["tool_calls"] = [_call(call, where) for call in calls]
+    if content_key not in given and len(turn) == 2:
+        raise BitfoldError(f"{where}: has no {content_key}")
     switches = [turn.pop(key) for key in SWITCHES if key in turn]
-    if any(own not in (0, 1) for own in switches):
+    if any(switch not in (0, 1) for switch in switches):
         raise BitfoldError(f"{where}: a turn is learnt or not, so its weight must be 1 or 0")
     if turn["role"] != "assistant" and any(switches) and "weight" not in given:
         raise BitfoldError(f"{where}: only the assistant's turns can be learnt")
-    says_something = any(own for key, own in turn.items() if key not in ("role", "name"))
+    says_something = any(value for key, value in turn.items() if key not in ("role", "name"))
     return turn, turn["role"] == "assistant" and all(switches) and says_something
 
 
-def _content(said: Any, where: str) -> Any:
-    if not isinstance(said, list):
-        # A tool may answer with an object, which templates write as JSON.
-        return with_numbers(said) if said is None or isinstance(said, dict) else str(said)
-    parts = [{"type": "text", "text": own} if isinstance(own, str) else own for own in said]
+def _content(content: Any, where: str) -> Any:
+    # A tool may answer with an object, which templates write as JSON.
+    if content is None or isinstance(content, dict):
+        return with_numbers(content)
+    if not isinstance(content, list):
+        return str(content)
+    parts = [{"type": "text", "text": item} if isinstance(item, str) else item for item in content]
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
@@ -129,7 +137,7 @@ def _content(said: Any, where: str) -> Any:
 
 
 def _call(given: Any, where: str) -> Turn:
-    """OpenAI writes the arguments as JSON text, and templates expect an object."""
+    """Return a tool call with its arguments as an object, since OpenAI writes them as JSON text."""
     call = given if isinstance(given, dict) and "function" in given else _as_function(given)
     if not isinstance(function := call["function"], dict) or not function.get("name"):
         raise BitfoldError(f"{where}: a tool call must have a function's name")

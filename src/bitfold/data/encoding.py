@@ -1,4 +1,4 @@
-"""Text and pairs to tokens, with labels on what the model should learn to say."""
+"""Tokenize text and prompt-target pairs, with labels on what the model should learn to say."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from bitfold.data.store import IGNORED
 from bitfold.errors import BitfoldError
 from bitfold.models.chat import render_turns
 
-# A tokenizer takes hundreds of bytes for each character, so it is never given much at once.
+# A tokenizer needs hundreds of bytes of memory a character, so it is never given much at once.
 PIECE = 1 << 14  # characters
 CONTEXT = 128  # characters on each side of a cut, that decide how the text there is split
 CUTS_TRIED = 64
@@ -27,7 +27,7 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Piece:
-    """Of a document. Its tokens are those that it adds to the tokens of what is `before` it."""
+    """A part of a document, whose tokens are those that `text` adds to the tokens of `before`."""
 
     before: str
     text: str
@@ -35,7 +35,7 @@ class Piece:
 
 
 class Encoder:
-    """No marker is added to a text that has it already."""
+    """A wrapper of a tokenizer that adds BOS and EOS unless the text has them already."""
 
     def __init__(self, tokenizer: Any, add_bos: bool, seq2seq: bool) -> None:
         if tokenizer.eos_token_id is None:
@@ -48,30 +48,33 @@ class Encoder:
     def plain(self, texts: list[str]) -> list[list[int]]:
         return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _opened(self, ids: list[int]) -> list[int]:
+    def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self.bos else self.bos + ids
 
-    def _closed(self, ids: list[int]) -> list[int]:
+    def _with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == self.eos else ids + self.eos
 
     def _trimmed(self, text: str) -> str:
-        """Without the space that a template leaves after an end token."""
+        """Return the text without the whitespace that a template leaves after a final EOS token."""
         return text.rstrip() if text.rstrip().endswith(self.tokenizer.eos_token) else text
 
     def pieces(self, parts: Iterable[str]) -> Iterator[Piece]:
-        """One document, which comes in parts of any size, cut only where two tokens meet."""
-        before = held = ""
+        """Yield one document, given in parts of any size, as pieces cut where two tokens meet."""
+        before = pending = ""
         for part in parts:
             for start in range(0, len(part), PIECE):
-                held += part[start : start + PIECE]
-                while len(held) > PIECE + 4 * CONTEXT:
-                    cut = self._cut(held)
-                    yield Piece(before, held[:cut], False)
-                    before, held = held[cut - CONTEXT : cut], held[cut:]
-        yield Piece(before, held, True)
+                pending += part[start : start + PIECE]
+                while len(pending) > PIECE + 4 * CONTEXT:
+                    cut = self._cut(pending)
+                    yield Piece(before, pending[:cut], False)
+                    before, pending = pending[cut - CONTEXT : cut], pending[cut:]
+        yield Piece(before, pending, True)
 
     def _cut(self, text: str) -> int:
-        """Between two words if it can be. If no place is found, one token is split in two."""
+        """Return a place to cut the text where two tokens meet, between words if possible.
+
+        If there is no such place, one token is split in two.
+        """
         words = re.compile(r"(?<=\w)\s").finditer(text, PIECE // 2, PIECE)
         places = chain(
             islice((m.start() for m in words), CUTS_TRIED), range(PIECE, PIECE + CUTS_TRIED)
@@ -85,41 +88,45 @@ class Encoder:
         return PIECE
 
     def tokens(self, pieces: list[Piece], closes: bool) -> Iterator[list[int]]:
-        """Of each piece. A document gets its first token, and if it `closes` the end token."""
+        """Yield the tokens of each piece.
+
+        A document starts with BOS if the model uses one, and ends with EOS if `closes` is set.
+        """
         ends = [closes and piece.is_last for piece in pieces]
         texts = [
-            self._trimmed(p.text) if end else p.text for p, end in zip(pieces, ends, strict=True)
+            self._trimmed(piece.text) if end else piece.text
+            for piece, end in zip(pieces, ends, strict=True)
         ]
-        found = self.plain([piece.before + text for piece, text in zip(pieces, texts, strict=True)])
-        for piece, text, ids, end in zip(pieces, texts, found, ends, strict=True):
+        in_context = [piece.before + text for piece, text in zip(pieces, texts, strict=True)]
+        for piece, text, ids, end in zip(pieces, texts, self.plain(in_context), ends, strict=True):
             if not piece.before:
-                ids = self._opened(ids)
-            elif ids[: len(known := self.plain([piece.before])[0])] == known:
-                ids = ids[len(known) :]
+                ids = self._with_bos(ids)
             else:
-                ids = self.plain([text])[0]
-            yield self._closed(ids) if end else ids
+                prefix = self.plain([piece.before])[0]
+                ids = ids[len(prefix) :] if ids[: len(prefix)] == prefix else self.plain([text])[0]
+            yield self._with_eos(ids) if end else ids
 
     def prompt(self, text: str) -> list[int]:
-        """As training sees it, and so as generation must."""
+        """Return a prompt's tokens as training sees them, which generation must match."""
         if self.seq2seq:
-            return self._closed(self._opened(self.plain([self._trimmed(text)])[0]))
-        return self._opened(self.plain([text])[0])
+            return self._with_eos(self._with_bos(self.plain([self._trimmed(text)])[0]))
+        return self._with_bos(self.plain([text])[0])
 
     def asked(self, question: str) -> list[int]:
-        """A chat's first turn, up to where the model answers."""
+        """Return the tokens of a chat that opens with the question, up to the model's answer."""
         text = render_turns(self.tokenizer, {"user": question}, add_generation_prompt=True)
         return self.plain([text])[0]
 
     def start_of(self, text: str, tokens: int) -> str:
-        """All of the text, or enough of it for more than that many tokens."""
-        size, wanted = 4 * tokens + CONTEXT, tokens + CONTEXT  # A cut may change the last few.
+        """Return the whole text, or a start of it that has more than `tokens` tokens."""
+        size = 4 * tokens + CONTEXT
+        wanted = tokens + CONTEXT  # A cut may change the last few tokens.
         while size < len(text) and len(self.plain([text[:size]])[0]) < wanted:
             size *= 2
         return text[:size]
 
     def take_row(self, stream: list[int], length: int) -> list[int]:
-        """Remove a row from the front of packed text. Each starts as a document does."""
+        """Remove and return the first row of packed text. Each row starts as a document does."""
         opening = [] if stream[:1] == self.bos else self.bos
         row = opening + stream[: length - len(opening)]
         del stream[: length - len(opening)]
@@ -136,11 +143,12 @@ class Encoder:
         return Encoded(ids[:seq_len], labels[:seq_len], max(len(ids), len(labels)) > seq_len)
 
     def _pair(self, prompt: str, target: str) -> tuple[list[int], list[int]]:
-        asked = self.prompt(prompt)
+        prompt_ids = self.prompt(prompt)
         alone, joined = self.plain([target.lstrip() if self.seq2seq else target, prompt + target])
         if self.seq2seq:
-            return asked, self._closed(alone)
-        # SentencePiece would give the target a leading space of its own.
-        joined = self._opened(joined)
-        said = self._closed(joined[len(asked) :] if joined[: len(asked)] == asked else alone)
-        return asked + said, [IGNORED] * len(asked) + said
+            return prompt_ids, self._with_eos(alone)
+        # Prefer the joined text: alone, the target would get a leading space from SentencePiece.
+        joined = self._with_bos(joined)
+        keeps_prompt = joined[: len(prompt_ids)] == prompt_ids
+        target_ids = self._with_eos(joined[len(prompt_ids) :] if keeps_prompt else alone)
+        return prompt_ids + target_ids, [IGNORED] * len(prompt_ids) + target_ids

@@ -1,4 +1,4 @@
-"""Telling a row's format from its columns, and reading it as an example."""
+"""Detect a row's format from its columns, and read the row as an example."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +32,8 @@ NEEDED_ROLES: dict[RowFormat, tuple[str, ...]] = {
     "text": ("text",),
 }
 GSM8K_MARKER = "####"
-IDENTIFYING = 1 << 17  # characters of a turn. Splitting all of a huge one takes 30 times its size.
+# How many characters of a turn identify it. Splitting all of a huge turn takes 30 times its size.
+IDENTIFYING = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,15 @@ class Example:
 
     @property
     def digest(self) -> int:
-        """Equal for equal rows, within this process."""
+        """A hash that is equal for equal rows, within this process."""
         return hash((self.prompt, self.target, self.answer, repr(self.chat)))
 
     @property
     def identity(self) -> str:
-        """Rows with the same one belong in the same split."""
+        """A hash of what the row asks. Rows with the same identity belong in the same split."""
         asked = [text_of(turn) for turn in self._turns if turn["role"] != "assistant"]
-        # A digest, since one is kept for every row.
         starts = (text[:IDENTIFYING] for text in (self.prompt, *asked))
+        # Short, since one is kept for every row.
         return hash_values(" ".join(starts).lower().split())[:20]
 
 
@@ -75,12 +76,12 @@ class RowReader:
         self._names = {
             role: (self.named[role],)
             if role in self.named
-            else tuple(n for n in own if n not in taken)
-            for role, own in USUAL_NAMES.items()
+            else tuple(column for column in usual if column not in taken)
+            for role, usual in USUAL_NAMES.items()
         }
         self.obeyed: set[str] = set()  # the roles that some row has had a column for
         self.unused: set[str] = set()  # columns that held something, and were not read
-        self._read: set[str] = set()  # of the row at hand
+        self._read: set[str] = set()  # the columns that were read from the current row
 
     @property
     def known_columns(self) -> set[str]:
@@ -97,11 +98,13 @@ class RowReader:
         return example
 
     def _column(self, row: Row, role: str) -> str | None:
-        """Of several, the first that holds something: merged sets leave the others empty."""
+        """Return the name of the row's column for a role, if it has one.
+
+        Of several, take the first that holds something: merged data sets leave the others empty.
+        """
         names = [name for name in self._names[role] if name in row.values]
-        return next(
-            (n for n in names if _holds_something(row.values[n])), names[0] if names else None
-        )
+        filled = (name for name in names if _holds_something(row.values[name]))
+        return next(filled, names[0] if names else None)
 
     def _detect(self, row: Row) -> RowFormat:
         allowed = [name for name in NEEDED_ROLES if self._format in ("auto", name)]
@@ -124,9 +127,9 @@ class RowReader:
         )
 
     def _has_turns(self, row: Row) -> bool:
-        """TRL's layout, in which the prompt and the completion are lists of turns."""
+        """Return whether the row has TRL's layout: a prompt or completion that lists turns."""
         columns = [self._column(row, role) for role in NEEDED_ROLES["completion"]]
-        return all(columns) and any(isinstance(row.values[own or ""], list) for own in columns)
+        return all(columns) and any(isinstance(row.values[name or ""], list) for name in columns)
 
     def _value(self, row: Row, role: str) -> Any:
         if not (column := self._column(row, role)):
@@ -149,7 +152,8 @@ class RowReader:
         if self._column(row, "prompt") == "instruction" or extra.strip():
             section = f"### Input:\n{extra}\n\n" if extra.strip() else ""
             prompt = f"### Instruction:\n{prompt}\n\n{section}### Response:\n"
-        prompt = f"{system}\n\n{prompt}" if system.strip() else prompt
+        if system.strip():
+            prompt = f"{system}\n\n{prompt}"
         return Example("completion", row.where, prompt, target, dropped=dropped)
 
     def _reasoning(self, row: Row) -> Example:
@@ -167,7 +171,8 @@ class RowReader:
     def _chat(self, row: Row) -> Example:
         if self._column(row, "messages"):
             context, target = None, self._value(row, "messages")
-            target = decoded(target, row.where) if isinstance(target, str) and target else target
+            if isinstance(target, str) and target:
+                target = decoded(target, row.where)
         else:
             context, target = self._value(row, "prompt"), self._value(row, "completion")
         self._read.update(ARGUMENTS)
@@ -179,7 +184,7 @@ class RowReader:
 def _holds_something(value: Any) -> bool:
     if isinstance(value, str):
         return bool(value) and not value.isspace()
-    return value not in (None, [], {}) and value == value
+    return value not in (None, [], {}) and value == value  # NaN differs from itself.
 
 
 def as_text(value: Any, where: str) -> str:

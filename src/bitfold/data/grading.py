@@ -1,4 +1,4 @@
-"""Finding and comparing answers in generated text, as Ho, Schmid and Yun (2023) grade."""
+"""Find and compare answers in generated text, as Ho, Schmid and Yun (2023) grade them."""
 
 import re
 import unicodedata
@@ -7,11 +7,12 @@ from decimal import Context, Decimal
 from fractions import Fraction
 
 MARKER = "-->"
-# A letter or a digit, of a script that parts its words. Chinese, Japanese and Thai do not, and
-# Korean joins particles to them.
+# A letter or a digit of a script that puts spaces between words. Chinese, Japanese and Thai do
+# not, and Korean joins particles to its words.
 _LETTER = r"[^\W\u0e00-\u0e7f\u2e80-\ud7af]"
 _CURRENCY = "$€£¥₹"
-_DIGITS, _GAP = r"\d{1,99}", "\u00a0\u2009\u202f"  # The gaps part thousands.
+_DIGITS = r"\d{1,99}"
+_GAP = "\u00a0\u2009\u202f"  # the spaces that separate thousands
 _SIGN = rf"(?<!{_LETTER})(?<![)\]%])-(?:\\?[{_CURRENCY}]\s?)?|[负負]|\b[Nn]egative\s"
 # The ways to write a number. The first that fits is taken.
 _FORMS = {
@@ -25,43 +26,46 @@ _FORMS = {
     "comma": rf"(?<!\d,){_DIGITS},{_DIGITS}(?!\d|[,.]\d)",
     "plain": rf"(?:{_DIGITS}(?:\.{_DIGITS})?|(?<![\w.])\.{_DIGITS})(?:[eE][-+]?\d\d?(?!\w))?",
 }
-_NUMBER = rf"(?P<sign>{_SIGN})?(?:{'|'.join(f'(?P<{k}>{own})' for k, own in _FORMS.items())})"
+_ANY_FORM = "|".join(f"(?P<{name}>{pattern})" for name, pattern in _FORMS.items())
+_NUMBER = rf"(?P<sign>{_SIGN})?(?:{_ANY_FORM})"
 PATTERNS = {
     "number": re.compile(_NUMBER),
     "yes_no": re.compile(rf"(?<!{_LETTER})(?:yes|no)(?!{_LETTER})", re.IGNORECASE),
     "choice": re.compile(rf"(?<!{_LETTER})[A-H](?!{_LETTER})"),
 }
-_SAME = {"−": "-", "–": "-", "﹣": "-", "⁄": "/", "٫": ".", "٬": ",", "，": ", "}
+_ASCII_SIGNS = {"−": "-", "–": "-", "﹣": "-", "⁄": "/", "٫": ".", "٬": ",", "，": ", "}
 
 
-def _character(found: re.Match[str]) -> str:
-    own = found[0]
-    if own in _SAME:
-        return _SAME[own]
-    if own.isdecimal():
-        return str(unicodedata.decimal(own))
-    kind, plain = unicodedata.decomposition(own), unicodedata.normalize("NFKC", own)
+def _ascii_character(match: re.Match[str]) -> str:
+    character = match[0]
+    if character in _ASCII_SIGNS:
+        return _ASCII_SIGNS[character]
+    if character.isdecimal():
+        return str(unicodedata.decimal(character))
+    kind = unicodedata.decomposition(character)
+    plain = unicodedata.normalize("NFKC", character)
     if kind.startswith("<fraction>"):
         return f" {plain.replace('⁄', '/')}"
-    return plain if kind.startswith("<wide>") else own
+    return plain if kind.startswith("<wide>") else character
 
 
 def _plain(text: str) -> str:
-    """With the digits and signs of any script, and LaTeX's, as ASCII has them."""
+    """Return the text with the digits and signs of any script, and of LaTeX, in ASCII."""
     text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2", text).replace("{,}", ",")
-    text = re.sub(r"[^\x00-\x7f]", _character, text)
+    text = re.sub(r"[^\x00-\x7f]", _ascii_character, text)
     return re.sub(r"(?<=-) (?=\d+/)|(?<=\d ) (?=\d+/)", "", text)
 
 
-def _number(found: re.Match[str]) -> str:
-    """In one spelling: a decimal if it has one, or else a fraction in lowest terms."""
-    if found["fraction"]:
-        value = sum(map(Fraction, found["fraction"].split()), Fraction())
-    elif with_comma := found["dotted"] or found["comma"]:
+def _number(match: re.Match[str]) -> str:
+    """Return a number in one spelling: an exact decimal, or else a fraction in lowest terms."""
+    if match["fraction"]:
+        value = sum(map(Fraction, match["fraction"].split()), Fraction())
+    elif with_comma := match["dotted"] or match["comma"]:
         value = Fraction(re.sub(r"[^\d,]", "", with_comma).replace(",", "."))
     else:
-        value = Fraction(found["plain"] or re.sub(r"[^\d.]", "", found["grouped"]))
-    value *= -1 if found["sign"] else 1
+        value = Fraction(match["plain"] or re.sub(r"[^\d.]", "", match["grouped"]))
+    if match["sign"]:
+        value = -value
     exact = Context(prec=400)
     decimal = exact.divide(Decimal(value.numerator), value.denominator).normalize(exact)
     return f"{decimal:f}" if Fraction(decimal) == value else str(value)
@@ -79,20 +83,20 @@ def detect_kind(answers: Collection[str]) -> str:
 
 
 def candidates(text: str, kind: str) -> list[str]:
-    """Everything in the text that could be an answer, in a form that compares with ==."""
+    """Return everything in the text that could be an answer, in a form that compares with ==."""
     if kind == "text":
         folded = unicodedata.normalize("NFKC", text).casefold()
         lines = (" ".join(line.split()).strip(" .。।\"'“”„«»「」") for line in folded.splitlines())
         return [line for line in lines if line]
-    found = PATTERNS[kind].finditer(_plain(text))
-    return [_number(own) if kind == "number" else own[0].lower() for own in found]
+    matches = PATTERNS[kind].finditer(_plain(text))
+    return [_number(match) if kind == "number" else match[0].lower() for match in matches]
 
 
 def prediction(text: str, kind: str) -> str | None:
-    """The first candidate after the marker; without a marker, the last one in the text."""
+    """Return the first candidate after the marker or, without a marker, the last in the text."""
     _, marker, after = text.partition(MARKER)
-    found = candidates(after, kind)[:1] if marker else candidates(text, kind)[-1:]
-    return found[0] if found else None
+    answers = candidates(after, kind)[:1] if marker else candidates(text, kind)[-1:]
+    return answers[0] if answers else None
 
 
 def same_answer(given: str, answer: str) -> bool:
@@ -101,11 +105,14 @@ def same_answer(given: str, answer: str) -> bool:
 
 
 def grade(text: str, answer: str, kind: str) -> dict[str, str | bool | None]:
-    predicted, wanted = prediction(text, kind), prediction(answer, kind)
+    predicted, expected = prediction(text, kind), prediction(answer, kind)
     anywhere = candidates(text, kind)
+    if kind == "text":
+        contains_answer = expected is not None and any(expected in line for line in anywhere)
+    else:
+        contains_answer = expected in anywhere
     return {
         "prediction": predicted,
-        "correct": predicted is not None and predicted == wanted,
-        "contains_answer": wanted is not None
-        and (any(wanted in line for line in anywhere) if kind == "text" else wanted in anywhere),
+        "correct": predicted is not None and predicted == expected,
+        "contains_answer": contains_answer,
     }

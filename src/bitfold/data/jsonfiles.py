@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, a row at a time."""
+"""Read JSON Lines and JSON arrays, a row at a time."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from bitfold.data.textfiles import read_lines, read_pieces
 from bitfold.errors import BitfoldError
 
 MAX_DEPTH = 100
-OPENING = "{", "[", ","  # A first line that ends so does not hold a whole row.
+OPENING = "{", "[", ","  # A first line that ends in one of these does not hold a whole row.
 _SPACE = re.compile(r"\s*")
 
 
@@ -24,13 +24,13 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class Number(str):
-    """As it was typed, since 1.50 in a column of text is not 1.5."""
+    """A JSON number kept as it was typed, since 1.50 in a column of text is not 1.5."""
 
 
 def with_numbers(value: Any) -> Any:
-    """For what stays a structure, such as a tool's arguments."""
+    """Return a structure, such as a tool's arguments, with each `Number` as an int or a float."""
     if isinstance(value, dict):
-        return {key: with_numbers(own) for key, own in value.items()}
+        return {key: with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(with_numbers, value))
     if isinstance(value, Number):
@@ -55,7 +55,7 @@ def _explained(path: Path, line: int) -> Iterator[None]:
 
 
 def decoded(text: str, where: str) -> Any:
-    """Of JSON inside a cell."""
+    """Parse the JSON text that a cell holds."""
     try:
         return _shallow(_DECODER.decode(text))
     except ValueError as error:
@@ -65,6 +65,7 @@ def decoded(text: str, where: str) -> Any:
 
 
 def _shallow(value: Any) -> Any:
+    """Return the value, or raise RecursionError if it is nested deeper than MAX_DEPTH."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nested = [
@@ -77,23 +78,31 @@ def _shallow(value: Any) -> Any:
 
 
 class _Cursor:
-    """A place in a file of which only the row at hand is in memory.
+    """A reader of a JSON file that keeps only the current row in memory.
 
     ijson streams too, but refuses the NaN that Python writes, and rewrites numbers such as 1e5.
     """
 
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self._path, self._pieces = path, read_pieces(path, encoding)
-        self._text, self._at, self.line = "", 0, 1
+        self._path = path
+        self._pieces = read_pieces(path, encoding)
+        self._text = ""
+        self._at = 0
+        self.line = 1
 
     def _read_more(self) -> bool:
-        """Double what is held, so that a long row is decoded only a few times."""
+        """Double the text in memory, and return whether the file had more.
+
+        Doubling means that a long row is decoded only a few times.
+        """
         pieces = [self._text[self._at :]]
-        wanted, size = max(len(pieces[0]), 1 << 16), 0
+        wanted = max(len(pieces[0]), 1 << 16)
+        size = 0
         while size < wanted and (piece := next(self._pieces, "")):
             pieces.append(piece)
             size += len(piece)
-        self._text, self._at = "".join(pieces), 0
+        self._text = "".join(pieces)
+        self._at = 0
         return size > 0
 
     def _move(self, to: int) -> None:
@@ -101,16 +110,17 @@ class _Cursor:
         self._at = to
 
     def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
+        """Skip whitespace and return the next character, or an empty string at the end."""
         while True:
             self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
+        if self.peek() != character:
+            return False
+        self._at += 1
+        return True
 
     def value(self) -> Any:
         self.peek()
@@ -119,7 +129,8 @@ class _Cursor:
                 try:
                     value, end = _DECODER.raw_decode(self._text, self._at)
                 except json.JSONDecodeError as error:
-                    row, place = self._text[self._at :], error.pos - self._at
+                    row = self._text[self._at :]
+                    place = error.pos - self._at
                     cut_short = error.msg.startswith("Unterminated") or len(row) - place < 16
                     if cut_short and len(row) > (limit := textfiles.MAX_LINE_CHARACTERS):
                         raise ValueError(f"longer than the limit of {limit} characters") from None
@@ -134,7 +145,7 @@ class _Cursor:
 
 
 def read_json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
-    """Each row's place and value: of one array, or of one object a line."""
+    """Yield each row's place and value, from one array or from a sequence of objects."""
     cursor = _Cursor(path, encoding)
     if cursor.take("["):
         number = 0

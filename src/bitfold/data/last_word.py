@@ -1,4 +1,4 @@
-"""A cloze task from any text, in the manner of LAMBADA (Paperno et al. 2016)."""
+"""Build a cloze task from any text, in the manner of LAMBADA (Paperno et al. 2016)."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ SHORTEST_TARGET = 4
 
 
 def last_word_items(text: str) -> Iterator[dict[str, str]]:
-    """Cut the text into passages, each ending on a word that it has used before if there is one."""
+    """Yield a context and a target word for each passage of the text.
+
+    The target is a word that the passage has used before, if there is one.
+    """
     words: list[str] = []
     for match in re.finditer(r"\S+", text):
         words.append(match.group())

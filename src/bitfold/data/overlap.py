@@ -1,9 +1,10 @@
-"""Finding test text in the training text, by runs of 13 words as Brown et al. 2020 did."""
+"""Find test text in the training text, by runs of 13 words as Brown et al. 2020 did."""
 
 import re
 from collections.abc import Iterator
 
-RUN, SHORTEST = 13, 6  # words. A shorter line counts whole, down to the second length.
+RUN = 13  # words
+SHORTEST = 6  # words. A line shorter than RUN counts as one passage, down to this length.
 MOST_PASSAGES = 20_000  # of a test text, from its start
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\w")
@@ -19,10 +20,11 @@ def _runs(text: str, stride: int) -> Iterator[int]:
 
 
 class Passages:
-    """Those of one test text."""
+    """The hashed passages of one test text, and those of them that the training text has too."""
 
     def __init__(self) -> None:
-        self.all, self.found = set[int](), set[int]()
+        self.all = set[int]()
+        self.leaked = set[int]()
 
     def add(self, test: str) -> None:
         if len(self.all) < MOST_PASSAGES:
@@ -30,4 +32,4 @@ class Passages:
 
     def look_in(self, training: str) -> None:
         if self.all:
-            self.found |= self.all.intersection(_runs(training, 1))
+            self.leaked |= self.all.intersection(_runs(training, 1))

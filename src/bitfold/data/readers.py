@@ -1,4 +1,4 @@
-"""Rows from files, hub sets and the built-in sets, each with the place that it came from."""
+"""Read rows from files, hub sets and built-in sets, each with the place that it came from."""
 
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -24,14 +24,14 @@ TEXT_KINDS = (".txt", ".raw", ".md")
 class Row:
     where: str
     values: dict[str, Any]  # by column name in lower case
-    is_line: bool = False  # of a text file, which is one document
+    is_line: bool = False  # The row is a line of a text file, which is one document.
     is_last_line: bool = False
-    part: int = 0  # from 1, of a long line, which comes as several rows
+    part: int = 0  # A long line comes as several parts, numbered from 1. A whole line has 0.
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What settles the doubts about a file."""
+    """The settings that decide how to read a file whose layout is ambiguous."""
 
     known_columns: Collection[str] = ()
     encoding: str | None = None
@@ -69,43 +69,59 @@ def numbered(origin: str, rows: Iterable[Any]) -> Iterator[Row]:
 def _text(path: Path, reading: Reading) -> Iterator[Row]:
     number, part = 1, 0
     for text, following in pairwise(chain(read_pieces(path, reading.encoding), [""])):
-        ends = text.endswith("\n") or not following
-        part += bool(part or not ends)
-        yield Row(f"{path}, line {number}", {"text": text}, True, not following, part)
-        if ends:
-            number, part = number + 1, 0
+        ends_line = text.endswith("\n") or not following
+        if part or not ends_line:
+            part += 1
+        yield Row(
+            f"{path}, line {number}",
+            {"text": text},
+            is_line=True,
+            is_last_line=not following,
+            part=part,
+        )
+        if ends_line:
+            number += 1
+            part = 0
 
 
 def _json(path: Path, reading: Reading) -> Iterator[Row]:
     rows = read_json_rows(path, reading.encoding)
-    top = [_row(where, values) for where, values in islice(rows, 2)]
-    if len(top) == 1 and (inner := _wrapped(path, top[0].values, reading)):
-        return numbered(str(path), inner)
-    return chain(top, (_row(where, values) for where, values in rows))
+    first_rows = [_row(where, values) for where, values in islice(rows, 2)]
+    if len(first_rows) == 1 and (inner_rows := _wrapped(path, first_rows[0].values, reading)):
+        return numbered(str(path), inner_rows)
+    return chain(first_rows, (_row(where, values) for where, values in rows))
 
 
-def _wrapped(path: Path, only: dict[str, Any], reading: Reading) -> list[Any] | None:
-    """The rows in a file that is one object, such as {"data": [...]}."""
+def _wrapped(path: Path, wrapper: dict[str, Any], reading: Reading) -> list[Any] | None:
+    """Return the rows inside a file's only object, if it wraps them as {"data": [...]} does."""
     lists = [
-        k for k, own in only.items() if own and isinstance(own, list) and isinstance(own[0], dict)
+        key
+        for key, value in wrapper.items()
+        if value and isinstance(value, list) and isinstance(value[0], dict)
     ]
-    if not lists or only.keys() & reading.known_columns:
+    if not lists or wrapper.keys() & reading.known_columns:
         return None
-    if len(lists) > 1 and len(own := [k for k in lists if splits_in(k) == {reading.split}]) != 1:
+    chosen = lists
+    if len(lists) > 1:
+        chosen = [key for key in lists if splits_in(key) == {reading.split}]
+    if len(chosen) != 1:
         raise BitfoldError(f"{path}: {some(lists)} each hold rows. Save the right ones as a file.")
-    (key,) = own if len(lists) > 1 else lists
-    if others := only.keys() - {key}:
+    (key,) = chosen
+    if others := wrapper.keys() - {key}:
         notice(f"{path}: the rows are those of {key}; not used: {some(sorted(others))}")
-    return list(only[key])
+    return list(wrapper[key])
 
 
 def _unpadded(value: Any, depth: int = 0) -> Any:
-    """Arrow gives each object every key that any other in its column has, as null."""
+    """Return the value without the nulls that Arrow adds to nested objects.
+
+    Arrow gives each object every key that any other object in its column has.
+    """
     if isinstance(value, list):
-        return [_unpadded(own, depth + 1) for own in value]
+        return [_unpadded(item, depth + 1) for item in value]
     if not isinstance(value, dict):
         return value
-    kept = (k for k, own in value.items() if own is not None or not depth or k == "content")
+    kept = (key for key, item in value.items() if item is not None or not depth or key == "content")
     return {key: _unpadded(value[key], depth + 1) for key in kept}
 
 
@@ -121,7 +137,8 @@ def _arrow(path: Path, _: Reading) -> Iterator[Row]:
                 batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            yield from numbered(str(path), (_unpadded(r) for b in batches for r in b.to_pylist()))
+            rows = (_unpadded(row) for batch in batches for row in batch.to_pylist())
+            yield from numbered(str(path), rows)
     except (pyarrow.ArrowException, OSError, EOFError) as error:
         raise BitfoldError(f"{path}: not readable as {kind} ({first_line(error)})") from None
 
@@ -136,10 +153,10 @@ def _workbook(path: Path, reading: Reading) -> Iterator[Row]:
 
 
 def cached_commit(name: str, config: str | None) -> str | None:
-    """Of the copy that `datasets` falls back on when the hub does not answer."""
+    """Return the commit of the copy that `datasets` falls back on when the hub does not answer."""
     from datasets.packaged_modules.cache.cache import Cache
 
-    with suppress(ValueError):  # how it says that it has none
+    with suppress(ValueError):  # raised when the cache has no copy
         return str(Cache(repo_id=name, config_name=config, version="auto", hash="auto").hash)
     return None
 
@@ -155,7 +172,7 @@ def _hub_rows(source: Source) -> Iterator[Any]:
         if isinstance(builder, Cache) and builder.hash != source.fingerprint:
             raise ConnectionError(f"the hub is silent, and the cache has commit {builder.hash}")
         yield from builder.as_streaming_dataset(source.split)
-    except Exception as error:  # Its loaders and its HTTP library each raise their own.
+    except Exception as error:  # The loaders and the HTTP library each raise their own types.
         raise BitfoldError(
             f"hub:{source.name} (config {source.config}, split {source.split}) could not be "
             f"read: {first_line(error)}"

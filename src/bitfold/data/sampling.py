@@ -1,4 +1,4 @@
-"""Training text that the original model writes itself, as in LLM-QAT (Liu et al. 2023)."""
+"""Sample training text from the original model, as in LLM-QAT (Liu et al. 2023)."""
 
 import math
 from collections.abc import Iterator
@@ -24,22 +24,27 @@ TURNS = ("prose", "code", "prose", "sums", "prose", "chat", "prose", "languages"
 
 
 def openings(tokenizer: Any, count: int, length: int) -> list[list[int]]:
-    """The first tokens of the built-in mix's documents, of one kind after another."""
+    """Return the first tokens of `count` documents of builtin:mix, taking the kinds in turn."""
     documents = {kind: cycle(mixed_documents(kind)) for kind in TURNS}
     texts = [next(documents[kind]) for kind in islice(cycle(TURNS), count)]
     return [ids[:length] for ids in tokenizer(texts, add_special_tokens=False)["input_ids"]]
 
 
 def sampled_documents(model: Model, tokenizer: Any, job: TokenizeJob) -> Iterator[str]:
-    """Samples of seq_len tokens that each open a document, cut wherever the model ends one."""
+    """Yield documents that the model writes.
+
+    Each sample has seq_len tokens, starts a document, and is cut wherever the model ends one.
+    """
     start = tokenizer.bos_token_id if job.model.add_bos else tokenizer.eos_token_id
     model = to_device(model, best_device())
     generator = torch.Generator().manual_seed(job.seed)
-    count, given = math.ceil(job.self_tokens / job.seq_len), min(OPENING_TOKENS, job.seq_len // 2)
-    prompts = torch.tensor([[start, *ids] for ids in openings(tokenizer, count, given)])
-    draws = torch.rand(count, job.seq_len - given, generator=generator)
-    special, size = set(tokenizer.all_special_ids), max(1, TOKENS_AT_ONCE // job.seq_len)
-    for batch in zip(prompts.split(size), draws.split(size), strict=True):
+    count = math.ceil(job.self_tokens / job.seq_len)
+    opening_length = min(OPENING_TOKENS, job.seq_len // 2)
+    prompts = torch.tensor([[start, *ids] for ids in openings(tokenizer, count, opening_length)])
+    draws = torch.rand(count, job.seq_len - opening_length, generator=generator)
+    special = set(tokenizer.all_special_ids)
+    batch_size = max(1, TOKENS_AT_ONCE // job.seq_len)
+    for batch in zip(prompts.split(batch_size), draws.split(batch_size), strict=True):
         for row in sample(model, *batch, len(tokenizer)).tolist():
             for is_special, run in groupby(row, special.__contains__):
                 if not is_special:
@@ -47,7 +52,10 @@ def sampled_documents(model: Model, tokenizer: Any, job: TokenizeJob) -> Iterato
 
 
 def sample(model: Model, prompts: Tensor, draws: Tensor, vocabulary: int) -> Tensor:
-    """Each prompt after its first token, and a token for each uniform draw, at temperature 1."""
+    """Continue the prompts at temperature 1, by one token for each uniform draw.
+
+    Return the prompts, without their first token, followed by the new tokens.
+    """
     remaining = iter(progress(draws.T, "Sampling", "token"))
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
@@ -56,8 +64,8 @@ def sample(model: Model, prompts: Tensor, draws: Tensor, vocabulary: int) -> Ten
 
     # The model's own settings would add penalties, and stop at its end token.
     model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], use_cache=True)
-    first = prompts.to(device_of(model))
+    input_ids = prompts.to(device_of(model))
     tokens: Tensor = model.generate(
-        first, attention_mask=torch.ones_like(first), logits_processor=[choose]
+        input_ids, attention_mask=torch.ones_like(input_ids), logits_processor=[choose]
     )
     return tokens[:, 1:].cpu()

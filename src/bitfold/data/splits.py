@@ -1,4 +1,4 @@
-"""Reading one split: as training rows, or as test text."""
+"""Read one split, as training rows or as test text."""
 
 from array import array
 from collections import Counter
@@ -32,7 +32,7 @@ class Split:
     encoder: Encoder
     key: str  # the parameter, for messages
     sources: list[Source]
-    watch: Callable[[str], None]  # is shown all the text
+    watch: Callable[[str], None]  # called with all the text that is read
     chosen_rows: list[int] | None = None
     sampled: Iterable[str] = ()  # the documents of the source `self`
     enough: Enough | None = None  # of each hub set
@@ -40,10 +40,16 @@ class Split:
 
     def __post_init__(self) -> None:
         self.reader = RowReader(self.job.format, self.job.columns)
-        self._chats, self._digests = ChatEncoder(self.encoder, self.job.row_len), array("q")
-        self._roles, self._longest = set[str](), 0
-        added, known = self.encoder.tokenizer.added_tokens_decoder, self.job.vocabulary
-        self._unknown = [own.content for token, own in added.items() if known and token >= known]
+        self._chats = ChatEncoder(self.encoder, self.job.row_len)
+        self._digests = array("q")
+        self._roles = set[str]()
+        self._longest = 0
+        vocabulary = self.job.vocabulary
+        self._unknown = [
+            token.content
+            for token_id, token in self.encoder.tokenizer.added_tokens_decoder.items()
+            if vocabulary and token_id >= vocabulary
+        ]
         examples = self._read()
         first = next(examples, None)
         if first is None:
@@ -53,17 +59,21 @@ class Split:
 
     def _read(self) -> Iterator[tuple[Row, Example]]:
         # The built-in and sampled sets have columns of their own.
-        own_reader = RowReader("auto", Columns())
+        builtin_reader = RowReader("auto", Columns())
         rows = (
-            (row, own_reader if source.kind in ("builtin", "self") else self.reader)
+            (row, builtin_reader if source.kind in ("builtin", "self") else self.reader)
             for source in self.sources
             for row in self._rows(source)
         )
         wanted = set(self.chosen_rows or ())
-        index, first, last = -1, None, max(wanted, default=0)
+        last_wanted = max(wanted, default=0)
+        index = -1
+        first = None
         for row, row_reader in progress(rows, self.key, "row"):
-            index += (is_new := row.part <= 1)
-            if wanted and index > last:
+            is_new = row.part <= 1
+            if is_new:
+                index += 1
+            if wanted and index > last_wanted:
                 break
             if wanted and index not in wanted:
                 continue
@@ -72,13 +82,14 @@ class Split:
                 raise BitfoldError(
                     f"{row.where} holds {unknown[0]}, a token that the model has no embedding for"
                 )
-            first = first or (example.format, example.where)
-            if example.format != first[0]:
+            first = first or example
+            if example.format != first.format:
                 raise BitfoldError(
-                    f"{row.where} is in the {example.format} format, but {first[1]} is "
-                    f"{first[0]}. {self.key} must keep to one."
+                    f"{row.where} is in the {example.format} format, but {first.where} is "
+                    f"{first.format}. {self.key} must keep to one."
                 )
-            self.counts["rows_read"] += is_new
+            if is_new:
+                self.counts["rows_read"] += 1
             if not row.is_line and not example.dropped:
                 self._digests.append(example.digest)
             yield row, example
@@ -88,11 +99,13 @@ class Split:
     def _rows(self, source: Source) -> Iterator[Row]:
         if source.kind == "self":
             return numbered(source.name, ({"text": text} for text in self.sampled))
-        job, known = self.job, self.reader.known_columns
-        rows = read_source(source, Reading(known, job.encoding, job.quoting, source.split))
-        return (
-            self._until_enough(rows, self.enough) if source.kind == "hub" and self.enough else rows
+        reading = Reading(
+            self.reader.known_columns, self.job.encoding, self.job.quoting, source.split
         )
+        rows = read_source(source, reading)
+        if source.kind == "hub" and self.enough:
+            return self._until_enough(rows, self.enough)
+        return rows
 
     def _until_enough(self, rows: Iterator[Row], enough: Enough) -> Iterator[Row]:
         before = self.counts.copy()
@@ -112,7 +125,7 @@ class Split:
         return self.job.max_tokens is not None and tokens >= self.job.max_tokens
 
     def report(self) -> Metrics:
-        """Once it has been read: its metrics, and a note on all that was not used as it stands."""
+        """Return the metrics of a split that has been read, and report what was cut or not used."""
         counts, key = self.counts, self.key
         counts["rows_repeated"] = len(self._digests) - len(np.unique(self._digests))
         if counts["rows_dropped"] or counts["rows_truncated"]:
@@ -131,7 +144,8 @@ class Split:
                 f"{key}: at inference the prompt ends with {ending[-40:]!r}, which some answers "
                 "lack. They are learnt as the chat template writes them."
             )
-        columns, fields = sorted(self.reader.unused)[:MOST_NAMED], sorted(self._chats.unread)
+        columns = sorted(self.reader.unused)[:MOST_NAMED]
+        fields = sorted(self._chats.unread)
         if columns:
             notice(f"{key}: not used: the columns {some(columns, 12)}. See data.columns.")
         if fields:
@@ -146,12 +160,12 @@ class Split:
     # Text.
 
     def _documents(self) -> Iterator[Iterator[str]]:
-        """A text file is one document, read a line at a time; any other row is a document."""
+        """Yield each document in parts: a text file line by line, and any other row whole."""
 
         def lines(row: Row, example: Example) -> Iterator[str]:
-            for own, line in chain([(row, example)], self._examples):
+            for line_row, line in chain([(row, example)], self._examples):
                 yield line.target
-                if own.is_last_line or not own.is_line:
+                if line_row.is_last_line or not line_row.is_line:
                     return
 
         for row, example in self._examples:
@@ -173,8 +187,9 @@ class Split:
             yield from self.encoder.tokens(batch, closes)
 
     def windows(self, keeps_tail: bool) -> Iterator[TokenRow]:
-        """Documents, each closed by the end token, packed into rows of seq_len."""
-        stream, length = list[int](), self.job.seq_len
+        """Yield rows of seq_len tokens, packed from documents that each end in the EOS token."""
+        stream: list[int] = []
+        length = self.job.seq_len
         pieces = chain.from_iterable(map(self.encoder.pieces, self._documents()))
         for ids in self._tokens(pieces, closes=True):
             stream += ids
@@ -183,24 +198,30 @@ class Split:
                     return
                 self.counts["tokens"] += length
                 yield self.encoder.take_row(stream, length), None
-        is_wanted = keeps_tail and not self._budget_spent(self.counts["tokens"])
-        if is_wanted and self.counts["tokens"] and len(stream) > 1:
+        wants_tail = keeps_tail and not self._budget_spent(self.counts["tokens"])
+        if wants_tail and self.counts["tokens"] and len(stream) > 1:
             tail = self.encoder.take_row(stream, length)
             self.counts["tokens"] += len(tail)
             yield tail, None
 
     def joined(self) -> Iterator[int]:
-        """Rows joined by two newlines and tokenized as one text, as the GPTQ paper's code does."""
+        """Yield the tokens of the rows joined by two newlines, as the GPTQ paper's code does.
+
+        The rows are tokenized as one text.
+        """
 
         def parts() -> Iterator[str]:
             for at, (row, example) in enumerate(self._examples):
-                yield "\n\n" * (at > 0 and row.part <= 1)
-                yield example.target if row.part or example.target.strip() else ""
+                if at > 0 and row.part <= 1:
+                    yield "\n\n"
+                if row.part or example.target.strip():
+                    yield example.target
 
         for ids in self._tokens(self.encoder.pieces(parts()), closes=False):
-            room = (self.job.max_tokens or len(ids) + self.counts["tokens"]) - self.counts["tokens"]
-            self.counts["tokens"] += len(ids[:room])
-            yield from ids[:room]
+            if self.job.max_tokens:
+                ids = ids[: self.job.max_tokens - self.counts["tokens"]]
+            self.counts["tokens"] += len(ids)
+            yield from ids
             if self._budget_spent(self.counts["tokens"]):
                 return
 
@@ -220,36 +241,39 @@ class Split:
         return [self.encoder.supervised(example, with_rationale, self.job.row_len)]
 
     def supervised(self, for_training: bool) -> Iterator[tuple[Example, list[TokenRow]]]:
-        """Each usable example, with those of its rows that have something to predict."""
+        """Yield each usable example, with those of its rows that have something to predict."""
+        first_target = 0 if self.job.seq2seq else 1
         for _, example in self._examples:
             if self._budget_spent(self.counts["tokens"]):
                 break
             if example.dropped == "empty" or (example.dropped and for_training):
                 self._drop(example.dropped)
                 continue
-            encoded, first = self._encoded(example, for_training), 0 if self.job.seq2seq else 1
+            encoded = self._encoded(example, for_training)
             self.watch(example.text[:BATCH_CHARACTERS])
-            self.counts["rows_truncated"] += any(own.truncated for own in encoded)
+            if any(row.truncated for row in encoded):
+                self.counts["rows_truncated"] += 1
             rows: list[TokenRow] = [
-                (own.input_ids, own.labels)
-                for own in encoded
-                if any(label != IGNORED for label in own.labels[first:])
+                (row.input_ids, row.labels)
+                for row in encoded
+                if any(label != IGNORED for label in row.labels[first_target:])
             ]
             if not rows:
                 self._drop("without_labels")
-            self.counts.update(["rows_added"] * (len(rows) - 1))
+            if len(rows) > 1:
+                self.counts["rows_added"] += len(rows) - 1
             self.counts["tokens"] += sum(len(ids) for ids, _ in rows)
             self._longest = max([self._longest, *(len(ids) for ids, _ in rows)])
             yield example, rows
         if not self.counts["tokens"]:
-            reasons = {k: n for k, n in self.counts.items() if n and k not in COUNTS[1:2]}
+            reasons = {key: n for key, n in self.counts.items() if n and key != "rows_dropped"}
             raise BitfoldError(
                 f"no row of {self.key} is left with anything to predict: {reasons}. "
                 f"If they were truncated, raise data.seq_len from {self.job.row_len}."
             )
 
     def question(self, example: Example) -> dict[str, object]:
-        """A chain-of-thought row as the answers stage asks it."""
+        """Return a chain-of-thought example as the question that the answers stage asks."""
         if len(example.prompt) > LONGEST_QUESTION:
             raise BitfoldError(
                 f"{example.where}: a question may have {LONGEST_QUESTION} characters"

@@ -1,4 +1,4 @@
-"""Token rows on disk, as Arrow streams that `datasets.Dataset.from_file` opens."""
+"""Store token rows on disk, as Arrow streams that `datasets.Dataset.from_file` opens."""
 
 import tempfile
 from array import array
@@ -34,7 +34,7 @@ def write_rows(path: Path, rows: Iterable[TokenRow]) -> None:
 
 
 class TokenRows:
-    """Memory-mapped: only the rows that are read take memory."""
+    """The rows of a token file, memory-mapped so that only those that are read take memory."""
 
     def __init__(self, path: Path) -> None:
         table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
@@ -59,7 +59,7 @@ class TokenRows:
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """What tokenize writes into its folder."""
+    """The paths of the files that the tokenize stage writes into its folder."""
 
     folder: Path
 
@@ -91,12 +91,12 @@ class TokenFiles:
         return self.folder / "preview.json"
 
     def calibration_rows(self, samples: int) -> list[TokenRow]:
-        """The first rows of the training split, which tokenize has shuffled by the seed."""
+        """Return the first rows of the training split, which tokenize has shuffled by the seed."""
         return TokenRows(self.train).first(samples) if samples else []
 
 
 class Spool:
-    """Rows in a temporary file, so that a corpus larger than memory can be shuffled."""
+    """A temporary file of rows, so that a corpus larger than memory can be shuffled."""
 
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""CSV, TSV and Excel files: finding the header, and the rows under it."""
+"""Read CSV, TSV and Excel files: find the header, and the rows under it."""
 
 import csv
 import io
@@ -30,23 +30,27 @@ def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def _width(cells: Cells) -> int:
+def _filled_cells(cells: Cells) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def _header(top: list[Cells], known: Collection[str]) -> tuple[int, int]:
-    """The header's count of known names, and its index. Any row above it is narrower."""
-    widest, found = 0, (0, 0)
+    """Find the header among the top rows, and return its count of known names and its index.
+
+    A header fills more cells than any row above it.
+    """
+    most_filled = best_count = best_index = 0
     for index, cells in enumerate(top):
-        if _width(cells) > widest:
+        if (filled := _filled_cells(cells)) > most_filled:
+            most_filled = filled
             count = sum(column_name(cell) in known for cell in cells)
-            found = (count, index) if count > found[0] else found
-        widest = max(widest, _width(cells))
-    return found
+            if count > best_count:
+                best_count, best_index = count, index
+    return best_count, best_index
 
 
 def _no_header(path: Path, top: list[Cells], known: Collection[str]) -> BitfoldError:
-    names = [cell.strip()[:40] for cell in max(top, key=_width, default=[])]
+    names = [cell.strip()[:40] for cell in max(top, key=_filled_cells, default=[])]
     return BitfoldError(
         f"{path}: no header names a column such as {some(sorted(known), 8)}. Its columns seem to "
         f"be {some(names, 8) or '(none)'}. Say which holds the text under data.columns."
@@ -54,18 +58,19 @@ def _no_header(path: Path, top: list[Cells], known: Collection[str]) -> BitfoldE
 
 
 def _under_header(path: Path, rows: Iterable[tuple[str, Cells]], above: list[Cells]) -> Rows:
-    """The first of `rows` is the header."""
-    if titles := sum(map(bool, map(_width, above))):
+    """Yield the rows after the first, which is the header, with their cells by column name."""
+    if titles := sum(1 for cells in above if _filled_cells(cells)):
         notice(f"{path}: the {titles} lines above its header are left out")
-    (where, cells), *_ = islice(remaining := iter(rows), 1)
+    remaining = iter(rows)
+    (where, cells), *_ = islice(remaining, 1)
     header = [column_name(cell) or f"(column {at})" for at, cell in enumerate(cells, 1)]
     if repeated := {name for name in header if header.count(name) > 1}:
         raise BitfoldError(f"{where}: the header repeats {some(repeated)}")
-    named = max(at for at, cell in enumerate(cells, 1) if cell.strip())
+    last_named = max(at for at, cell in enumerate(cells, 1) if cell.strip())
     for where, cells in remaining:
-        if not _width(cells):
+        if not _filled_cells(cells):
             continue
-        if any(cells[len(header) :]) or len(cells) < named:
+        if any(cells[len(header) :]) or len(cells) < last_named:
             raise BitfoldError(
                 f"{where}: {len(cells)} cells under a header of {len(header)}. Quote text that "
                 "holds the delimiter or a line break."
@@ -76,22 +81,25 @@ def _under_header(path: Path, rows: Iterable[tuple[str, Cells]], above: list[Cel
 def read_table(path: Path, known: Collection[str], encoding: str | None, quoting: Quoting) -> Rows:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = read_lines(path, encoding or excels_encoding(path))
-    top, quotes = list(islice(lines, HEADER_SEARCH_LINES)), quoting != "none"
-    split = {
-        own: [next(csv.reader([line], delimiter=own, skipinitialspace=True), []) for line in top]
-        for own in ("\t,;|" if file_kind(path) == ".tsv" else ",;\t|")
+    top = list(islice(lines, HEADER_SEARCH_LINES))
+    parsed = {
+        delimiter: [
+            next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in top
+        ]
+        for delimiter in ("\t,;|" if file_kind(path) == ".tsv" else ",;\t|")
     }
-    # One that the top lines lack would make a single column of them.
-    delimiter = max(split, key=lambda own: (_header(split[own], known)[0], own in "".join(top[:1])))
-    count, skipped = _header(split[delimiter], known)
+    # On a tie, take a delimiter that the first line has. Any other would give a single column.
+    opening = "".join(top[:1])
+    delimiter = max(parsed, key=lambda d: (_header(parsed[d], known)[0], d in opening))
+    count, skipped = _header(parsed[delimiter], known)
     if not count:
-        raise _no_header(path, split[delimiter], known)
+        raise _no_header(path, parsed[delimiter], known)
     reader = csv.reader(
         chain(top[skipped:], lines),
         delimiter=delimiter,
         strict=True,
         skipinitialspace=f"{delimiter} " in top[skipped],
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
     )
 
     def rows() -> Iterator[tuple[str, Cells]]:
@@ -113,11 +121,14 @@ def read_table(path: Path, known: Collection[str], encoding: str | None, quoting
                 )
             yield where, cells
 
-    return _under_header(path, rows(), split[delimiter][:skipped])
+    return _under_header(path, rows(), parsed[delimiter][:skipped])
 
 
 def _may_be_several(cells: Cells) -> bool:
-    """Most TSV has no quoting. Read so, each line of this row would be a whole row."""
+    """Return whether each line of this row would be a whole row if quotes were plain text.
+
+    Most TSV files have no quoting.
+    """
     lines = [line for line in "\t".join(cells).split("\n") if line]
     return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
@@ -125,11 +136,13 @@ def _may_be_several(cells: Cells) -> bool:
 def _cell(value: Any) -> str:
     if isinstance(value, datetime) and value.time() == time():
         return str(value.date())
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def read_workbook(path: Path, known: Collection[str]) -> Rows:
-    """A formula gives the value that Excel saved with it."""
+    """Yield the rows of an Excel file. A formula gives the value that Excel saved with it."""
     from openpyxl import load_workbook
     from openpyxl.utils.escape import unescape
 
@@ -140,7 +153,8 @@ def read_workbook(path: Path, known: Collection[str]) -> Rows:
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some writers state too few rows.
             rows = ([unescape(_cell(value)) for value in row] for row in sheet.values)
-            if any(map(_width, top := list(islice(rows, HEADER_SEARCH_LINES)))):
+            top = list(islice(rows, HEADER_SEARCH_LINES))
+            if any(map(_filled_cells, top)):
                 sheets[sheet.title] = top, rows
         headed = [name for name, (top, _) in sheets.items() if _header(top, known)[0]]
         if not headed:
@@ -150,10 +164,14 @@ def read_workbook(path: Path, known: Collection[str]) -> Rows:
         if others := [name for name in sheets if name not in headed]:
             notice(f"{path}: the sheets {some(others)} have no known column, and are left out")
         top, rows = sheets[headed[0]]
-        skipped, width = _header(top, known)[1], max(map(len, top))
+        _, skipped = _header(top, known)
+        width = max(map(len, top))
         numbered = enumerate(chain(top[skipped:], rows), skipped + 1)
         # A row ends at its last cell that has a value.
-        padded = ((f"{path}, row {n}", [*own, *[""] * (width - len(own))]) for n, own in numbered)
+        padded = (
+            (f"{path}, row {number}", cells + [""] * (width - len(cells)))
+            for number, cells in numbered
+        )
         yield from _under_header(path, padded, top[:skipped])
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError, EOFError) as error:
         raise BitfoldError(f"{path}: not readable as an Excel file ({first_line(error)})") from None

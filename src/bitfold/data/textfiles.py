@@ -1,4 +1,4 @@
-"""Opening users' text files: compression, encodings and line ends."""
+"""Open users' text files, whatever their compression, encoding and line ends."""
 
 import codecs
 import gzip
@@ -19,7 +19,7 @@ COMPRESSIONS = (".gz", ".zst", ".zstd")
 MAX_LINE_CHARACTERS = 64 << 20
 UNREADABLE = OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError
 EXCELS_ENCODING = "windows-1252"  # of a plain CSV that is saved in a Western language
-MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
 
 def _suffixes(path: Path) -> list[str]:
@@ -27,12 +27,12 @@ def _suffixes(path: Path) -> list[str]:
 
 
 def file_kind(path: Path) -> str:
-    """The extension under any compression, in lower case."""
+    """Return the file's extension in lower case, ignoring that of any compression."""
     return next((s for s in reversed(_suffixes(path)) if s not in COMPRESSIONS), "")
 
 
 class _WholeZstd(io.RawIOBase):
-    """zstandard's own reader takes a file that was cut short for a whole one."""
+    """A zstd reader that raises if the file was cut short, which zstandard's reader does not."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb")
@@ -54,7 +54,8 @@ class _WholeZstd(io.RawIOBase):
                 self._frame = zstandard.ZstdDecompressor().decompressobj()
             self._ready = memoryview(self._frame.decompress(packed))
         count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        buffer[:count] = self._ready[:count]
+        self._ready = self._ready[count:]
         return count
 
     def close(self) -> None:
@@ -63,14 +64,14 @@ class _WholeZstd(io.RawIOBase):
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    last = "".join(_suffixes(path)[-1:])
-    if last == ".gz":
+    suffix = "".join(_suffixes(path)[-1:])
+    if suffix == ".gz":
         return gzip.open(path, "rb")  # type: ignore[return-value]
-    return io.BufferedReader(_WholeZstd(path)) if last in COMPRESSIONS else path.open("rb")
+    return io.BufferedReader(_WholeZstd(path)) if suffix in COMPRESSIONS else path.open("rb")
 
 
 def read_lines(path: Path, legacy: str | None = None) -> Iterator[str]:
-    """Lines that end in \\n whatever the file used."""
+    """Yield the file's lines, ending in \\n whatever line ends the file uses."""
     for number, line in enumerate(read_pieces(path, legacy, MAX_LINE_CHARACTERS + 1), 1):
         if len(line) > MAX_LINE_CHARACTERS:
             raise BitfoldError(
@@ -80,18 +81,22 @@ def read_lines(path: Path, legacy: str | None = None) -> Iterator[str]:
 
 
 def read_pieces(path: Path, legacy: str | None = None, longest: int = 1 << 16) -> Iterator[str]:
-    """Lines, with a longer one in several pieces. `legacy` is for a file that is not Unicode."""
-    finished = 0
+    """Yield the file's lines, in several pieces where one has more than `longest` characters.
+
+    `legacy` is the encoding to use if the file is not Unicode.
+    """
+    lines_read = 0
     try:
         encoding = _encoding(path, legacy)
         # Bad bytes are let through as surrogates, so that their line can be named.
         with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as text:
             while piece := text.readline(longest):
-                _check_line(piece, f"{path}, line {finished + 1}", encoding)
-                finished += piece.endswith("\n")
+                _check_line(piece, f"{path}, line {lines_read + 1}", encoding)
+                if piece.endswith("\n"):
+                    lines_read += 1
                 yield piece
     except UNREADABLE as error:
-        raise BitfoldError(f"{path}, after line {finished}: {first_line(error)}") from None
+        raise BitfoldError(f"{path}, after line {lines_read}: {first_line(error)}") from None
 
 
 def _start(path: Path) -> bytes:
@@ -103,11 +108,17 @@ def _start(path: Path) -> bytes:
 
 
 def _encoding(path: Path, named: str | None) -> str:
-    """`named` is data.encoding. It gives way to a byte order mark, and to valid UTF-8."""
+    """Return the encoding to read the file in.
+
+    `named` is data.encoding. It gives way to a byte order mark, and to valid UTF-8.
+    """
     start = _start(path)
-    if named and not start.startswith(MARKS):
-        is_wide = "\n".encode(named) != b"\n"
-        if b"\0" in start if is_wide else b"\0" not in start and not _is_utf8(start):
+    if named and not start.startswith(BYTE_ORDER_MARKS):
+        if "\n".encode(named) != b"\n":  # UTF-16 or UTF-32, whose text has NUL bytes
+            fits = b"\0" in start
+        else:
+            fits = b"\0" not in start and not _is_utf8(start)
+        if fits:
             return named
     return json.detect_encoding(start)  # of any UTF-8, UTF-16 or UTF-32
 
@@ -121,9 +132,12 @@ def _is_utf8(start: bytes) -> bool:
 
 
 def excels_encoding(path: Path) -> str | None:
-    """Windows-1252, if the file is in that. Read so, any other encoding would be garbled."""
+    """Return Windows-1252 if the file is in that encoding, and otherwise None.
+
+    The file is checked first, since text in any other encoding would be garbled.
+    """
     lines = b"".join(line for line in _start(path).splitlines(True) if not line.isascii())
-    # No detector tells UTF-8 with a damaged byte from Windows-1252. Its other accents do.
+    # No detector tells damaged UTF-8 from Windows-1252, but any valid UTF-8 accent gives it away.
     if not lines or b"\0" in lines or not lines.decode("utf-8", "ignore").isascii():
         return None
     guess = chardet.detect(lines[: 1 << 14])["encoding"]

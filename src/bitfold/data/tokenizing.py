@@ -1,4 +1,4 @@
-"""From every split's sources to its token files."""
+"""Tokenize the sources of every split, and write the token files."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -28,7 +28,7 @@ from bitfold.files import Metrics, write_json, write_json_lines
 
 TEST_CHUNK = 4096
 MOST_CLOZE_ITEMS = 5000
-CLOZE_CHARACTERS = 1 << 22  # of the test text, from which those are taken
+CLOZE_CHARACTERS = 1 << 22  # of the test text, from which the cloze items are taken
 CHANCE = 0.01  # the share of a text's passages that any other of its kind may have too
 PREVIEWED = 3
 
@@ -38,7 +38,7 @@ Marked = list[tuple[str, bool]]  # a row's text in parts, each with whether it i
 
 @dataclass
 class _Test:
-    """What is kept of a test split, to look for it in the training data."""
+    """The parts of a test split that are kept in order to look for it in the training data."""
 
     passages: Passages = field(default_factory=Passages)
     identities: set[str] = field(default_factory=set)
@@ -55,18 +55,20 @@ class _Test:
 def write_splits(
     job: TokenizeJob, tokenizer: Any, sampled: Iterable[str], files: TokenFiles
 ) -> Metrics:
-    """`sampled` is the text of the source `self`. A job with no `train` writes only its tests."""
-    encoder, tests = Encoder(tokenizer, job.model.add_bos, job.seq2seq), dict[str, _Test]()
+    """Write the token files of every split, and return their metrics.
+
+    `sampled` is the text of the source `self`. A job with no `train` writes only its tests.
+    """
+    encoder = Encoder(tokenizer, job.model.add_bos, job.seq2seq)
+    tests: dict[str, _Test] = {}
     splits: dict[str, Split] = {}
     for name, sources in job.tests.items():
-        is_main, test = name == MAIN_TEST, _Test()
-        key, label = (
-            ("data.test", name) if is_main else (f"perplexity.extra {name}", f"test_{name}")
-        )
-        tests[label], splits[label] = (
-            test,
-            Split(job, encoder, key, sources, test.watch, enough=job.enough.get("test")),
-        )
+        if name == MAIN_TEST:
+            key, label = "data.test", name
+        else:
+            key, label = f"perplexity.extra {name}", f"test_{name}"
+        test = tests[label] = _Test()
+        splits[label] = Split(job, encoder, key, sources, test.watch, enough=job.enough.get("test"))
         _write_test(splits[label], test, files, name)
     texts = [test.passages for label, test in tests.items() if splits[label].format == "text"]
 
@@ -102,38 +104,45 @@ def _leaked(split: Split, test: _Test, trained_on: set[str]) -> int:
         if count := len(test.identities & trained_on):
             notice(f"{count} questions of {split.key} also occur in data.train")
         return count
-    count, every = len(test.passages.found), len(test.passages.all)
-    if count > CHANCE * every:
+    count, total = len(test.passages.leaked), len(test.passages.all)
+    if count > CHANCE * total:
         notice(
-            f"{count} of {every} passages of {split.key} also occur in data.train, so its "
+            f"{count} of {total} passages of {split.key} also occur in data.train, so its "
             "figures will look better than they are"
         )
     return count
 
 
 def _check_columns(splits: list[Split]) -> None:
-    """The splits may be in several formats, so a setting need serve only one of them."""
+    """Raise if no split read a column that data.columns names.
+
+    The splits may be in several formats, so a setting need serve only one of them.
+    """
     obeyed = set[str]().union(*(split.reader.obeyed for split in splits))
     for role, name in splits[0].reader.named.items():
         if role not in obeyed:
             formats = " or ".join(dict.fromkeys(split.format for split in splits))
-            found = any(name in split.reader.unused for split in splits)
-            why = f"rows in the {formats} format have no {role}" if found else "no row has it"
+            has_column = any(name in split.reader.unused for split in splits)
+            why = f"rows in the {formats} format have no {role}" if has_column else "no row has it"
             raise BitfoldError(f"data.columns.{role} is {name}, which was never read: {why}")
 
 
 def marked_rows(files: TokenFiles, encoder: Encoder, count: int) -> list[Marked]:
-    """The first training rows. An encoder-decoder's target follows what it reads."""
+    """Return the first training rows as text, in parts that are marked as learnt or not.
+
+    An encoder-decoder's target follows its input.
+    """
 
     def marked(ids: list[int], labels: list[int] | None) -> Marked:
         if encoder.seq2seq:
             cut = len(ids) // 2 if labels is None else len(ids)
-            learnt, ids = [False] * cut + [True] * len(labels or ids[cut:]), ids + (labels or [])
+            learnt = [False] * cut + [True] * len(labels or ids[cut:])
+            ids = ids + (labels or [])
         else:  # No token predicts the first.
             learnt = [False, *(label != IGNORED for label in (labels or ids)[1:])]
         runs = groupby(zip(ids, learnt, strict=True), key=lambda pair: pair[1])
         decode = encoder.tokenizer.decode
-        return [(decode([token for token, _ in run]), own) for own, run in runs]
+        return [(decode([token for token, _ in run]), is_learnt) for is_learnt, run in runs]
 
     return [marked(*row) for row in TokenRows(files.train).first(count)]
 
@@ -160,8 +169,9 @@ def _spool(split: Split, spool: Spool, keeps_tail: bool = False) -> tuple[list[s
 def _write_training(
     job: TokenizeJob, train: Split, tests: list[Split], files: TokenFiles
 ) -> tuple[Metrics, set[str]]:
+    """Write the training and validation files. Return metrics, and data.train's identities."""
     rng = np.random.default_rng(job.seed)
-    with closing(Spool(files.folder)) as spool, closing(Spool(files.folder)) as other:
+    with closing(Spool(files.folder)) as spool, closing(Spool(files.folder)) as validation_spool:
         identities, questions = _spool(train, spool, job.keeps_tail)
         # The tail of a text stays last, so that it is not held out in place of a whole row.
         tails = int(train.format == "text" and train.counts["tokens"] % job.seq_len > 0)
@@ -176,16 +186,18 @@ def _write_training(
                 lambda _: None,
                 enough=job.enough.get("validation"),
             )
-            held_identities, questions = _spool(validation, other)
+            held_identities, questions = _spool(validation, validation_spool)
         _check_columns([train, *tests, *filter(None, [validation])])
         if validation is None:
             # Rows that share a question stay together.
             groups = np.unique(identities, return_inverse=True)[1] if identities else None
             is_held = _hold_out(groups, order, job.validation_fraction)
             held, order = order[is_held], order[~is_held]
-            held_spool, held_identities = spool, identities
+            held_spool = spool
+            held_identities = identities
         else:
-            held, held_spool = rng.permutation(len(other)), other
+            held = rng.permutation(len(validation_spool))
+            held_spool = validation_spool
         write_rows(files.train, spool.read(order))
         write_rows(files.validation, held_spool.read(held))
     asked = dict.fromkeys(held_identities[index] for index in held) if questions else {}
@@ -198,7 +210,7 @@ def _write_training(
 
 
 def _hold_out(groups: np.ndarray | None, order: np.ndarray, fraction: float) -> np.ndarray:
-    """Which places of `order` go to validation: the groups that come up first."""
+    """Return a mask of the places in `order` that go to validation: the first groups to appear."""
     shuffled = order if groups is None else groups[order]
     first_seen = np.sort(np.unique(shuffled, return_index=True)[1])
     if len(first_seen) < 2:
@@ -219,11 +231,11 @@ def _write_test(split: Split, test: _Test, files: TokenFiles, name: str) -> None
             yield chunk, None
 
     def rows() -> Iterator[TokenRow]:
-        for example, own in split.supervised(for_training=False):
+        for example, example_rows in split.supervised(for_training=False):
             test.identities.add(example.identity)
             if example.format == "cot":
                 questions[example.identity] = split.question(example)
-            yield from own
+            yield from example_rows
 
     write_rows(files.test(name), chunks() if split.format == "text" else rows())
     if name == MAIN_TEST:

@@ -1,1 +1,1 @@
-"""Perplexity and KL, the harness's tasks, and generated answers."""
+"""Measure perplexity and KL, run lm-eval's tasks, and grade generated answers."""

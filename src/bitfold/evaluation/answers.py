@@ -1,4 +1,4 @@
-"""Generating answers greedily, in batches, and grading them."""
+"""Generate answers greedily, in batches, and grade them."""
 
 import math
 from typing import Any
@@ -22,16 +22,19 @@ Record = dict[str, Any]
 def generate(
     model: Model, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int
 ) -> list[tuple[str, bool]]:
-    """Each prompt's greedy continuation, and whether it ended by itself."""
+    """Return each prompt's greedy continuation, and whether it ended by itself."""
     check_tokens(prompts, model.config)
-    seq2seq, longest = model.config.is_encoder_decoder, max(map(len, prompts))
-    room = getattr(model.config, "max_position_embeddings", None)
-    if room and not seq2seq:
-        if longest >= room:
-            raise BitfoldError(f"a prompt of {longest} tokens fills the model's {room} positions")
-        max_new_tokens = min(max_new_tokens, room - longest)
-    own = model.generation_config
-    ends = sorted(stop_tokens(own, tokenizer))
+    seq2seq = model.config.is_encoder_decoder
+    longest = max(map(len, prompts))
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if positions and not seq2seq:
+        if longest >= positions:
+            raise BitfoldError(
+                f"a prompt of {longest} tokens fills the model's {positions} positions"
+            )
+        max_new_tokens = min(max_new_tokens, positions - longest)
+    saved_config = model.generation_config
+    stops = sorted(stop_tokens(saved_config, tokenizer))
 
     def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
         gaps = [[filler] * (longest - len(row)) for row in rows]
@@ -39,22 +42,24 @@ def generate(
         return torch.tensor(joined, device=device_of(model))
 
     # transformers fills what a config leaves unset from the model's own, penalties included.
-    model.generation_config = GenerationConfig(decoder_start_token_id=own.decoder_start_token_id)
+    model.generation_config = GenerationConfig(
+        decoder_start_token_id=saved_config.decoder_start_token_id
+    )
     try:
         sequences = model.generate(
-            input_ids=padded(prompts, ends[0]),
+            input_ids=padded(prompts, stops[0]),
             attention_mask=padded([[1] * len(prompt) for prompt in prompts], 0),
             max_new_tokens=max_new_tokens,
             do_sample=False,
             use_cache=True,
-            eos_token_id=ends,
-            pad_token_id=ends[0],
+            eos_token_id=stops,
+            pad_token_id=stops[0],
         )
     finally:
-        model.generation_config = own
+        model.generation_config = saved_config
     results = []
     for tokens in sequences[:, 1 if seq2seq else longest :].tolist():
-        end = next((index for index, token in enumerate(tokens) if token in ends), None)
+        end = next((index for index, token in enumerate(tokens) if token in stops), None)
         results.append((tokenizer.decode(tokens[:end], skip_special_tokens=True), end is not None))
     return results
 
@@ -66,8 +71,9 @@ def answer_questions(
     settings: AnswersParams,
     quiet: bool = False,
 ) -> list[Record]:
-    kind = settings.kind
-    chosen = detect_kind([row["answer"] for row in questions]) if kind == "auto" else kind
+    kind: str = settings.kind
+    if kind == "auto":
+        kind = detect_kind([row["answer"] for row in questions])
     order = sorted(range(len(questions)), key=lambda index: -len(questions[index]["input_ids"]))
     batches = [
         order[at : at + settings.batch_size] for at in range(0, len(order), settings.batch_size)
@@ -78,7 +84,7 @@ def answer_questions(
         generated = generate(model, tokenizer, prompts, settings.max_new_tokens)
         for index, (text, stopped) in zip(batch, generated, strict=True):
             row = questions[index]
-            graded = grade(text, row["answer"], chosen)
+            graded = grade(text, row["answer"], kind)
             marked = MARKER in text or not row["expects_marker"]
             records[index] = {
                 "question": row["question"],

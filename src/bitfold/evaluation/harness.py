@@ -1,4 +1,4 @@
-"""lm-evaluation-harness, on a model that is already in memory."""
+"""Run lm-eval (lm-evaluation-harness) on a model that is already in memory."""
 
 import io
 import logging
@@ -65,11 +65,14 @@ def _last_word_task(passages: Path) -> dict[str, Any]:
 
 
 def _from_files(name: str, path: Path, scratch: Path) -> dict[str, Any]:
-    """A group's member may override its data, and keep the harness's prompts."""
+    """Return the lm-eval config of a task whose data comes from local files.
+
+    The config is a group, since a group's member may override its data and keep lm-eval's prompts.
+    """
     source = convert_files(name, path, scratch)
     if name != "mmlu":
         return {"group": "local", "task": [{"task": name, **source}]}
-    # Overriding the harness's own group would give all subjects one name, and keep only the last.
+    # Overriding lm-eval's mmlu group would give all subjects one name, and keep only the last.
     subjects = {
         "group": "subjects",
         "task": [{"task": f"mmlu_{subject}", **source} for subject in read_benchmark(name, path)],
@@ -79,7 +82,7 @@ def _from_files(name: str, path: Path, scratch: Path) -> dict[str, Any]:
 
 
 def load_tasks(harness: Harness, passages: Path) -> Tasks:
-    """`passages` is the file of last_word's items."""
+    """Load the lm-eval tasks that are asked for. `passages` is the file of last_word's items."""
     from lm_eval.tasks import TaskManager
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
@@ -114,7 +117,7 @@ def load_tasks(harness: Harness, passages: Path) -> Tasks:
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """Keep the harness from starting processes, and from drawing bars for what takes no time."""
+    """Keep lm-eval from starting processes, and from drawing bars for steps that take no time."""
     with ExitStack() as stack:
         # Its bootstrap would fork a pool, and hang if a worker inherits a handler of SIGTERM.
         stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))
@@ -132,7 +135,8 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
 
     from bitfold.evaluation.harness_model import HarnessModel
 
-    settings, tokenizer = harness.params, load_tokenizer(ref)
+    settings = harness.params
+    tokenizer = load_tokenizer(ref)
     if ref.add_bos and tokenizer("a")["input_ids"][0] != tokenizer.bos_token_id:
         tokenizer.add_bos_token = True
     seq2seq = model.config.is_encoder_decoder
@@ -156,51 +160,65 @@ def evaluate_tasks(model: Model, ref: ModelRef, harness: Harness, tasks: Tasks) 
                 bootstrap_iters=BOOTSTRAP_DRAWS,
                 log_samples=False,
             )
-    except (AssertionError, ValueError, TemplateError) as error:  # how it refuses a task
+    except (AssertionError, ValueError, TemplateError) as error:  # lm-eval refuses a task
         raise BitfoldError(
             f"lm_eval stopped on {some(settings.tasks)}: {first_line(error)}"
         ) from None
     scores: Metrics = {}
     for name, figures in results["results"].items():
-        own: Metrics = {
+        metrics: Metrics = {
             metric_key(key.removesuffix(",none")): float(value)
             for key, value in figures.items()
             if "," in key and isinstance(value, int | float)
             if math.isfinite(value) or "_stderr" not in key
         }
         # A filter's name follows that of its metric.
-        higher = results["higher_is_better"].get(name) or {}
-        by_key = {key: higher.get(key.partition(",")[0]) for key in figures}
-        lower = (metric_key(k.removesuffix(",none")) for k, up in by_key.items() if up is False)
-        known = all(by_key[k] is not None for k in figures if "," in k and "_stderr" not in k)
-        own |= {"lower_is_better": sorted(lower)} if known and own else {}
+        higher_by_metric = results["higher_is_better"].get(name) or {}
+        higher_by_key = {key: higher_by_metric.get(key.partition(",")[0]) for key in figures}
+        directions_known = all(
+            higher_by_key[key] is not None for key in figures if "," in key and "_stderr" not in key
+        )
+        if directions_known and metrics:
+            metrics["lower_is_better"] = sorted(
+                metric_key(key.removesuffix(",none"))
+                for key, is_higher in higher_by_key.items()
+                if is_higher is False
+            )
         if name in tasks.leaves:
             documents = tasks.leaves[name].eval_docs
             count = min(settings.limit or len(documents), len(documents))
-            own["protocol"] = {
+            metrics["protocol"] = {
                 "harness": version("lm_eval"),
                 "samples": count,
                 "samples_sha256": hash_values([str(documents[i]) for i in range(count)])[:16],
                 "num_fewshot": results["n-shot"].get(name) or 0,
                 "add_bos": ref.add_bos,
             }
-        scores[metric_key(name)] = own
+        scores[metric_key(name)] = metrics
     return scores
 
 
 def metric_key(name: str) -> str:
-    """'exact_match_stderr,strict-match' becomes 'exact_match_strict_match_stderr'."""
+    """Return an lm-eval name as a metric key.
+
+    For example, 'exact_match_stderr,strict-match' becomes 'exact_match_strict_match_stderr'.
+    """
     key = re.sub(r"[^a-z0-9_]", "_", name.lower())
     return key.replace("_stderr", "") + "_stderr" if "_stderr" in key else key
 
 
 def validation_score(harness: Harness, ref: ModelRef, passages: Path) -> Callable[[Model], float]:
-    """The accuracy of the harness's one task, on a split other than the one that it reports."""
+    """Return a function that measures a model's accuracy on the one lm-eval task.
+
+    It uses a split other than the one that the task's final score comes from.
+    """
     (name,) = harness.params.tasks
     tasks = load_tasks(harness, passages)
     for leaf, task in tasks.leaves.items():
         reported = task.config.test_split or task.config.validation_split
-        spare = [s for s in VALIDATION_SPLITS if s in task.dataset and s != reported]
+        spare = [
+            split for split in VALIDATION_SPLITS if split in task.dataset and split != reported
+        ]
         if not spare:
             raise BitfoldError(
                 f"train.select_by: {leaf} has no split besides {reported}, which its final score "

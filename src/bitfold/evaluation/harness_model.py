@@ -1,4 +1,4 @@
-"""The harness's model, with the head run only on the tokens that are scored."""
+"""The model that lm-eval calls."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ Request = tuple[Any, list[int], list[int]]
 
 
 class HarnessModel(HFLM):
-    """The stock one holds a whole batch's logits, though most tasks score a word or two."""
+    """lm-eval's HFLM, with the head run only on the tokens that are scored.
+
+    HFLM holds a whole batch's logits, though most tasks score only a word or two.
+    """
 
     @torch.no_grad()
     def _loglikelihood_tokens(
@@ -23,39 +26,45 @@ class HarnessModel(HFLM):
         if self.backend != "causal":
             return list(super()._loglikelihood_tokens(requests, disable_tqdm, override_bs))
         # Choices that differ only in their last token share a forward pass.
-        askers: dict[tuple[int, ...], list[int]] = {}
+        requests_by_row: dict[tuple[int, ...], list[int]] = {}
         for index, (_, context, continuation) in enumerate(requests):
             if not context or not 0 < len(continuation) <= self.max_length:
                 raise ValueError(
                     f"a request needs a context, and 1 to {self.max_length} tokens to score"
                 )
             row = (context + continuation)[-self.max_length - 1 : -1]
-            askers.setdefault(tuple(row), []).append(index)
-        rows, head = sorted(askers, key=len, reverse=True), Head.of(self.model)
-        starts, results = range(0, len(rows), self.batch_size), {}
+            requests_by_row.setdefault(tuple(row), []).append(index)
+        rows = sorted(requests_by_row, key=len, reverse=True)
+        head = Head.of(self.model)
+        results = {}
+        starts = range(0, len(rows), self.batch_size)
         for start in starts if disable_tqdm else progress(starts, "Tasks", "batch"):
-            chosen = rows[start : start + self.batch_size]
-            batch = collate([(list(row), None) for row in chosen], self.model.config)
+            batch_rows = rows[start : start + self.batch_size]
+            batch = collate([(list(row), None) for row in batch_rows], self.model.config)
             states = hidden_states(self.model, batch.to(self.device).inputs)
             asked = [
-                (index, own[: len(row)])
-                for row, own in zip(chosen, states, strict=True)
-                for index in askers[row]
+                (index, row_states[: len(row)])
+                for row, row_states in zip(batch_rows, states, strict=True)
+                for index in requests_by_row[row]
             ]
             counts = [len(requests[index][2]) for index, _ in asked]
-            hidden = torch.cat([own[-n:] for (_, own), n in zip(asked, counts, strict=True)])
+            hidden = torch.cat(
+                [row_states[-count:] for (_, row_states), count in zip(asked, counts, strict=True)]
+            )
             tokens = [token for index, _ in asked for token in requests[index][2]]
             figures = _score(head, hidden, torch.tensor(tokens, device=hidden.device))
-            for (index, _), own in zip(asked, figures.cpu().split(counts), strict=True):
-                results[index] = float(own[:, 0].sum()), bool(own[:, 1].all())
+            for (index, _), scores in zip(asked, figures.cpu().split(counts), strict=True):
+                results[index] = float(scores[:, 0].sum()), bool(scores[:, 1].all())
         return [results[index] for index in range(len(requests))]
 
 
 def _score(head: Head, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """Each token's log-probability, and whether it is the likeliest."""
-    figures, size = [], head.tokens_per_chunk
-    for states, wanted in zip(hidden.split(size), tokens.split(size), strict=True):
+    """Return [tokens, 2]: each token's log-probability, and whether it is the likeliest."""
+    figures = []
+    size = head.tokens_per_chunk
+    for states, targets in zip(hidden.split(size), tokens.split(size), strict=True):
         log_probs = log_softmax_(head(states))
-        found = log_probs.gather(1, wanted[:, None])[:, 0]
-        figures.append(torch.stack([found, (log_probs.argmax(-1) == wanted).float()], 1))
+        target_log_probs = log_probs.gather(1, targets[:, None])[:, 0]
+        is_likeliest = log_probs.argmax(-1) == targets
+        figures.append(torch.stack([target_log_probs, is_likeliest.float()], 1))
     return torch.cat(figures)

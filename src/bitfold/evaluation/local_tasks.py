@@ -1,4 +1,4 @@
-"""Benchmarks in their authors' file layouts, rewritten as the harness's hub sets are laid out."""
+"""Convert benchmarks from their authors' file layouts to those of lm-eval's hub data sets."""
 
 import csv
 import json
@@ -106,9 +106,9 @@ def _mmlu(path: Path) -> Configs:
             return _mmlu(Path(folder))
     configs: Configs = {}
     for file in visible_files(path):
-        if found := re.fullmatch(r"(\w+)_(dev|val|test)\.csv", file.name):
-            split = "validation" if found[2] == "val" else found[2]
-            configs.setdefault(found[1], {})[split] = list(_mmlu_rows(file))
+        if match := re.fullmatch(r"(\w+)_(dev|val|test)\.csv", file.name):
+            split = "validation" if match[2] == "val" else match[2]
+            configs.setdefault(match[1], {})[split] = list(_mmlu_rows(file))
     if not configs:
         raise BitfoldError("lm_eval.files: found no MMLU file named SUBJECT_test.csv")
     return configs
@@ -137,7 +137,8 @@ def read_benchmark(task: str, path: Path) -> Configs:
 
 def convert_files(task: str, path: Path, folder: Path) -> dict[str, Any]:
     """Write a folder that `datasets` loads, and return the task settings that point to it."""
-    listing, present = [], set()
+    listing = []
+    present = set()
     for config, splits in read_benchmark(task, path).items():
         present |= set(splits)
         for split, documents in splits.items():

@@ -1,4 +1,4 @@
-"""Perplexity, KL and top-1 agreement, in memory that does not grow with the split."""
+"""Measure perplexity, KL and top-1 agreement, in memory that does not grow with the split."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,9 @@ class TestSet:
 
     def __init__(self, files: TokenFiles, name: str, windows: Windows) -> None:
         self._path = files.test(name) if files.test(name).exists() else files.test()
-        self._rows, self._windows, self.name = TokenRows(self._path), windows, name
+        self._rows = TokenRows(self._path)
+        self._windows = windows
+        self.name = name
         self._stride = windows.stride or windows.seq_len
         available = len(self._rows)
         if self._rows.is_text:
@@ -47,7 +49,8 @@ class TestSet:
         if not self._rows.is_text:
             yield from (self._rows[index] for index in range(self._count))
             return
-        length, stream = self._windows.seq_len, list[int]()
+        length = self._windows.seq_len
+        stream: list[int] = []
         chunks = (self._rows[index][0] for index in range(len(self._rows)))
         bos = self._rows[0][0][:1] if self._windows.add_bos else []  # The text starts with it.
         for window in range(self._count):
@@ -56,19 +59,20 @@ class TestSet:
             # Tokens that an earlier window has scored are only context.
             context = length - self._stride if window else 0
             labels = [IGNORED] * context + stream[context:length] if context else None
-            # As in llama-perplexity, it takes the place of the first token, which is not scored.
+            # As in llama-perplexity, BOS takes the place of the first token, which is not scored.
             yield bos + stream[len(bos) : length], labels
             del stream[: self._stride]
 
     def protocol(self, ref: ModelRef) -> Metrics:
-        """Figures compare only if all of this is equal."""
-        cut = {"seq_len": self._windows.seq_len, "stride": self._stride}
-        cut |= {"bos_in_each_window": True} if self._windows.add_bos else {}
+        """Return how the figures were measured. Two figures compare only if all of it is equal."""
+        windowing = {"seq_len": self._windows.seq_len, "stride": self._stride}
+        if self._windows.add_bos:
+            windowing["bos_in_each_window"] = True
         return {
             "model": ref.name,
             "tokens_sha256": hash_file(self._path)[:16],
             "scored": "windows" if self._rows.is_text else "targets",
-            **(cut if self._rows.is_text else {}),
+            **(windowing if self._rows.is_text else {}),
             "windows": self._count,
             "add_bos": ref.add_bos,
             "dtype": "float32",
@@ -81,7 +85,10 @@ class TestSet:
 
 @dataclass
 class Mean:
-    """A mean per token. Tokens of one window are correlated, so its error is over windows."""
+    """A running mean per token, with its standard error.
+
+    The error is taken over windows, since the tokens of one window are correlated.
+    """
 
     windows: int = 0
     tokens: float = 0.0
@@ -118,11 +125,11 @@ class Reference:
     states: BinaryIO
 
     def log_probs(self, tokens: int) -> Tensor:
-        width = self.head.weight.shape[1]
-        values = np.fromfile(self.states, "<f4", tokens * width)
-        if len(values) < tokens * width:
+        hidden_size = self.head.weight.shape[1]
+        values = np.fromfile(self.states, "<f4", tokens * hidden_size)
+        if len(values) < tokens * hidden_size:
             raise BitfoldError("the baseline does not match the test set. Run its stage again.")
-        hidden = torch.from_numpy(values).view(tokens, width).to(self.head.weight.device)
+        hidden = torch.from_numpy(values).view(tokens, hidden_size).to(self.head.weight.device)
         return log_softmax_(self.head(hidden))
 
 
@@ -135,10 +142,8 @@ def score(
     means = [Mean() for _ in range(4 if reference else 1)]
     rows = progress(test, "Perplexity", "window", len(test))
     for batch in inference_batches(rows, model.config, device_of(model)):
-        hidden, targets = (
-            hidden_states(model, batch.inputs)[batch.scored],
-            batch.targets[batch.scored],
-        )
+        hidden = hidden_states(model, batch.inputs)[batch.scored]
+        targets = batch.targets[batch.scored]
         if record:
             record.write(hidden.cpu().numpy().astype("<f4").tobytes())
         size = head.tokens_per_chunk
@@ -156,7 +161,8 @@ def score(
         metrics[name] = mean.value
         if len(test) > 1:
             metrics[f"{name}_stderr"] = mean.stderr
-    if reference:  # Token by token, so its error leaves out how hard each window is.
+    if reference:
+        # The losses are compared token by token, so the error leaves out how hard each window is.
         ratio = float(torch.tensor(means[3].value, dtype=torch.float64).exp())
         metrics["perplexity_change"] = ratio - 1
         if len(test) > 1:
@@ -165,19 +171,20 @@ def score(
 
 
 def _per_token(logits: Tensor, targets: Tensor, reference: Reference | None) -> Tensor:
+    """Return [figures, tokens]: the loss and, with a reference, KL, agreement and added loss."""
     log_probs = log_softmax_(logits)
     figures = [-log_probs.gather(1, targets[:, None])[:, 0]]
     if reference:
         original = reference.log_probs(len(targets))
         agrees = original.max(-1).indices == log_probs.max(-1).indices
-        lost = figures[0] + original.gather(1, targets[:, None])[:, 0]
+        added_loss = figures[0] + original.gather(1, targets[:, None])[:, 0]
         divergence = log_probs.neg_().add_(original).mul_(original.exp_()).sum(-1)
-        figures += [divergence, agrees.float(), lost]
+        figures += [divergence, agrees.float(), added_loss]
     return torch.stack(figures)
 
 
 def score_recording(model: Model, tests: list[TestSet], states: Path) -> dict[str, Metrics]:
-    """By test set. The model's hidden states go into the folder `states`."""
+    """Return the metrics by test set, and write the model's hidden states into `states`."""
     states.mkdir(exist_ok=True)
     figures = {}
     for test in tests:
@@ -189,7 +196,7 @@ def score_recording(model: Model, tests: list[TestSet], states: Path) -> dict[st
 def score_against(
     model: Model, tests: list[TestSet], head: Head, states: Path
 ) -> dict[str, Metrics]:
-    """By test set. `head` and `states` are those of the model to compare with."""
+    """Return the metrics by test set, compared with the model that gave `head` and `states`."""
     figures = {}
     for test in tests:
         with (states / f"{test.name}.f32").open("rb") as recorded:
@@ -198,6 +205,6 @@ def score_against(
 
 
 def nest(by_name: dict[str, Metrics]) -> Metrics:
-    """The main test set's figures at the top, and the others under `extra`."""
+    """Return the main test set's figures, with those of the other sets under `extra`."""
     extra = {name: figures for name, figures in by_name.items() if name != MAIN_TEST}
     return by_name[MAIN_TEST] | ({"extra": extra} if extra else {})
