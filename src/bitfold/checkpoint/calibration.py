@@ -21,6 +21,8 @@ EQUALIZATION = "<transform 0>"  # the name under which its tensors are stored
 
 @dataclass(frozen=True)
 class LayerStart:
+    """The grid and the stored positions from which one layer starts training."""
+
     grid: Grid
     stored: Tensor
     storage: PositionStorage
@@ -38,9 +40,10 @@ class LayerStart:
         return cls(grid.to("cpu"), storage.store(positions).cpu(), storage, adapter)
 
     @classmethod
-    def from_tensors(cls, own: dict[str, Tensor], storage: PositionStorage) -> "LayerStart":
-        grid = format_of(storage.scheme).from_tensors(own, storage.scheme)
-        return cls(grid, own["positions"], storage, (own["a"], own["b"]) if "a" in own else None)
+    def from_tensors(cls, tensors: dict[str, Tensor], storage: PositionStorage) -> "LayerStart":
+        grid = format_of(storage.scheme).from_tensors(tensors, storage.scheme)
+        adapter = (tensors["a"], tensors["b"]) if "a" in tensors else None
+        return cls(grid, tensors["positions"], storage, adapter)
 
     def tensors(self) -> dict[str, Tensor]:
         adapter = dict(zip("ab", self.adapter, strict=True)) if self.adapter else {}
@@ -50,7 +53,10 @@ class LayerStart:
         return self.storage.load(self.stored)
 
     def centred(self, share: float | None) -> "LayerStart":
-        """With its positions drawn towards their codes, which then take more to move."""
+        """Return this start with its positions moved `share` of the way to their codes.
+
+        Training must then move a position further to change its code.
+        """
         if not share or self.adapter or self.storage.kind in ("none", "integer"):
             return self
         positions = self.positions()
@@ -58,14 +64,14 @@ class LayerStart:
         return replace(self, stored=self.storage.store(positions))
 
     def first_codes(self, source: nn.Module) -> Tensor:
-        """Those of training's first forward pass. `source` is the float layer."""
+        """Return the codes of training's first forward pass. `source` is the float layer."""
         if self.storage.kind == "none":
             return round_to_codes(self.grid.positions(matrix_of(source)), self.grid.scheme)
         shift = self.adapter[0] @ self.adapter[1] if self.adapter else 0
         return round_to_codes(self.positions() + shift, self.grid.scheme)
 
     def rounded(self) -> QuantizedWeight:
-        """Positions that are stored as integers are the packed codes."""
+        """Return the rounded weight. Positions stored as integers are already its packed codes."""
         if self.storage.kind != "integer":
             return QuantizedWeight.from_positions(self.positions(), self.grid)
         return QuantizedWeight(self.grid, self.storage.shape, self.stored)
@@ -76,14 +82,16 @@ class Calibration:
     starts: dict[str, LayerStart] = field(default_factory=dict)
     equalization: Equalization = field(default_factory=Equalization)
     solver: Solver | None = None
-    costs: dict[str, float] = field(default_factory=dict)  # the KL that a budget expects of each
+    costs: dict[str, float] = field(default_factory=dict)  # each layer's KL, as a budget expects
     routes: dict[str, list[int]] = field(default_factory=dict)  # each expert's tokens
     masks: dict[str, Tensor] = field(default_factory=dict)  # bool, one entry a block
     block_size: int | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
 
     def write(self, folder: Path, ref: ModelRef, settings: dict[str, Any]) -> None:
-        tensors, layers, transforms = dict(self.ranges), {}, []
+        tensors = dict(self.ranges)
+        layers = {}
+        transforms = []
         for name, start in self.starts.items():
             tensors |= under(name, start.tensors())
             layers[name] = LayerEntry(
@@ -114,23 +122,28 @@ class Calibration:
     def read(cls, folder: Path) -> "Calibration":
         manifest = read_manifest(folder)
         tensors = by_layer(read_tensors(folder, manifest))
-        found = cls(solver=manifest.solver, block_size=manifest.block_size, ranges=tensors[""])
+        calibration = cls(
+            solver=manifest.solver, block_size=manifest.block_size, ranges=tensors[""]
+        )
         for name, entry in manifest.layers.items():
             storage = PositionStorage(entry.storage or "float32", entry.scheme, entry.shape)
-            found.starts[name] = LayerStart.from_tensors(tensors[name], storage)
-        found.costs = {n: e.cost for n, e in manifest.layers.items() if e.cost is not None}
-        found.routes = manifest.routes
-        found.masks = {name: own["mask"] for name, own in tensors.items() if "mask" in own}
+            calibration.starts[name] = LayerStart.from_tensors(tensors[name], storage)
+        calibration.costs = {n: e.cost for n, e in manifest.layers.items() if e.cost is not None}
+        calibration.routes = manifest.routes
+        calibration.masks = {
+            name: stored["mask"] for name, stored in tensors.items() if "mask" in stored
+        }
         for path, tensor in tensors.get(EQUALIZATION, {}).items():
             field_name, _, name = path.partition("/")
-            getattr(found.equalization, field_name)[name] = tensor
+            getattr(calibration.equalization, field_name)[name] = tensor
         if manifest.version == 1 and "<equalization>" in tensors:
-            found.equalization, found.solver = _from_version_1(tensors["<equalization>"]), "guided"
-        return found
+            calibration.equalization = _from_version_1(tensors["<equalization>"])
+            calibration.solver = "guided"
+        return calibration
 
 
 def _from_version_1(tensors: dict[str, Tensor]) -> Equalization:
-    """Format 1 told gains from norms by the ends of their keys."""
+    """Read the equalization of format 1, which told gains from norms by the ends of their keys."""
     equalization = Equalization()
     gains = {"row_gains": equalization.rows, "column_gains": equalization.columns}
     for key, tensor in tensors.items():

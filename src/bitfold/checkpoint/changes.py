@@ -1,4 +1,4 @@
-"""What a trained or quantized model differs from its source by."""
+"""The changes that turn a source model into a trained or quantized one."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,12 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitfold.checkpoint.manifest import (
-    LayerEntry,
-    Manifest,
-    Parent,
-    read_chain,
-)
+from bitfold.checkpoint.manifest import LayerEntry, Manifest, Parent, read_chain
 from bitfold.checkpoint.tensors import by_layer, load_named, read_tensors, under, write_checkpoint
 from bitfold.config.jobs import Activations, ModelRef
 from bitfold.core.equalize import Equalization
@@ -44,25 +39,26 @@ class Changes:
         for location, manifest in read_chain(folder):
             tensors = by_layer(read_tensors(location, manifest))
             entries = manifest.layers.items()
-            own = cls(
-                {
-                    n: QuantizedWeight.from_tensors(tensors[n], e.scheme, e.shape)
-                    for n, e in entries
+            later = cls(
+                layers={
+                    name: QuantizedWeight.from_tensors(tensors[name], entry.scheme, entry.shape)
+                    for name, entry in entries
                 },
-                tensors[""],
-                {name: entry.error for name, entry in entries if entry.error is not None},
-                manifest.untied,
-                manifest.activations,
-                {name: entry.cost for name, entry in entries if entry.cost is not None},
-                manifest.routes,
-                tensors.get(CARRIED, {}),
+                floats=tensors[""],
+                errors={name: entry.error for name, entry in entries if entry.error is not None},
+                untied=manifest.untied,
+                activations=manifest.activations,
+                costs={name: entry.cost for name, entry in entries if entry.cost is not None},
+                routes=manifest.routes,
+                carried=tensors.get(CARRIED, {}),
             )
-            changes = changes.then(own)
+            changes = changes.then(later)
         return changes
 
     def write(self, folder: Path, ref: ModelRef, parent: Parent | None = None) -> None:
         floats = {k: cast_if_exact(t, source_dtype(ref)) for k, t in self.floats.items()}
-        tensors, entries = floats | under(CARRIED, self.carried), {}
+        tensors = floats | under(CARRIED, self.carried)
+        entries = {}
         for name, weight in self.layers.items():
             tensors |= under(name, weight.tensors())
             entries[name] = LayerEntry(
@@ -84,6 +80,7 @@ class Changes:
         write_checkpoint(folder, manifest, tensors)
 
     def then(self, later: "Changes") -> "Changes":
+        """Return these changes with `later` applied on top."""
         replaced = {f"{name}.weight" for name in later.layers}
         return Changes(
             self.layers | later.layers,
@@ -98,7 +95,7 @@ class Changes:
 
     @torch.no_grad()
     def measure_errors(self, source: Model, equalization: Equalization) -> None:
-        """‖Ŵ - W‖ / ‖W‖ of each quantized layer, against the matrix that was rounded."""
+        """Record ‖Ŵ - W‖ / ‖W‖ of each quantized layer, where W is the matrix that was rounded."""
         for name, weight in self.layers.items():
             matrix = equalization.apply(name, matrix_of(source.get_submodule(name)).cpu())
             error = weight.dequantize().sub_(matrix).norm() / matrix.norm().clamp(min=1e-12)

@@ -98,7 +98,7 @@ def parent_folder(folder: Path, parent: Parent) -> Path:
 
 
 def read_chain(folder: Path) -> list[tuple[Path, Manifest]]:
-    """A checkpoint after those that it adds to."""
+    """Return the checkpoints that this one builds on, oldest first, and then this one."""
     manifest = read_manifest(folder)
     earlier = read_chain(parent_folder(folder, manifest.parent)) if manifest.parent else []
     return [*earlier, (folder, manifest)]

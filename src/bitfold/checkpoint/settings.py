@@ -28,47 +28,56 @@ Settings = dict[str, Any]
 def write_settings(
     folder: Path, model: Model, tokenizer: Any, source: Path | None, trust: bool, dtype: StoredDtype
 ) -> None:
-    """What was changed in memory, or has no `source`, is written as transformers has it."""
+    """Write a model's config, tokenizer and generation config, copied from `source` if possible.
+
+    What was changed in memory, or has no `source`, is written as transformers has it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     if source:
-        _copy(source, folder, *OTHER_FILES, *["*.py"] * trust)
+        _copy(source, folder, *OTHER_FILES)
+        if trust:
+            _copy(source, folder, "*.py")
     if source and is_sources(tokenizer, source, trust):
         _copy(source, folder, *TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
-        theirs = read_tokenizer(source, trust).chat_template
-        _replace_template(folder, tokenizer.chat_template or theirs, theirs)
+        source_template = read_tokenizer(source, trust).chat_template
+        _replace_template(folder, tokenizer.chat_template or source_template, source_template)
     else:
         tokenizer.save_pretrained(folder)
     for file in folder.glob("*_config.json"):
-        if (public := _without_paths(stated := read_json(file))) != stated:
+        stated = read_json(file)
+        public = _without_paths(stated)
+        if public != stated:
             write_json(file, public)
-    write_json(
-        folder / CONFIG,
-        {"dtype": dtype} | _with_dtype(_without_paths(_config(model, source, trust)), dtype),
-    )
+    config = _without_paths(_config(model, source, trust))
+    write_json(folder / CONFIG, {"dtype": dtype} | _with_dtype(config, dtype))
 
-    own, stops = model.generation_config, stop_tokens(model.generation_config, tokenizer)
-    more: Settings = {} if stops == listed_stops(own) else {"eos_token_id": stops}
+    generation = model.generation_config
+    stops = stop_tokens(generation, tokenizer)
+    new_stops: Settings = {} if stops == listed_stops(generation) else {"eos_token_id": stops}
     if not source or not (source / GENERATION).is_file():
-        write_json(folder / GENERATION, json.loads(own.to_json_string()) | more)
+        write_json(folder / GENERATION, json.loads(generation.to_json_string()) | new_stops)
         return
     before = read_json(source / GENERATION)
-    after = _patched(before, GenerationConfig.from_pretrained(source).to_dict(), own.to_dict())
-    if after | more == before:
+    after = _patched(
+        before, GenerationConfig.from_pretrained(source).to_dict(), generation.to_dict()
+    )
+    if after | new_stops == before:
         _copy(source, folder, GENERATION)
     else:
-        write_json(folder / GENERATION, after | more)
+        write_json(folder / GENERATION, after | new_stops)
 
 
 def is_sources(tokenizer: Any, source: Path, trust: bool) -> bool:
-    """Whether a tokenizer is the folder's, unchanged but for its chat template."""
+    """Return whether a tokenizer is that of `source`, unchanged but for its chat template."""
     if not any(source.glob("tokenizer*.json")):
         return False
-    theirs, state = read_tokenizer(source, trust), _state(tokenizer)
-    return state == _state(theirs) or state == _state(with_stored_rules(theirs, source))
+    original = read_tokenizer(source, trust)
+    state = _state(tokenizer)
+    return state == _state(original) or state == _state(with_stored_rules(original, source))
 
 
 def _without_paths(settings: Any) -> Any:
-    """Without the notes of older transformers on where it loaded a model and its files from."""
+    """Return settings without the paths that older transformers noted when it loaded a model."""
     if not isinstance(settings, dict):
         return settings
     return {
@@ -87,24 +96,24 @@ def _copy(source: Path, folder: Path, *patterns: str) -> None:
 def _state(tokenizer: Any) -> object:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = json.loads(backend.to_str()) if backend else tokenizer.get_vocab()
-    # A call that pads or truncates leaves that behind.
+    # A call that pads or truncates leaves those settings on the tokenizer.
     rules |= {"padding": None, "truncation": None}
     return rules, tokenizer.special_tokens_map, tokenizer.model_max_length
 
 
-def _replace_template(folder: Path, own: Any, theirs: Any) -> None:
-    """In both places where readers look for it."""
-    if own == theirs:
+def _replace_template(folder: Path, template: Any, source_template: Any) -> None:
+    """Write a changed chat template to both places where readers look for it."""
+    if template == source_template:
         return
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     for name in "chat_template.jinja", "chat_template.json":
         (folder / name).unlink(missing_ok=True)
-    if isinstance(own, str):
-        write_text(folder / "chat_template.jinja", own)
-    elif own:
-        own = [{"name": name, "template": text} for name, text in own.items()]
+    if isinstance(template, str):
+        write_text(folder / "chat_template.jinja", template)
+    elif template:
+        template = [{"name": name, "template": text} for name, text in template.items()]
     file = folder / "tokenizer_config.json"
-    write_json(file, (read_json(file) if file.exists() else {}) | {"chat_template": own})
+    write_json(file, (read_json(file) if file.exists() else {}) | {"chat_template": template})
 
 
 def _config(model: Model, source: Path | None, trust: bool) -> Settings:
@@ -116,19 +125,26 @@ def _config(model: Model, source: Path | None, trust: bool) -> Settings:
 
 
 def _patched(file: Settings, before: Settings, after: Settings) -> Settings:
-    """`before` is what transformers makes of `file`."""
-    found = dict(file)
+    """Return the settings of `file`, with the changes from `before` to `after`.
+
+    `before` is what transformers makes of `file`.
+    """
+    patched = dict(file)
     for key, value in after.items():
         if key.startswith("_") or key in BOOKKEEPING or value == before.get(key):
             continue
         is_part = key.endswith("_config") and value and isinstance(before.get(key), dict)
-        found[key] = _patched(file.get(key) or {}, before[key], value) if is_part else value
+        patched[key] = _patched(file.get(key) or {}, before[key], value) if is_part else value
         if key == "rope_parameters":  # Their older names would win.
-            found = {k: own for k, own in found.items() if k not in ("rope_theta", "rope_scaling")}
-    return found
+            patched.pop("rope_theta", None)
+            patched.pop("rope_scaling", None)
+    return patched
 
 
 def _with_dtype(config: Any, dtype: StoredDtype) -> Any:
     if not isinstance(config, dict):
         return config
-    return {k: dtype if k in DTYPE_KEYS else _with_dtype(own, dtype) for k, own in config.items()}
+    return {
+        key: dtype if key in DTYPE_KEYS else _with_dtype(value, dtype)
+        for key, value in config.items()
+    }

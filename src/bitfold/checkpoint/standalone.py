@@ -30,7 +30,7 @@ class Standalone:
     source: Path | None = None  # the folder that the model came from
 
     def float_tensors(self) -> dict[str, torch.Tensor]:
-        """Everything but the quantized weights."""
+        """Return every tensor but the quantized weights."""
         quantized = {f"{name}.weight" for name in self.changes.layers}
         return {k: t.cpu() for k, t in distinct_tensors(self.model).without(quantized).items()}
 
@@ -42,7 +42,7 @@ class Standalone:
         self.save_settings(folder)
 
     def save_settings(self, folder: Path, dtype: StoredDtype = "float32") -> None:
-        """All but the weights."""
+        """Write every file but the weights."""
         trust = self.ref.trust_remote_code
         write_settings(folder, self.model, self.tokenizer, self.source, trust, dtype)
 
@@ -65,7 +65,7 @@ class Standalone:
 
 
 def assemble(config: Any, changes: Changes, trust_remote_code: bool) -> Model:
-    """A model from changes that cover all its tensors. Quantized layers stay packed."""
+    """Build a model from changes that cover all its tensors. Quantized layers stay packed."""
     with no_init_weights():
         model = auto_class(config).from_config(
             config, dtype=torch.float32, trust_remote_code=trust_remote_code

@@ -5,13 +5,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from bitfold.checkpoint.manifest import (
-    SEPARATOR,
-    TENSORS,
-    Manifest,
-    damaged,
-    write_manifest,
-)
+from bitfold.checkpoint.manifest import SEPARATOR, TENSORS, Manifest, damaged, write_manifest
 from bitfold.errors import BitfoldError, some
 from bitfold.files import hash_file
 from bitfold.layers.sharding import own_part
@@ -37,6 +31,7 @@ def read_tensors(folder: Path, manifest: Manifest) -> dict[str, Tensor]:
 
 
 def under(layer: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Prefix each key with the name of its layer."""
     return {f"{layer}{SEPARATOR}{key}": tensor for key, tensor in tensors.items()}
 
 
@@ -50,7 +45,7 @@ def by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 
 
 def load_named(model: Model, tensors: dict[str, Tensor]) -> None:
-    """Copy into parameters and buffers by name. transformers' own loader would pass over strays."""
+    """Copy tensors into parameters and buffers by name. transformers' loader would skip strays."""
     slots = model.state_dict()
     unfit = [k for k, t in tensors.items() if k not in slots or slots[k].shape != t.shape]
     if unfit:

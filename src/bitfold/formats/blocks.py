@@ -19,11 +19,13 @@ from bitfold.formats.scheme import TYPES, Scheme, Search
 
 @dataclass(frozen=True)
 class Blocks(Grid):
+    """A grid whose scales are chosen by trial, a group at a time, and are stored in blocks."""
+
     factor: Tensor | None = None  # float32 holding integers, in the types with blocks of 256
     minimum: Tensor | None = None
     minimum_factor: Tensor | None = None
 
-    factors: ClassVar[range | None] = None  # those that can be stored; 0 is never used
+    factors: ClassVar[range | None] = None  # the factors that can be stored; 0 is never used
     trial_count: ClassVar[int]
     vector: ClassVar[int] = 1  # neighbouring weights that are rounded together
 
@@ -31,31 +33,31 @@ class Blocks(Grid):
 
     @classmethod
     def usual(cls, groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
-        """A scale and a minimum that need no search."""
+        """Return each group's scale and minimum as they would be with no search."""
         raise NotImplementedError
 
     def trials(self, groups: Tensor) -> Self:
-        """Grids worth trying, with fields [trials, ..., rows], under this one's float16s."""
+        """Return the grids to try under this frame's float16s, with fields [trials, ..., rows]."""
         raise NotImplementedError
 
     def nearest_levels(self, units: Tensor, costs: Tensor) -> Tensor:
-        """For [..., weights, n] values in units of the scale, whose errors have these costs."""
+        """Round [..., weights, n] values, in units of the scale. `costs` weigh their errors."""
         return units.round().clamp_(*self.reach(self.scheme))
 
     @classmethod
     def reach(cls, scheme: Scheme) -> tuple[float, float]:
-        """The lowest and the highest level."""
+        """Return the lowest and the highest level."""
         return scheme.lo, scheme.hi
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
-        """A block's bytes, field by field, from its codes counted from 0: all [blocks, n]."""
+        """Return the blocks' bytes field by field, from codes counted from 0. All [blocks, n]."""
         raise NotImplementedError
 
     # The search.
 
     @classmethod
     def frame(cls, weight: Tensor, scheme: Scheme, largest: float) -> Self:
-        """The blocks' float16s, which leave each group room for its trials.
+        """Return the frame: a grid of the blocks' float16s, with room for each group's trials.
 
         `largest` is for a type with a scale that all rows share, those of other layers too.
         """
@@ -76,7 +78,7 @@ class Blocks(Grid):
         return replace(grid, minimum=minimum, minimum_factor=ones)
 
     def with_scales(self, wanted: Tensor) -> Self:
-        """Of a frame: the nearest scales that it can store."""
+        """Return this frame with the nearest scales to `wanted` that it can store."""
         if self.factors is None:
             return replace(self, scale=self.storable(wanted))
         first, last, step = self.factors[0], self.factors[-1], self.factors.step
@@ -85,15 +87,18 @@ class Blocks(Grid):
         return replace(self, scale=self.scale * factor, factor=factor)
 
     def units(self, groups: Tensor) -> Tensor:
-        """Of trials: `groups` in the units of each, as [..., weights, trials * rows]."""
-        each = self.map(lambda field: field.movedim(0, -2)[..., None, :, :].contiguous())
+        """Return `groups` in the units of each of these trials: [..., weights, trials * rows]."""
+        trials = self.map(lambda field: field.movedim(0, -2)[..., None, :, :].contiguous())
         values = groups[..., None, :]
-        return ((values if each.minimum is None else values + each.minimum) / each.scale).flatten(
-            -2
-        )
+        if trials.minimum is not None:
+            values = values + trials.minimum
+        return (values / trials.scale).flatten(-2)
 
     def best(self, errors: Tensor, *tried: Tensor) -> tuple[Self, list[Tensor]]:
-        """Of trials: each row's best by errors in their own units, and what it gave."""
+        """Return each row's best of these trials, and that trial's part of each tensor in `tried`.
+
+        `errors` are squared errors, each in the units of its trial.
+        """
         count = len(self.scale)
         errors = errors.unflatten(-1, (count, -1)) * self.scale.movedim(0, -2).square()
         winner = errors.min(-2).indices
@@ -110,22 +115,27 @@ class Blocks(Grid):
     def quantize(
         cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
     ) -> tuple[Grid, Tensor]:
-        size, largest = group_size(scheme), largest_of(weight, search)
+        size = group_size(scheme)
+        largest = largest_of(weight, search)
         costs = weight.new_ones(weight.shape[1]) if importance is None else importance
-        grids, positions = list[Grid](), []
+        grids: list[Grid] = []
+        positions = []
         for rows in weight.split(cls.rows_at_once(size * 4, weight.device)):
-            frame, found = cls.frame(rows, scheme, largest).map(lambda field: field.T), []
-            groups, each = rows.T.reshape(-1, size, len(rows)), costs.view(-1, size)
+            frame = cls.frame(rows, scheme, largest).map(lambda field: field.T)
+            best_grids, best_levels = [], []
+            groups = rows.T.reshape(-1, size, len(rows))
+            group_costs = costs.view(-1, size)
             step = max(1, cls.rows_at_once(size, weight.device) // len(rows))
             for part in (slice(at, at + step) for at in range(0, len(groups), step)):
                 trials = frame.map(lambda field, part=part: field[part]).trials(groups[part])  # type: ignore[misc]
                 units = trials.units(groups[part])
-                levels = trials.nearest_levels(units, each[part])
-                errors = each[part, None] @ units.sub_(levels).square_()
+                levels = trials.nearest_levels(units, group_costs[part])
+                errors = group_costs[part, None] @ units.sub_(levels).square_()
                 grid, (levels,) = trials.best(errors[:, 0], levels)
-                found.append((grid, levels))
-            grid = stack([own for own, _ in found]).map(lambda field: field.T.contiguous())
-            levels = torch.cat([own for _, own in found]).flatten(0, 1).T
+                best_grids.append(grid)
+                best_levels.append(levels)
+            grid = stack(best_grids).map(lambda field: field.T.contiguous())
+            levels = torch.cat(best_levels).flatten(0, 1).T
             grids.append(grid)
             positions.append(grid.positions(rows if cls.vector == 1 else grid.values(levels)))
         return stack(grids), torch.cat(positions)
@@ -166,19 +176,17 @@ class Blocks(Grid):
         return stored.repeat_interleave(self.sharing, 1) * self.factor
 
     def tensors(self) -> dict[str, Tensor]:
-        found = {"scale": self.stored_scale().half()}
+        stored = {"scale": self.stored_scale().half()}
         if self.factor is not None:
-            found["factor"] = self.factor.to(torch.int8)
+            stored["factor"] = self.factor.to(torch.int8)
         if self.minimum is not None and self.minimum_factor is not None:
             # Any group but those whose factor is 0 tells the block's float16.
-            units = (self.minimum / self.minimum_factor.clamp(min=1)).unflatten(
-                1, (-1, self.sharing)
-            )
-            found["minimum"] = units.amax(-1).half()
-            found["minimum_factor"] = self.minimum_factor.to(torch.int8)
+            units = self.minimum / self.minimum_factor.clamp(min=1)
+            stored["minimum"] = units.unflatten(1, (-1, self.sharing)).amax(-1).half()
+            stored["minimum_factor"] = self.minimum_factor.to(torch.int8)
         elif self.minimum is not None:
-            found["minimum"] = self.minimum.half()
-        return found
+            stored["minimum"] = self.minimum.half()
+        return stored
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], scheme: Scheme) -> Grid:
@@ -195,7 +203,7 @@ class Blocks(Grid):
         return torch.cat(self.fields_of_block(unsigned), 1).view(len(codes), -1)
 
     def by_block(self) -> dict[str, Tensor]:
-        """`tensors` as [blocks, n]: the float16s as their bytes, and the factors as integers."""
+        """Return `tensors` as [blocks, n]: the float16s as bytes, and the factors as integers."""
         return {
             name: tensor.reshape(-1, 1).view(torch.uint8)
             if tensor.is_floating_point()
@@ -214,7 +222,7 @@ def largest_of(weight: Tensor, search: Search) -> float:
 
 
 def _sharing(scheme: Scheme) -> int:
-    """The groups of a block."""
+    """Return the number of groups in a block."""
     return TYPES[scheme.type or ""].block // group_size(scheme)
 
 
@@ -225,7 +233,7 @@ def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def by_trial(values: tuple[float, ...], like: Tensor) -> Tensor:
-    """To broadcast with a field, along a new first axis."""
+    """Return `values` along a new first axis, to broadcast with the field `like`."""
     return constant(values, like.device).view(-1, *[1] * like.ndim)
 
 

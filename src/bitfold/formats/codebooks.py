@@ -49,7 +49,7 @@ class Codebook(Table):
 
     @classmethod
     def usual(cls, groups: Tensor, scheme: Scheme) -> tuple[Tensor, None]:
-        # Half way to what its largest weight needs, if that is more.
+        # Go half way to the scale that the group's largest weight needs, if that is larger.
         largest = max(level for level in cls.levels if level < REACH)
         bulk = groups.square().mean(-2).sqrt_() / cls.typical
         return bulk.maximum((bulk + groups.abs().amax(-2) / largest) / 2), None
@@ -61,19 +61,22 @@ class Codebook(Table):
 
     def nearest_levels(self, units: Tensor, costs: Tensor) -> Tensor:
         entries = _entries(self.scheme.type or "", units.device)
-        count, width = units.shape[-1], entries.shape[1]
-        vectors, costs = units.reshape(-1, 8, count), costs.reshape(-1, 8, 1)
-        signs, weighted = torch.ones_like(vectors).copysign_(vectors), vectors.abs().mul_(costs)
-        if self.even_signs:
-            cheapest, odd = weighted.min(1, keepdim=True).indices, signs.prod(1, keepdim=True)
+        count, entry_size = units.shape[-1], entries.shape[1]
+        vectors = units.reshape(-1, 8, count)
+        costs = costs.reshape(-1, 8, 1)
+        signs = torch.ones_like(vectors).copysign_(vectors)
+        weighted = vectors.abs().mul_(costs)
+        if self.even_signs:  # Where the negative signs are odd in number, flip the cheapest sign.
+            cheapest = weighted.min(1, keepdim=True).indices
+            parity = signs.prod(1, keepdim=True)
             for tensor in (signs, weighted):
-                tensor.scatter_(1, cheapest, tensor.gather(1, cheapest) * odd)
+                tensor.scatter_(1, cheapest, tensor.gather(1, cheapest) * parity)
         # Half of an entry's error is ½ Σ c·g² - Σ c·|w|·g, and a term that all entries share.
-        weighted = weighted.view(-1, width, count).mT
+        weighted = weighted.view(-1, entry_size, count).mT
         weighted = torch.cat([weighted, torch.ones_like(weighted[..., :1])], -1)
-        own = costs.view(-1, 1, width) @ entries.T.square() / 2
-        terms = torch.cat([-entries.T.expand(len(own), -1, -1), own], 1)
-        step = max(1, traits(units.device).scores_per_search // (len(own) * len(entries)))
+        squares = costs.view(-1, 1, entry_size) @ entries.T.square() / 2
+        terms = torch.cat([-entries.T.expand(len(squares), -1, -1), squares], 1)
+        step = max(1, traits(units.device).scores_per_search // (len(squares) * len(entries)))
         chosen = torch.cat([_least(part @ terms) for part in weighted.split(step, 1)], 1)
         return signs.mul_(look_up(entries, chosen).mT.reshape(signs.shape)).view(units.shape)
 
@@ -90,7 +93,7 @@ class Codebook(Table):
         )
 
     def parts(self, codes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each block's float16, its 4-bit factors, its entries' numbers and its sign bytes."""
+        """Return each block's float16, 4-bit factors, entry numbers and sign bytes."""
         levels = self.level_(codes.float() + self.scheme.lo)
         entries = _entries(self.scheme.type or "", codes.device)
         digits = 128 ** torch.arange(entries.shape[1])
@@ -100,8 +103,13 @@ class Codebook(Table):
         odd = self.even_signs and bool(((levels < 0).view(-1, 8).sum(-1) % 2).any())
         if odd or not known[places].equal(keys):
             raise BitfoldError(f"these codes are not entries of {self.scheme.type}'s codebook")
-        own = self.by_block()
-        return own["scale"], own["factor"] >> 1, numbers[places], bit_fields(levels < 0, 1).long()
+        block = self.by_block()
+        return (
+            block["scale"],
+            block["factor"] >> 1,
+            numbers[places],
+            bit_fields(levels < 0, 1).long(),
+        )
 
 
 def _little_endian(words: Tensor, size: int) -> Tensor:
@@ -109,7 +117,7 @@ def _little_endian(words: Tensor, size: int) -> Tensor:
 
 
 def _signs_and_factor(signs: Tensor, factors: Tensor) -> Tensor:
-    """For each 32 weights, four bytes: four times seven signs, and the factor on top."""
+    """Pack four bytes for each 32 weights: four times seven signs, and the factor on top."""
     fields = torch.cat([(signs & 127).view(len(signs), -1, 4), factors[..., None]], -1)
     return _little_endian((fields << 7 * torch.arange(5)).sum(-1), 4)
 

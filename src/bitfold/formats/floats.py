@@ -20,21 +20,21 @@ SMALLEST_SCALE = 2.0**-40  # for weights that are all 0
 
 
 def binade(magnitudes: Tensor) -> Tensor:
-    """The power of two at or below each."""
+    """Return the power of two at or below each magnitude."""
     return (magnitudes.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
 
 
 @dataclass(frozen=True)
 class Minifloat:
-    """A code counts the values from 0, so its magnitude is the float's own bits."""
+    """A small float type. A code counts its values from 0, so its magnitude is the float's bits."""
 
-    width: int
-    mantissa: int
+    width: int  # in bits
+    mantissa: int  # in bits
     normal: float  # the smallest value that is not subnormal
     largest: float
 
     def step(self, values: Tensor) -> Tensor:
-        """The gap between the neighbours of each."""
+        """Return the gap between the two floats on either side of each value."""
         return binade(values.abs().clamp_(self.normal, self.largest)).mul_(2.0**-self.mantissa)
 
     def nearest(self, values: Tensor) -> Tensor:
@@ -42,14 +42,17 @@ class Minifloat:
         return (values / step).round_().mul_(step).clamp_(-self.largest, self.largest)
 
     def locate(self, values: Tensor) -> Tensor:
-        step, first = self.step(values), 127 + round(math.log2(self.normal)) - self.mantissa
+        step = self.step(values)
+        first = 127 + round(math.log2(self.normal)) - self.mantissa  # the smallest step's exponent
         below = ((step.view(torch.int32) >> FRACTION_WIDTH) - first) << self.mantissa
         return values.abs().clamp_(max=self.largest).div_(step).add_(below).copysign_(values)
 
     @cached_property
     def _levels(self) -> tuple[float, ...]:
-        """By code, from the lowest. Codes past the largest value repeat it."""
-        half, count, sizes = 1 << self.width - 1, 1 << self.mantissa, []
+        """The level of each code, from the lowest. Codes past the largest value repeat it."""
+        half = 1 << self.width - 1
+        count = 1 << self.mantissa
+        sizes = []
         for code in range(half + 1):
             exponent = max(code // count - 1, 0)
             size = (code - exponent * count) * 2**exponent * self.normal / count
@@ -85,7 +88,7 @@ class Floats(Grid):
         return self.element.spacing(positions)
 
     def served(self, codes: Tensor) -> dict[str, Tensor]:
-        """A layer's tensors in compressed-tensors, by their names there."""
+        """Return a layer's tensors as compressed-tensors stores and names them."""
         raise NotImplementedError
 
 
@@ -96,14 +99,14 @@ class Fp8(Floats):
     def fit(
         cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
     ) -> Grid:
-        """The levels repeat with each doubling, so one octave of scales has all to choose from."""
+        """Choose among the scales of one octave, since the levels repeat with each doubling."""
         least = (grouped(weight, scheme).abs().amax(-1) / E4M3.largest).clamp_(min=SMALLEST_SCALE)
         trials = (binade(least) * (1 + step / 8) for step in range(8))
         scales = (scale.where(scale >= least, 2 * scale) for scale in trials)
         return least_error(weight, (cls(scheme, scale) for scale in scales), 2, importance)
 
     def storable(self, scale: Tensor) -> Tensor:
-        """With four bits, as a level has, so that bfloat16 holds every weight."""
+        """Round scales to four bits, as a level has, so that bfloat16 holds every weight."""
         scale = scale.abs().clamp(min=SMALLEST_SCALE)
         step = binade(scale) / 8
         return (scale / step).round_().mul_(step)
@@ -133,7 +136,10 @@ class Mxfp4(Fp4):
     trial_count = 2
 
     def trials(self, groups: Tensor) -> Self:
-        """Neither clips by more than a quarter: a model's few huge weights only look cheap."""
+        """Try two powers of two, of which neither clips by more than a quarter.
+
+        Clipping a model's few huge weights only looks cheap.
+        """
         least = binade(1.5 * self.usual(groups, self.scheme)[0].clamp_(min=SMALLEST_SCALE))
         return replace(self, scale=least * by_trial((1.0, 2.0), least))
 
@@ -153,7 +159,10 @@ class Mxfp4(Fp4):
 
 @dataclass(frozen=True, kw_only=True)
 class Nvfp4(Fp4):
-    """A scale is an E4M3 times `unit`. As that is a power of two, bfloat16 holds every weight."""
+    """FP4 whose scales are each an E4M3 times `unit`.
+
+    As `unit` is a power of two, bfloat16 holds every weight.
+    """
 
     unit: Tensor  # the same in every group
 
@@ -186,8 +195,8 @@ class Nvfp4(Fp4):
         return cls(scheme, scale, unit=tensors["unit"].expand_as(scale).contiguous())
 
     def served(self, codes: Tensor) -> dict[str, Tensor]:
-        own = self.tensors()
+        stored = self.tensors()
         return super().served(codes) | {
-            "weight_scale": own["scale"].view(torch.float8_e4m3fn),
-            "weight_global_scale": 1 / own["unit"],
+            "weight_scale": stored["scale"].view(torch.float8_e4m3fn),
+            "weight_global_scale": 1 / stored["unit"],
         }

@@ -20,7 +20,7 @@ LARGEST_SCALE = 65504.0
 
 
 def round_to_codes(positions: Tensor, scheme: Scheme, out: Tensor | None = None) -> Tensor:
-    """Training, fusing and PTQ all round here, and exports never round."""
+    """Round positions to codes. Training, fusing and PTQ all round here; exports never round."""
     return torch.round(positions, out=out).clamp_(scheme.lo, scheme.hi)
 
 
@@ -36,7 +36,8 @@ class Grid(ABC):
     scheme: Scheme
     scale: Tensor  # float32, holding what the format can store; it may be negative
 
-    # What a format defines. The elementwise methods broadcast their argument with the fields.
+    # What a format defines. `locate`, `level_`, `value_` and `spacing` are elementwise: they
+    # broadcast their argument with the fields.
 
     @classmethod
     @abstractmethod
@@ -49,40 +50,40 @@ class Grid(ABC):
     def quantize(
         cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
     ) -> tuple["Grid", Tensor]:
-        """The grid, and the positions whose rounding errs least."""
+        """Return the fitted grid, and the positions whose rounding has the least error."""
         grid = cls.fit(weight, scheme, search, importance)
         return grid, grid.positions(weight)
 
     @abstractmethod
     def locate(self, weights: Tensor) -> Tensor:
-        """Elementwise: positions, as a new tensor with the same bits on every device."""
+        """Return the weights' positions, as a new tensor with the same bits on every device."""
 
     @abstractmethod
     def level_(self, codes: Tensor) -> Tensor:
-        """Elementwise: the levels of float32 codes, which may be overwritten."""
+        """Return the levels of float32 codes, which may be overwritten."""
 
     def value_(self, levels: Tensor) -> Tensor:
-        """Elementwise and in place: the weights, which float32 must hold exactly."""
+        """Turn levels into weights, in place. float32 must hold the weights exactly."""
         return levels.mul_(self.scale)
 
     def spacing(self, positions: Tensor) -> Tensor | None:
-        """Elementwise: how fast the level grows with the position. None where it is always 1."""
+        """Return how fast the level grows with each position, or None if that is always 1."""
         return None
 
     def stored_scale(self) -> Tensor:
-        """The floats behind the scales, which are what trains. Several groups may share one."""
+        """Return the floats behind the scales, which are what trains. Groups may share one."""
         return self.scale
 
     def spread(self, stored: Tensor) -> Tensor:
-        """Each group's scale, if those floats were `stored`."""
+        """Return each group's scale, from floats such as those of `stored_scale`."""
         return stored
 
     def storable(self, scale: Tensor) -> Tensor:
-        """The nearest of those floats that the format can store, and never 0."""
+        """Round the floats of `stored_scale` to the nearest that the format can store, never 0."""
         return scale.abs().clamp(2.0**-24, LARGEST_SCALE).half().float().copysign(scale)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The fields as a checkpoint stores them."""
+        """Return the fields as a checkpoint stores them."""
         return {"scale": self.scale.half()}
 
     @classmethod
@@ -102,14 +103,14 @@ class Grid(ABC):
         return replace(self, **{name: change(t) for name, t in self.fields().items()})  # type: ignore[arg-type]
 
     def over_groups(self) -> Self:
-        """For the elementwise methods to take a `grouped` matrix."""
+        """Return this grid shaped so that its elementwise methods take a `grouped` matrix."""
         return self.map(lambda field: field[..., None])
 
     def positions(self, weight: Tensor) -> Tensor:
         return self.over_groups().locate(grouped(weight, self.scheme)).reshape(weight.shape)
 
     def decode_(self, codes: Tensor) -> Tensor:
-        """Of float32 codes, which may be overwritten."""
+        """Return the weights of a matrix of float32 codes, which may be overwritten."""
         grid = self.over_groups()
         return grid.value_(grid.level_(grouped(codes, self.scheme))).reshape(codes.shape)
 
@@ -131,7 +132,10 @@ G = TypeVar("G", bound=Grid)
 
 
 def stack(grids: list[G], heights: list[int] | None = None) -> G:
-    """Of matrices one below the other. A scale for a whole matrix is repeated `heights` times."""
+    """Join the grids of matrices that lie one below the other.
+
+    `heights` has each matrix's number of rows. A scale for a whole matrix is repeated that often.
+    """
     pairs = list(zip(grids, heights or [-1] * len(grids), strict=True))
     fields = {
         name: torch.cat([grid.fields()[name].expand(height, -1) for grid, height in pairs])
@@ -143,8 +147,9 @@ def stack(grids: list[G], heights: list[int] | None = None) -> G:
 def least_error(
     weight: Tensor, candidates: Iterable[G], power: float, importance: Tensor | None = None
 ) -> G:
-    """For each group, the candidate with the least error."""
-    grids, errors = list(candidates), []
+    """Return a grid in which each group takes the candidate with the least error."""
+    grids = list(candidates)
+    errors = []
     for grid in grids:
         error = grid.nearest(weight).sub_(weight)
         error = error.square_() if power == 2 else error.abs_().pow_(power)
@@ -161,8 +166,8 @@ def least_error(
 
 def format_of(scheme: Scheme) -> type[Grid]:
     module, _, name = (TYPES[scheme.type].grid if scheme.type else "uniform.Uniform").partition(".")
-    found: type[Grid] = getattr(import_module(f"{__package__}.{module}"), name)
-    return found
+    grid_class: type[Grid] = getattr(import_module(f"{__package__}.{module}"), name)
+    return grid_class
 
 
 def fit(weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None) -> Grid:

@@ -1,7 +1,7 @@
 """Codes to bytes and back.
 
 Codes are shifted to start at 0 and become the digits, lowest first, of little-endian words
-in base `levels`. For whole widths that is a plain bit stream; ternary codes go five to a byte.
+in base `levels`. For a whole number of bits that is a bit stream; ternary codes go five to a byte.
 """
 
 import math
@@ -42,16 +42,22 @@ def unpack(packed: Tensor, scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
     return codes.flatten()[: math.prod(shape)].view(shape)
 
 
-def bit_fields(values: Tensor, width: int, stride: int = 1) -> Tensor:
-    """The low bits of [blocks, n] integers. A byte holds values `stride` apart, lowest first."""
-    low = (values.to(torch.uint8) & (1 << width) - 1).view(len(values), -1, 8 // width, stride)
+def bit_fields(values: Tensor, bits: int, stride: int = 1) -> Tensor:
+    """Pack the low bits of [blocks, n] integers into bytes.
+
+    A byte holds values that are `stride` apart, the first in its lowest bits.
+    """
+    low = (values.to(torch.uint8) & (1 << bits) - 1).view(len(values), -1, 8 // bits, stride)
     packed = low[:, :, 0].clone()
-    for place in range(1, 8 // width):
-        packed |= low[:, :, place] << place * width
+    for place in range(1, 8 // bits):
+        packed |= low[:, :, place] << place * bits
     return packed.flatten(1)
 
 
-def nibbles(codes: Tensor, width: int) -> list[Tensor]:
-    """Of codes counted from 0: any fifth bits, then of each 32 the codes j and j + 16 in a byte."""
+def nibbles(codes: Tensor, bits: int) -> list[Tensor]:
+    """Pack 4- or 5-bit codes, counted from 0, as ggml does.
+
+    Any fifth bits come first. Then, of each 32 codes, the codes j and j + 16 share a byte.
+    """
     low = bit_fields(codes, 4, 16)
-    return [bit_fields(codes >> 4, 1), low] if width == 5 else [low]
+    return [bit_fields(codes >> 4, 1), low] if bits == 5 else [low]

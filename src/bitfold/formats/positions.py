@@ -9,19 +9,21 @@ from bitfold.formats.grid import round_to_codes
 from bitfold.formats.packing import pack, unpack
 from bitfold.formats.scheme import Scheme
 
-WIDEST_FIXED_POINT = 6  # which leaves two bits for the fraction
+MAX_FIXED_POINT_BITS = 6  # of a code, which leaves two bits of a byte for the fraction
 
 
 @dataclass(frozen=True)
 class PositionStorage:
+    """The form in which one matrix's positions are stored."""
+
     kind: str  # fixed, integer, float32, float16, bfloat16; or none: use the source weights
     scheme: Scheme
     shape: tuple[int, int]
 
     @classmethod
     def choose(cls, kind: str, scheme: Scheme, shape: tuple[int, int]) -> "PositionStorage":
-        usual = "fixed" if scheme.width <= WIDEST_FIXED_POINT else "float16"
-        return cls(usual if kind == "auto" else kind, scheme, shape)
+        default = "fixed" if scheme.width <= MAX_FIXED_POINT_BITS else "float16"
+        return cls(default if kind == "auto" else kind, scheme, shape)
 
     @property
     def _fixed_point_step(self) -> float:
@@ -59,7 +61,10 @@ class PositionStorage:
 
 
 def loftq(positions: Tensor, scheme: Scheme, rank: int, rounds: int = 3) -> tuple[Tensor, Tensor]:
-    """LoftQ (Li et al. 2023): alternate rounding `positions - AB` and an SVD of what is left."""
+    """Return the A and B of LoftQ (Li et al. 2023).
+
+    It alternates between rounding `positions - AB` and an SVD of what the rounding leaves.
+    """
     positions = positions.clamp(scheme.lo, scheme.hi)
     product = torch.zeros_like(positions)
     for _ in range(rounds):

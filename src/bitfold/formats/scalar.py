@@ -20,9 +20,12 @@ from bitfold.formats.tables import Table
 
 
 class Symmetric(Blocks):
-    """A scale may be negative, so a group's largest weight can go to either end of the levels."""
+    """A type with no minimum.
 
-    peaks: ClassVar[tuple[float, ...]]  # the levels at which to try it
+    A scale may be negative, so a group's largest weight can go to either end of the levels.
+    """
+
+    peaks: ClassVar[tuple[float, ...]]  # the levels at which to try a group's largest weight
 
     def __init_subclass__(cls) -> None:
         cls.trial_count = len(cls.peaks) if hasattr(cls, "peaks") else 0
@@ -37,7 +40,7 @@ class Symmetric(Blocks):
 
 
 class Offset(Blocks):
-    """Levels from 0 upwards, and a minimum that is taken off."""
+    """A type whose levels go from 0 upwards, with a minimum that is subtracted."""
 
     # How far inside a group's extremes to try each end of the levels, in steps.
     insets: ClassVar[tuple[float, ...]] = spaced(-0.4, 0.8, 6)
@@ -55,7 +58,8 @@ class Offset(Blocks):
         return (groups.amax(-2) - low) / (scheme.levels - 1), -low
 
     def trials(self, groups: Tensor) -> Self:
-        (step, minimum), steps = self.usual(groups, self.scheme), self.scheme.levels - 1
+        step, minimum = self.usual(groups, self.scheme)
+        steps = self.scheme.levels - 1
         below, above = (
             by_trial(end, step) for end in zip(*product(self.insets, repeat=2), strict=True)
         )
@@ -96,12 +100,13 @@ class Q4_1(Offset):  # noqa: N801
     def quantize(
         cls, weight: Tensor, scheme: Scheme, search: Search, importance: Tensor | None = None
     ) -> tuple[Grid, Tensor]:
-        """Both floats are free, so the best trial's are fitted to its codes by least squares."""
+        """Search, then refit scale and minimum, both free floats, to the codes by least squares."""
         grid, positions = super().quantize(weight, scheme, search, importance)
         levels = grouped(round_to_codes(positions, scheme) - scheme.lo, scheme)
         costs = torch.ones_like(weight[0]) if importance is None else importance
         costs = normalize(costs.view(-1, levels.shape[-1]), p=1, dim=-1)
-        groups, middle = grouped(weight, scheme), vecdot(levels, costs)
+        groups = grouped(weight, scheme)
+        middle = vecdot(levels, costs)
         levels -= middle[..., None]
         slope = vecdot(levels * groups, costs) / vecdot(levels.square(), costs)
         scale = grid.storable(slope.where(levels.amax(-1) > levels.amin(-1), grid.scale))
@@ -110,8 +115,8 @@ class Q4_1(Offset):  # noqa: N801
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
         assert self.minimum is not None
-        own = replace(self, minimum=-self.minimum).by_block()  # ggml adds this one.
-        return [own["scale"], own["minimum"], *nibbles(codes, self.scheme.width)]
+        block = replace(self, minimum=-self.minimum).by_block()  # ggml adds this type's minimum.
+        return [block["scale"], block["minimum"], *nibbles(codes, self.scheme.width)]
 
 
 class Q2_K(Offset):  # noqa: N801
@@ -119,9 +124,9 @@ class Q2_K(Offset):  # noqa: N801
     insets = spaced(-0.15, 0.6, 6)
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
-        own = self.by_block()
-        factors = bit_fields(torch.cat([own["factor"], own["minimum_factor"]], 1), 4, 16)
-        return [factors, bit_fields(codes, 2, 32), own["scale"], own["minimum"]]
+        block = self.by_block()
+        factors = bit_fields(torch.cat([block["factor"], block["minimum_factor"]], 1), 4, 16)
+        return [factors, bit_fields(codes, 2, 32), block["scale"], block["minimum"]]
 
 
 class Q3_K(Symmetric):  # noqa: N801
@@ -129,23 +134,23 @@ class Q3_K(Symmetric):  # noqa: N801
     peaks = spaced(-5.0, -3.0, 16) + spaced(2.6, 3.7, 8)
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
-        own = self.by_block()
-        factor = own["factor"] + 32
+        block = self.by_block()
+        factor = block["factor"] + 32
         factors = bit_fields(factor, 4, 8), bit_fields(factor >> 4, 2, 4)
-        return [bit_fields(codes >> 2, 1, 32), bit_fields(codes, 2, 32), *factors, own["scale"]]
+        return [bit_fields(codes >> 2, 1, 32), bit_fields(codes, 2, 32), *factors, block["scale"]]
 
 
 class Q4_K(Offset):  # noqa: N801
     factors = range(64)
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
-        own = self.by_block()
+        block = self.by_block()
         # The first four groups' six bits stand whole. The top two of the others' go above them.
-        halves = [own[name].chunk(2, 1) for name in ("factor", "minimum_factor")]
+        halves = [block[name].chunk(2, 1) for name in ("factor", "minimum_factor")]
         early, late = (torch.cat(pair, 1) for pair in zip(*halves, strict=True))
         factors = (early | late >> 4 << 6).to(torch.uint8), bit_fields(late, 4, 4)
         fifth = [bit_fields(codes >> 4, 1, 32)] if self.scheme.width == 5 else []
-        return [own["scale"], own["minimum"], *factors, *fifth, bit_fields(codes, 4, 32)]
+        return [block["scale"], block["minimum"], *factors, *fifth, bit_fields(codes, 4, 32)]
 
 
 class Q6_K(Symmetric):  # noqa: N801
@@ -153,13 +158,13 @@ class Q6_K(Symmetric):  # noqa: N801
     peaks = spaced(-32.6, -26.0, 24)
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
-        own = self.by_block()
-        factors = bit_fields(own["factor"], 8)
-        return [bit_fields(codes, 4, 64), bit_fields(codes >> 4, 2, 32), factors, own["scale"]]
+        block = self.by_block()
+        factors = bit_fields(block["factor"], 8)
+        return [bit_fields(codes, 4, 64), bit_fields(codes >> 4, 2, 32), factors, block["scale"]]
 
 
 class Iq4Nl(Symmetric, Table):
-    # They crowd near 0, where the weights are.
+    # The levels crowd near 0, where the weights are.
     levels = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
     peaks = spaced(-146, -96, 16) + spaced(88, 134, 16)
 
@@ -171,6 +176,11 @@ class Iq4Xs(Iq4Nl):
     factors = range(-32, 32)
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
-        own = self.by_block()
-        factor = own["factor"] + 32
-        return [own["scale"], bit_fields(factor >> 4, 2), bit_fields(factor, 4), *nibbles(codes, 4)]
+        block = self.by_block()
+        factor = block["factor"] + 32
+        return [
+            block["scale"],
+            bit_fields(factor >> 4, 2),
+            bit_fields(factor, 4),
+            *nibbles(codes, 4),
+        ]

@@ -43,7 +43,7 @@ GGML_TYPES = {
     "Q6_K": NamedType("scalar.Q6_K", 6, 16, 256, 210),
     "Q8_0": NamedType("scalar.Q8_0", 8, 32, 32, 34),
 }
-# Those of GPU servers.
+# The types of GPU servers.
 FLOAT_TYPES = {
     "MXFP4": NamedType("floats.Mxfp4", 4, 32, 32, 17),
     "NVFP4": NamedType("floats.Nvfp4", 4, 16, 16, 9),
@@ -59,10 +59,10 @@ GGML_SIZES = {
 
 
 def types_near(bits: float, columns: int) -> list[str]:
-    """Of the types that such rows can take, those nearest to a width."""
+    """Return the ggml types that fit rows of `columns` weights and are nearest to `bits`."""
     fitting = {name: kind.bits for name, kind in GGML_TYPES.items() if not columns % kind.block}
-    nearest = min(fitting.values(), key=lambda own: abs(own - bits), default=None)
-    return [name for name, own in fitting.items() if own == nearest]
+    nearest = min(fitting.values(), key=lambda type_bits: abs(type_bits - bits), default=None)
+    return [name for name, type_bits in fitting.items() if type_bits == nearest]
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,14 @@ class Scheme:
 
     @property
     def in_blocks(self) -> bool:
-        """Whether its scales are chosen by trial, a group at a time."""
+        """Whether the scales are chosen by trial, a group at a time."""
         return bool(self.type and self.group_size)
 
     @property
     def has_free_scales(self) -> bool:
-        """Whether each is a float of its own, and finer than FP4's."""
-        own = not self.type or TYPES[self.type].block == self.group_size
-        return not self.in_blocks or (own and not self.is_float)
+        """Whether each scale is a separate float, and finer than FP4's scales."""
+        separate = not self.type or TYPES[self.type].block == self.group_size
+        return not self.in_blocks or (separate and not self.is_float)
 
     @property
     def label(self) -> str:
@@ -136,7 +136,7 @@ class Scheme:
 
     @property
     def steps_per_alpha(self) -> float:
-        """ParetoQ states its grids through α; our scale is α divided by this."""
+        """The ratio of α, by which ParetoQ states its grids, to our scale."""
         if self.levels == 2:
             return 0.5
         return self.levels / 2 if self.is_stretched else 1.0
@@ -159,7 +159,7 @@ class Scheme:
         return math.ceil(codes / word_codes) * word_bytes
 
     def nbytes(self, rows: int, columns: int) -> int:
-        """Codes, scales and zeros of one matrix. For a named type, its blocks."""
+        """Return the bytes of a matrix's codes, scales and zeros, or of a named type's blocks."""
         if self.type:
             kind = TYPES[self.type]
             return rows * (columns // kind.block * kind.block_bytes + (0 if self.in_blocks else 4))
@@ -168,7 +168,7 @@ class Scheme:
         return self.packed_bytes(rows * columns) + SCALE_BYTES * groups + zeros
 
     def ggml_type(self, columns: int) -> str:
-        """The smallest that holds such rows exactly."""
+        """Return the smallest ggml type that holds rows of `columns` weights exactly."""
         group = self.group_size if isinstance(self.group_size, int) else columns
         if self.type:
             return self.type
@@ -187,7 +187,10 @@ def too_large(names: Iterable[str]) -> BitfoldError:
 
 
 def needs_bfloat16(schemes: Iterable[Scheme]) -> bool:
-    """compressed-tensors unpacks FP4 to bfloat16, so the rest of the model must be that too."""
+    """Return whether any scheme is FP4.
+
+    compressed-tensors unpacks FP4 to bfloat16, so the rest of the model must be bfloat16 too.
+    """
     return any(scheme.is_float and scheme.bits == 4 for scheme in schemes)
 
 
@@ -196,8 +199,8 @@ class Search:
     """How a uniform grid's scales are chosen. A named type has a search of its own."""
 
     rule: RangeRule = "auto"
-    power: float = 2.4  # of lp
-    percentile: float = 100  # of minmax
+    power: float = 2.4  # of the rule lp
+    percentile: float = 100  # of the rule minmax
     feedback: bool = True  # whether a solver will pass the rounding errors on
     positive: bool = False  # whether `auto` keeps to positive scales
-    largest: float = 0.0  # magnitude in all the layers that share an input, if that is known
+    largest: float = 0.0  # the largest magnitude in all the layers that share an input, if known

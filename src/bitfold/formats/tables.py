@@ -41,6 +41,8 @@ def _cell(values: Tensor, reach: int) -> Tensor:
 
 
 class Table(Blocks):
+    """A type whose levels are listed in a table."""
+
     levels: ClassVar[tuple[int, ...]]  # one for each code, rising
 
     @classmethod
@@ -53,8 +55,9 @@ class Table(Blocks):
         return tables.nearest.index_select(0, cells.flatten()).view_as(units)
 
     def locate(self, weights: Tensor) -> Tensor:
-        """Linear between two levels, so that their midpoint is where rounding turns."""
-        tables, units = _lookups(self.levels, weights.device), weights / self.scale
+        """Interpolate linearly between two levels, so that rounding turns at their midpoint."""
+        tables = _lookups(self.levels, weights.device)
+        units = weights / self.scale
         segment = look_up(tables.segment, _cell(units, REACH))
         units.sub_(look_up(tables.levels, segment)).div_(look_up(tables.gaps, segment))
         return units.add_(segment.add_(self.scheme.lo))

@@ -14,11 +14,14 @@ from bitfold.formats.grid import LARGEST_SCALE, Grid, grouped, least_error
 from bitfold.formats.packing import bit_fields, nibbles, pack, unpack
 from bitfold.formats.scheme import GGML_SIZES, Scheme, Search
 
-LARGEST_IN_BOTH = 65280.0  # float16 and bfloat16
+LARGEST_IN_BOTH = 65280.0  # the largest value that both float16 and bfloat16 hold
 
 
 def storable_scale(scale: Tensor, scheme: Scheme) -> Tensor:
-    """A float16 whose half is one too, so that an export can double a midrise grid's codes."""
+    """Round scales to float16s whose halves are float16s too.
+
+    An export can then double a midrise grid's codes.
+    """
     magnitude = scale.float().abs().clamp(2.0**-23, LARGEST_SCALE)
     if scheme.bfloat16_scales:
         magnitude = magnitude.clamp_(max=LARGEST_IN_BOTH).bfloat16().float()
@@ -74,7 +77,7 @@ class Uniform(Grid):
         return cls(scheme, scale, unpack(tensors["zero"], scheme, tuple(scale.shape)).float())
 
     def as_symmetric(self, codes: Tensor) -> tuple[Tensor, Tensor]:
-        """Int8 codes of `scheme.symmetric_width` bits, and scales, for the very same values."""
+        """Return int8 codes of `scheme.symmetric_width` bits, and scales, for the same values."""
         if self.offset is None:
             return codes, self.scale
         doubling = 2 if self.scheme.midrise else 1
@@ -82,7 +85,8 @@ class Uniform(Grid):
         return (levels * doubling).reshape(codes.shape).to(torch.int8), self.scale / doubling
 
     def ggml(self, codes: Tensor) -> Tensor:
-        name, (rows, columns) = self.scheme.ggml_type(codes.shape[1]), codes.shape
+        rows, columns = codes.shape
+        name = self.scheme.ggml_type(columns)
         if name == "TQ1_0":
             from gguf.quants import TQ1_0
 
@@ -90,13 +94,14 @@ class Uniform(Grid):
             return torch.from_numpy(TQ1_0.quantize(self.decode(codes).numpy()))
         codes, scale = self.as_symmetric(codes)
         block = GGML_SIZES[name][0]
-        codes, width = codes.reshape(-1, block), int(name[1])
-        if width == 1:
+        codes = codes.reshape(-1, block)
+        bits = int(name[1])
+        if bits == 1:
             fields = [bit_fields(codes > 0, 1)]
-        elif width == 8:
+        elif bits == 8:
             fields = [codes.view(torch.uint8)]
         else:
-            fields = nibbles(codes + (1 << width - 1), width)
+            fields = nibbles(codes + (1 << bits - 1), bits)
         scale = scale.expand(rows, -1).repeat_interleave(columns // block // scale.shape[1], 1)
         halves = scale.half().reshape(-1, 1).view(torch.uint8)
         return torch.cat([halves, *fields], 1).view(rows, -1)
@@ -107,7 +112,7 @@ def min_max(weight: Tensor, scheme: Scheme, percentile: float = 100) -> Uniform:
 
 
 def lp_search(weight: Tensor, scheme: Scheme, power: float) -> Uniform:
-    """The shrunk range with the least sum of |w - ŵ|^power."""
+    """Return the grid of the shrunk range with the least sum of |w - ŵ|^power."""
     low, high = _extremes(weight, scheme)
     candidates = (_spanning(low * f, high * f, scheme) for f in _shrink_factors(1.0, scheme))
     return least_error(weight, candidates, power)
@@ -127,8 +132,9 @@ def signed_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = No
 
 
 def positive_search(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Uniform:
-    """For kernels that multiply integers, some of which take no negative scale."""
-    (low, high), shift = _extremes(weight, scheme), 0.5 if scheme.midrise else 0.0
+    """Search positive scales only: some kernels that multiply integers take no negative one."""
+    low, high = _extremes(weight, scheme)
+    shift = 0.5 if scheme.midrise else 0.0
     start = torch.maximum(low / (scheme.lo + shift), high / (scheme.hi + shift))
     candidates = (
         Uniform(scheme, storable_scale(start * f, scheme)) for f in _shrink_factors(1.0, scheme)
@@ -146,7 +152,7 @@ def paretoq_start(weight: Tensor, scheme: Scheme) -> Uniform:
 
 
 def _spanning(low: Tensor, high: Tensor, scheme: Scheme) -> Uniform:
-    """The grid whose outer levels reach `low` and `high`."""
+    """Return the grid whose outer levels reach `low` and `high`."""
     if scheme.symmetric:
         top = scheme.hi + (0.5 if scheme.midrise else 0.0)
         return Uniform(scheme, storable_scale(torch.maximum(-low, high) / top, scheme))
@@ -169,5 +175,10 @@ def _extremes(weight: Tensor, scheme: Scheme, percentile: float = 100) -> tuple[
 
 def _shrink_factors(largest: float, scheme: Scheme) -> list[float]:
     # The fewer the levels, the more clipping pays.
-    smallest = 0.55 if scheme.levels > 4 else 0.3 if scheme.levels > 2 else 0.15
+    if scheme.levels > 4:
+        smallest = 0.55
+    elif scheme.levels > 2:
+        smallest = 0.3
+    else:
+        smallest = 0.15
     return torch.linspace(largest, smallest, 12, dtype=torch.float64).tolist()

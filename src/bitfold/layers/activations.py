@@ -16,8 +16,8 @@ RANGE_MOMENTUM = 0.9
 
 def _scale_and_zero(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     low, high = low.clamp(max=0), high.clamp(min=0)
-    span = 2 * torch.maximum(-low, high) if scheme.symmetric else high - low
-    scale = _divided(span, scheme.hi - scheme.lo)
+    extent = 2 * torch.maximum(-low, high) if scheme.symmetric else high - low
+    scale = _divided(extent, scheme.hi - scheme.lo)
     scale = scale.masked_fill(scale == 0, torch.finfo(torch.float32).eps)
     if scheme.symmetric:
         return scale, torch.zeros_like(scale)
@@ -25,20 +25,20 @@ def _scale_and_zero(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, 
 
 
 def _divided(values: Tensor, number: float) -> Tensor:
-    """CUDA would turn division by a number into a product."""
+    """Divide by a number as the CPU does. CUDA would multiply by its reciprocal."""
     return values / values.new_full((), number)
 
 
 class Quantizer(nn.Module):
-    observing = False  # If it has a range to find, it then only looks.
+    observing = False  # While True, a quantizer with a static range records it and rounds nothing.
 
     def stored(self) -> dict[str, Tensor]:
-        """What it found, by the ends of the names that compressed-tensors has for that."""
+        """Return the tensors of the static range, by their suffixes in compressed-tensors."""
         return {}
 
 
 class DynamicQuantizer(Quantizer):
-    """Each vector along the last dimension gets its own range, so nothing is clipped."""
+    """Gives each vector along the last dimension its own range, so that nothing is clipped."""
 
     def __init__(self, bits: int, symmetric: bool = False) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class DynamicQuantizer(Quantizer):
 
 
 class _LearnedStep(torch.autograd.Function):
-    """LSQ's gradients (Esser et al. 2019), keeping only the input for backward."""
+    """Rounding with LSQ's gradients (Esser et al. 2019). It keeps only the input for backward."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: Tensor, zero: Tensor, scheme: Scheme) -> Tensor:
@@ -74,7 +74,7 @@ class _LearnedStep(torch.autograd.Function):
 
 
 class StaticQuantizer(Quantizer):
-    """One range for the whole tensor: a running min-max, whose step may then be learned."""
+    """Gives the whole tensor one range: a running min-max, whose step may then be learned."""
 
     extremes: Tensor
 
@@ -103,18 +103,19 @@ class StaticQuantizer(Quantizer):
 
 
 class FloatQuantizer(Quantizer):
-    """FP8, with a scale for each token or one for all; or FP4, with one for each group."""
+    """Rounds to FP8 (a scale for each token, or one for all) or FP4 (a scale for each group)."""
 
     largest: Tensor
 
     def __init__(self, kind: str, static: bool) -> None:
         super().__init__()
-        self.kind, self.observes = kind, static or kind == "NVFP4"
+        self.kind = kind
+        self.observes = static or kind == "NVFP4"
         if self.observes:
             self.register_buffer("largest", torch.zeros(1))
 
     def stored(self) -> dict[str, Tensor]:
-        """Values of bfloat16, which a server may load them as."""
+        """Return the static scale, rounded to bfloat16 since a server may load it as that."""
         if not self.observes:
             return {}
         largest = self.largest.clamp(min=SMALLEST_SCALE)
@@ -140,6 +141,7 @@ class FloatQuantizer(Quantizer):
             self.largest.copy_(self.largest.maximum(values.abs().max()))
             return inputs
         groups = values.unflatten(-1, (-1, FLOAT_TYPES[self.kind].group_size or values.shape[-1]))
-        scale, element = self._scale(groups), E4M3 if self.kind == "FP8" else E2M1
+        scale = self._scale(groups)
+        element = E4M3 if self.kind == "FP8" else E2M1
         rounded = element.nearest(groups / scale).mul_(scale).flatten(-2)
         return straight_through(rounded.to(inputs.dtype), inputs)

@@ -17,7 +17,7 @@ class WeightModule(nn.Module, ABC):
 
     @abstractmethod
     def factors(self) -> tuple[Tensor, ...]:
-        """What the matrix is built from. Autograd carries their gradients to the parameters."""
+        """Return the tensors to build from. Autograd carries their gradients to the parameters."""
 
     @abstractmethod
     def build(self, *factors: Tensor) -> Tensor: ...
@@ -26,15 +26,15 @@ class WeightModule(nn.Module, ABC):
     def differentiate(
         self, grad_outputs: Tensor, inputs: Tensor, *factors: Tensor
     ) -> tuple[Tensor, Gradients]:
-        """Rebuild the matrix and give each factor's gradient, from [tokens, width] operands."""
+        """Return the rebuilt matrix and each factor's gradient, from [tokens, width] operands."""
 
     @abstractmethod
     def fuse(self) -> Tensor | QuantizedWeight:
-        """The matrix of the forward pass, for good."""
+        """Return the matrix of the forward pass, in its final form."""
 
 
 class _RebuildingProduct(torch.autograd.Function):
-    """inputs @ Ŵᵀ that builds Ŵ again in backward, so that nothing of its size is kept."""
+    """Computes inputs @ Ŵᵀ, and builds Ŵ again in backward so that nothing of its size is kept."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, module: WeightModule, *factors: Tensor) -> Tensor:
@@ -53,6 +53,8 @@ class _RebuildingProduct(torch.autograd.Function):
 
 
 class Linear(nn.Module):
+    """A linear layer whose matrix a `WeightModule` builds at each use."""
+
     # T5 casts its activations to `wo.weight.dtype` unless this is None.
     weight = None
 
@@ -79,5 +81,5 @@ def weight_gradient(grad_outputs: Tensor, inputs: Tensor) -> Tensor:
 
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
-    """Exactly `value`, with the gradient of `source`."""
+    """Return exactly `value`, with the gradient of `source`."""
     return value.detach() + (source - source.detach()) if source.requires_grad else value

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# In multiplications. Below it, oneDNN's set-up costs more than it saves.
+# With fewer multiplications than this, oneDNN's set-up costs more than it saves.
 SMALLEST_FOR_ONEDNN = 1 << 24
 # With fewer rows, as in generation, a product costs about as much as with this many.
 FEWEST_ROWS = 24
@@ -18,20 +18,24 @@ MOST_ROWS_WITH_AVX2 = 128
 
 @cache
 def _most_rows_for_onednn() -> float:
-    """On AMD's CPUs MKL, torch's choice in float32, is slow on few rows and leaves AVX-512 unused.
+    """Return up to how many rows oneDNN is faster than MKL, torch's choice in float32.
 
-    The CPU decides and not a trial, so that two runs on one machine give the same bits.
+    On AMD's CPUs, MKL is slow on few rows and leaves AVX-512 unused. The CPU's name decides and not
+    a trial, so that two runs on one machine give the same bits.
     """
     available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     # The op is private, so a later torch may drop it.
     available = available and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    if not (available and "AMD" in str((cpu := torch.cpu.get_capabilities()).get("cpu_name"))):
+    if not available:
+        return 0
+    cpu = torch.cpu.get_capabilities()
+    if "AMD" not in str(cpu.get("cpu_name")):
         return 0
     return math.inf if cpu.get("avx512_f") else MOST_ROWS_WITH_AVX2
 
 
 def stock_products() -> AbstractContextManager[None]:
-    """Within it, a product has the bits of torch's own."""
+    """Return a context without oneDNN, in which a product equals torch's own bit for bit."""
     return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
 
 
@@ -40,7 +44,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         left.is_cpu
         and left.dtype == right.dtype == torch.float32
         and max(left.numel(), FEWEST_ROWS * len(right)) * right.shape[1] >= SMALLEST_FOR_ONEDNN
-        # It copies a transposed left side, which pays only if that is the smaller one.
+        # oneDNN copies a transposed left side, which pays only if that is the smaller one.
         and (left.stride(-1) == 1 or len(left) <= right.shape[1])
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
@@ -49,7 +53,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
-    # On any other strides it falls back to a reference kernel, which is far slower.
+    # On any other strides oneDNN falls back to a reference kernel, which is far slower.
     weight = right.T if right.is_contiguous() else right.T.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
     return result
@@ -72,15 +76,15 @@ class _Product(torch.autograd.Function):
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right, where `right` is a matrix."""
+    """Return left @ right, where `right` is a matrix."""
     if not _suits_onednn(left, right):
         return left @ right
     result: Tensor = _Product.apply(left.reshape(-1, left.shape[-1]), right)
     return result.view(*left.shape[:-1], -1)
 
 
-class _WideningProduct(torch.autograd.Function):
-    """inputs @ weightᵀ for a frozen 16-bit weight, whose float32 copy is not kept for backward."""
+class _UpcastProduct(torch.autograd.Function):
+    """Computes inputs @ weightᵀ for a frozen 16-bit weight, saving no float32 copy for backward."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -93,13 +97,13 @@ class _WideningProduct(torch.autograd.Function):
 
 
 def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As `torch.nn.functional.linear`. A weight in 16 bits acts as its float32 copy would."""
+    """Compute `torch.nn.functional.linear`. A weight in 16 bits acts as its float32 copy would."""
     if not (inputs.requires_grad or weight.requires_grad) and inputs.dtype == torch.float32:
         weight = weight.float()
     if weight.dtype != torch.float32 and not weight.requires_grad:
         if torch.is_autocast_enabled(device := inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(device))
-        rows = _WideningProduct.apply(inputs.reshape(-1, inputs.shape[-1]), weight)
+        rows = _UpcastProduct.apply(inputs.reshape(-1, inputs.shape[-1]), weight)
         outputs: Tensor = rows.view(*inputs.shape[:-1], -1)
     elif _suits_onednn(inputs, weight.T):
         outputs = product(inputs, weight.T)

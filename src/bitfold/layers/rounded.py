@@ -15,15 +15,17 @@ ALPHA_FLOOR = 1e-5
 class Scales(nn.Module):
     """Gives the scales as they will be stored, so that fusing changes nothing.
 
-    `log` learns log(s / s₀), for which one rate fits every layer. `linear` learns the papers'
-    own variable: s, or ParetoQ's α. `fixed` learns nothing.
+    `log` learns log(s / s₀), for which one learning rate fits every layer. `linear` learns the
+    papers' variable: s, or ParetoQ's α. `fixed` learns nothing.
     """
 
     start: Tensor
 
     def __init__(self, grid: Grid, mode: str) -> None:
         super().__init__()
-        self.scheme, self.mode, self._format = grid.scheme, mode, type(grid)
+        self.scheme = grid.scheme
+        self.mode = mode
+        self._format = type(grid)
         frozen = grid.fields()
         self.register_buffer("start", frozen.pop("scale"))
         self._frozen = list(frozen)
@@ -54,7 +56,7 @@ class Scales(nn.Module):
 
 
 class RoundedWeight(WeightModule):
-    """Ŵ = s * level(round(positions)). The scale is the first factor."""
+    """A weight module that builds Ŵ = s * level(round(positions)). Its first factor is s."""
 
     def __init__(self, scales: Scales) -> None:
         super().__init__()
@@ -63,7 +65,10 @@ class RoundedWeight(WeightModule):
 
     @abstractmethod
     def positions(self, *factors: Tensor) -> Tensor:
-        """A new tensor, with the same bits on every device: training and fusing both round it."""
+        """Return the positions as a new tensor, with the same bits on every device.
+
+        Training and fusing both round it, and must get the same codes.
+        """
 
     def codes_(self, positions: Tensor) -> Tensor:
         # In place, since one buffer stays in the cache where three would not.
@@ -75,19 +80,20 @@ class RoundedWeight(WeightModule):
     def backward_to_scale(
         self, grad_weight: Tensor, codes: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """Ŵ, and the scale's gradient with the codes held. Overwrites both matrices."""
+        """Return Ŵ, and the scale's gradient with the codes fixed. Overwrites both matrices."""
         grid = self.scales.grid(scale).over_groups()
-        levels, grad_scale = grid.level_(grouped(codes, self.scheme)), None
+        levels = grid.level_(grouped(codes, self.scheme))
+        grad_scale = None
         if scale.requires_grad:
             grad_scale = grouped(grad_weight, self.scheme).mul_(levels).sum(-1)
         return grid.value_(levels).view_as(codes), grad_scale
 
     def unclipped(self, gradient: Tensor, positions: Tensor) -> Tensor:
-        """The straight-through estimator: no gradient where a position is off the grid."""
+        """Apply the straight-through estimator: no gradient where a position is off the grid."""
         return gate(gradient, positions, self.scheme.lo - 0.5, self.scheme.hi + 0.5)
 
     def per_step_(self, gradient: Tensor, positions: Tensor) -> Tensor:
-        """In place, from a gradient with respect to levels to one with respect to positions."""
+        """Turn a gradient with respect to levels into one with respect to positions, in place."""
         spacing = self.scales.grid(self.scales.start).spacing(positions)
         return gradient if spacing is None else gradient.mul_(spacing)
 
@@ -99,5 +105,5 @@ class RoundedWeight(WeightModule):
 
 
 def gate(gradient: Tensor, positions: Tensor, low: float, high: float) -> Tensor:
-    """`gradient` where low < position < high and 0 elsewhere, in one pass with no mask."""
+    """Return `gradient` where low < position < high and 0 elsewhere, in one pass with no mask."""
     return torch.ops.aten.hardtanh_backward(gradient, positions, low, high)

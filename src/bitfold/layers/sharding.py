@@ -7,25 +7,25 @@ from torch import Tensor
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    # Its import takes a second, and without that import there can be none.
+    # Importing DTensor takes a second, and there can be no DTensor unless it was imported.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def gather(tensor: Any) -> Tensor:
-    """Every process must call this together."""
+    """Return the whole tensor. Every process must call this together."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part, sharing its memory."""
+    """Return this process's part of a tensor, sharing its memory."""
     part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return part
 
 
 def as_part(part: Tensor, like: Any) -> Tensor:
-    """The reverse of `local`."""
+    """Undo `local`: return a tensor sharded as `like` is, in which this process holds `part`."""
     if not is_sharded(like):
         return part
     whole: Tensor = like.detach().clone()
@@ -34,7 +34,7 @@ def as_part(part: Tensor, like: Any) -> Tensor:
 
 
 def own_part(values: Tensor, like: Any) -> Tensor:
-    """Values that every process holds whole, laid out as `like` is."""
+    """Shard values that every process holds whole, in the way that `like` is sharded."""
     if not is_sharded(like):
         return values
     from torch.distributed.tensor import distribute_tensor

@@ -30,12 +30,13 @@ def attach_quantizers(model: Model, plan: Activations) -> None:
         else:
             layer.input_quantizer = kind(bits, plan.symmetric)
         layer.register_forward_pre_hook(_quantize_input)
-    widths = (plan.query_bits, plan.kv_bits, plan.kv_bits)
+    attention_bits = (plan.query_bits, plan.kv_bits, plan.kv_bits)
     for name in plan.attention:
-        for attribute, width in zip(ATTENTION_QUANTIZERS, widths, strict=True):
-            if width:
-                own = FloatQuantizer("FP8", static=True) if plan.float_cache else kind(width)
-                model.get_submodule(name).add_module(attribute, own)
+        for attribute, qkv_bits in zip(ATTENTION_QUANTIZERS, attention_bits, strict=True):
+            if not qkv_bits:
+                continue
+            quantizer = FloatQuantizer("FP8", static=True) if plan.float_cache else kind(qkv_bits)
+            model.get_submodule(name).add_module(attribute, quantizer)
     if plan.attention:
         _route_attention(model)
 
@@ -45,12 +46,12 @@ def quantizers(model: Model) -> dict[str, Quantizer]:
 
 
 def static_quantizers(model: Model) -> dict[str, StaticQuantizer]:
-    """Those whose step can be learned."""
+    """Return the quantizers whose step can be learned."""
     return {n: m for n, m in model.named_modules() if isinstance(m, StaticQuantizer)}
 
 
 def range_tensors(model: Model) -> dict[str, Tensor]:
-    """The static ranges, under their names in the state dict."""
+    """Return the quantizers' static ranges, by their names in the state dict."""
     return {
         key: tensor.cpu()
         for name, quantizer in quantizers(model).items()
@@ -70,7 +71,7 @@ def observe_ranges(model: Model, batches: Iterable[dict[str, Tensor]]) -> None:
 
 @torch.no_grad()
 def evidence(model: Model) -> dict[str, Tensor]:
-    """What two forms of one model must agree on, to float32's precision and on any two devices.
+    """Return what two forms of one model must agree on, to float32's precision, on any devices.
 
     A last bit can flip an activation's code, and the flips compound. So the logits are taken with
     activations in float, and each quantizer that is called shows what it does to fixed values.
@@ -92,7 +93,7 @@ def evidence(model: Model) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def find_attention(model: Model) -> list[str]:
-    """The modules whose queries, keys and values can be reached."""
+    """Return the names of the modules whose queries, keys and values can be quantized."""
     callers: set[nn.Module] = set()
     before = model.config._attn_implementation
     if type(model)._supports_attention_backend or type(model)._can_set_attn_implementation():
@@ -107,6 +108,7 @@ def _quantize_input(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def _route_attention(model: Model, visit: Callable[[nn.Module], None] | None = None) -> None:
+    """Switch the model to an attention function that quantizes queries, keys and values first."""
     inner = model.config._attn_implementation.removeprefix(PREFIX)
 
     def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

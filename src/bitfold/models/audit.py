@@ -30,11 +30,15 @@ FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 class SourceFiles:
+    """The tensors in a source model's files, each matched with its place in the model."""
+
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self._folder, self._outline = folder, model_outline(folder, trust_remote_code)
+        self._folder = folder
+        self._outline = model_outline(folder, trust_remote_code)
         self._tensors: dict[str, OnDisk | Tensor] = dict(stored_tensors(folder))
-        for file in () if self._tensors else weight_files(folder):
-            self._tensors |= _read_pickle(file)
+        if not self._tensors:
+            for file in weight_files(folder):
+                self._tensors |= _read_pickle(file)
         names = StoredNames(self._outline)
         self._places = {key: names.place(key) for key in self._tensors}
 
@@ -43,11 +47,11 @@ class SourceFiles:
         return tensor.read() if isinstance(tensor, OnDisk) else tensor
 
     def _unread(self) -> list[str]:
-        """The tensors that the model has no place for, and that are no constants."""
+        """Return the keys of the tensors that have no place in the model and are not constants."""
         return [k for k, place in self._places.items() if not place and not CONSTANTS.search(k)]
 
     def carried(self) -> dict[str, Tensor]:
-        """The tensors that belong to the model though transformers does not load them."""
+        """Return the tensors that belong to the model though transformers does not load them."""
         keys = (key for key in self._unread() if _is_carried(key, self._outline))
         return {key: self._read(key) for key in keys}
 
@@ -57,8 +61,8 @@ class SourceFiles:
             raise self._refusal(f"holds {some(strays)}, for which its config.json has no place")
         places = {key: place for key, place in self._places.items() if place}
         counts = Counter(place.name for place in places.values() if place.shape)
-        if twins := [key for key, place in places.items() if counts[place.name] > 1]:
-            raise self._refusal(f"holds one weight under several names: {some(twins)}")
+        if duplicates := [key for key, place in places.items() if counts[place.name] > 1]:
+            raise self._refusal(f"holds one weight under several names: {some(duplicates)}")
         for key, place in places.items():
             if place.shape and (shape := tuple(self._read(key).shape)) != place.shape:
                 raise BitfoldError(
@@ -71,7 +75,7 @@ class SourceFiles:
                 raise self._refusal(f"has no weights for {some(self._as_stored(absent))}")
 
     def _as_stored(self, pieces: Iterable[str]) -> list[str]:
-        """The names that missing experts would have in the files, by those of their neighbours."""
+        """Return the names that missing experts would have in the files, judging by the others."""
         keys = {place.name: key for key, place in self._places.items() if place}
         number = re.compile(r"(?<=experts\.)\d+")
         by_pattern = {number.sub("*", name): key for name, key in keys.items()}
@@ -81,7 +85,7 @@ class SourceFiles:
         ]
 
     def check_values(self) -> bool:
-        """Refuse what float32 would not hold. Returns whether float16's range holds the rest."""
+        """Refuse values that float32 cannot hold. Return whether all are in float16's range."""
         largest = 0.0
         for key, place in self._places.items():
             tensor = self._read(key)

@@ -1,4 +1,4 @@
-"""What a chat template does of its own accord, and where a model's answer ends."""
+"""What a chat template adds to a chat by itself, and where a model's answer ends."""
 
 import re
 from collections.abc import Callable
@@ -8,20 +8,23 @@ STAND_IN = "\ue000turn\ue001"  # for a turn's text. No template has a use for th
 DATE = "\ue000date\ue001"
 
 
-def _rendered(tokenizer: Any, **said: str) -> str:
-    """With a stand-in for today's date. Nothing, if there is no template or it refuses the chat."""
+def _rendered(tokenizer: Any, **texts: str) -> str:
+    """Render a chat with a stand-in for today's date. Return "" if no template accepts the chat."""
     try:
         clock = f"{{% macro strftime_now(format) %}}{DATE}{{% endmacro %}}"
-        return render_turns(tokenizer, said, chat_template=clock + tokenizer.get_chat_template())
+        return render_turns(tokenizer, texts, chat_template=clock + tokenizer.get_chat_template())
     except Exception:  # Templates raise what they like.
         return ""
 
 
-def render_turns(tokenizer: Any, said: dict[str, str], **options: Any) -> str:
-    """One turn for each role. A vision model's template may take text only in parts."""
+def render_turns(tokenizer: Any, texts: dict[str, str], **options: Any) -> str:
+    """Render a chat that has one turn for each role in `texts`.
+
+    A vision model's template may take a turn's text only as a list of parts.
+    """
 
     def render(content: Callable[[str], Any]) -> str:
-        turns = [{"role": role, "content": content(text)} for role, text in said.items()]
+        turns = [{"role": role, "content": content(text)} for role, text in texts.items()]
         return str(tokenizer.apply_chat_template(turns, tokenize=False, **options))
 
     if STAND_IN in render(lambda _: STAND_IN):
@@ -30,30 +33,33 @@ def render_turns(tokenizer: Any, said: dict[str, str], **options: Any) -> str:
 
 
 def default_system(tokenizer: Any) -> str | None:
-    """The system prompt that the template puts into a chat that has none, without today's date."""
-    before, found, after = _rendered(tokenizer, system=STAND_IN, user="Hello").partition(STAND_IN)
-    own = re.fullmatch(
+    """Return the system prompt that the template adds to a chat with none, without today's date."""
+    before, marker, after = _rendered(tokenizer, system=STAND_IN, user="Hello").partition(STAND_IN)
+    match = re.fullmatch(
         f"(?s){re.escape(before)}(.+){re.escape(after)}", _rendered(tokenizer, user="Hello")
     )
-    if not (found and own):
+    if not (marker and match):
         return None
+    prompt = match[1]
     sentence_with_date = rf"(?:[^.\n ][^.\n]*)?{DATE}[^.\n]*\.?\s*"
-    return re.sub(sentence_with_date, "", own[1]).strip() if DATE in own[1] else own[1]
+    return re.sub(sentence_with_date, "", prompt).strip() if DATE in prompt else prompt
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
-    """The marker that the chat template puts after an answer, if it has one."""
+    """Return the token that the chat template puts after an answer, if it has one."""
     text = _rendered(tokenizer, user="Hello", assistant=STAND_IN)
     after = tokenizer.encode(text.partition(STAND_IN)[2].lstrip(), add_special_tokens=False)
     return after[0] if after and after[0] in tokenizer.added_tokens_decoder else None
 
 
 def listed_stops(generation_config: Any) -> list[int]:
-    own = generation_config.eos_token_id
-    return list(own) if isinstance(own, list) else [] if own is None else [own]
+    eos = generation_config.eos_token_id
+    if eos is None:
+        return []
+    return list(eos) if isinstance(eos, list) else [eos]
 
 
 def stop_tokens(generation_config: Any, tokenizer: Any) -> list[int]:
-    """Those of the generation config, and those that training ends a text or a turn with."""
-    found = *listed_stops(generation_config), tokenizer.eos_token_id, end_of_turn(tokenizer)
-    return [token for token in dict.fromkeys(found) if token is not None]
+    """Return the config's stop tokens, and the tokens that end a text or a turn in training."""
+    tokens = *listed_stops(generation_config), tokenizer.eos_token_id, end_of_turn(tokenizer)
+    return [token for token in dict.fromkeys(tokens) if token is not None]

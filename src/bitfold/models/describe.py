@@ -55,11 +55,11 @@ FUSED_ROLES = (("query", "key", "value"), ("gate", "up"))
 
 
 def _role(name: str) -> Role:
-    found = (role for role, ends in NAMES.items() for end in ends if name.endswith(f".{end}"))
-    return next(found, "other")
+    roles = (role for role, ends in NAMES.items() for end in ends if name.endswith(f".{end}"))
+    return next(roles, "other")
 
 
-def _target(name: str, layer: nn.Module, role: Role, **more: Any) -> Target:
+def _target(name: str, layer: nn.Module, role: Role, **fields: Any) -> Target:
     rows, columns = shape_of(layer)
     return Target(
         name=name,
@@ -68,31 +68,34 @@ def _target(name: str, layer: nn.Module, role: Role, **more: Any) -> Target:
         columns=columns,
         transposed=is_transposed(layer),
         role=role,
-        **more,
+        **fields,
     )
 
 
 def _linear_targets(
     block: str, layers: dict[str, nn.Module], calls: dict[str, Call], fused: dict[str, Fused]
 ) -> Iterator[Target]:
-    """`fused` has the parameter that each expert's layer was split from."""
+    """Yield a target for each layer. `fused` has the parameter that an expert was split from."""
     dense = [name for name in layers if name not in fused]
     inputs = {name: calls[name][0][0] for name in dense if name in calls and calls[name][0]}
-    routes = any(".experts." in name for name in layers)
+    has_experts = any(".experts." in name for name in layers)
     for name, layer in layers.items():
-        role, more = _role(name), dict[str, Any]()
+        role = _role(name)
+        fields: dict[str, Any] = {}
         sharing = [other for other in inputs if inputs[other] is inputs.get(name)] or [name]
         if name in fused:  # The sample tokens reach only some of the experts.
             expert = name.rpartition(".")[0]
-            sharing = [f"{expert}.{own}" for own in PROJECTIONS[fused[name].key]]
-            more = {"expert": int(expert.rpartition(".")[2]), "stacked_in": fused[name].name}
+            sharing = [f"{expert}.{projection}" for projection in PROJECTIONS[fused[name].key]]
+            fields = {"expert": int(expert.rpartition(".")[2]), "stacked_in": fused[name].name}
         together = next((roles for roles in FUSED_ROLES if role in roles), ())
-        more["fused_with"] = [other for other in sharing if _role(other) in together]
-        role = "other" if role == "router" and not routes else role
-        yield _target(name, layer, role, block=block, shares_input=sharing, **more)
+        fields["fused_with"] = [other for other in sharing if _role(other) in together]
+        if role == "router" and not has_experts:
+            role = "other"
+        yield _target(name, layer, role, block=block, shares_input=sharing, **fields)
 
 
 def _uncovered_targets(block: str, module: nn.Module) -> Iterator[Target]:
+    """Yield a target for each matrix of a block that is in no linear layer or embedding."""
     for name, inner in module.named_modules(prefix=block):
         if is_linear(inner) or isinstance(inner, nn.Embedding):
             continue
@@ -119,8 +122,8 @@ def _check_head(model: Model, call: Call | None, logits: Tensor) -> None:
         )
 
 
-def _wide_tensors(model: Model, dtype: torch.dtype) -> list[str]:
-    """The float tensors that `dtype` cannot hold, or that a runtime keeps in float32."""
+def _float32_tensors(model: Model, dtype: torch.dtype) -> list[str]:
+    """Name the float tensors that `dtype` cannot hold, or that a runtime keeps in float32."""
     kept = model._keep_in_fp32_modules_strict or ()
     buffers = dict(model.named_buffers())
     lazy = ((f"{name}.weight", layer.stored) for name, layer in lazy_layers(model).items())
@@ -137,20 +140,22 @@ def _wide_tensors(model: Model, dtype: torch.dtype) -> list[str]:
 
 
 def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> Layout:
-    """Its experts are split. `dtype` is that of its files, if it was loaded in another."""
+    """Return the layout of a model whose experts are split.
+
+    `dtype` is the dtype of the model's files, if the model was loaded in another.
+    """
     check_is_float(model.config)
-    layers, head = block_layers(model), model.get_output_embeddings()
+    layers = block_layers(model)
+    head = model.get_output_embeddings()
     if not layers or not isinstance(head, nn.Linear):
         kind = type(model).__name__
         raise BitfoldError(f"model.name: {kind} has no stack of linear layers under a linear head")
-    embeddings, head_name, all_blocks = (
-        model.get_input_embeddings(),
-        name_of(model, head),
-        blocks(model),
-    )
+    embeddings = model.get_input_embeddings()
+    head_name = name_of(model, head)
+    all_blocks = blocks(model)
     # Gemma 3's smallest models have no row for the token of an image. Only text with it fails.
-    past = range(embeddings.num_embeddings, len(tokenizer))
-    if any(token not in tokenizer.added_tokens_decoder for token in past):
+    without_row = range(embeddings.num_embeddings, len(tokenizer))
+    if any(token not in tokenizer.added_tokens_decoder for token in without_row):
         raise BitfoldError(
             f"model.name: the tokenizer has {len(tokenizer)} tokens, but the model has "
             f"embeddings for {embeddings.num_embeddings}"
@@ -160,18 +165,18 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
     _check_head(model, calls.get(head_name), logits)
 
     fused = {
-        key.removesuffix(".weight"): own
-        for own in fused_parameters(model).values()
-        for key in own.keys()  # noqa: SIM118
+        key.removesuffix(".weight"): whole
+        for whole in fused_parameters(model).values()
+        for key in whole.keys()  # noqa: SIM118
     }
     targets: list[Target] = []
     for block in all_blocks:
-        own = {name: layer for name, layer in layers.items() if f"{name}.".startswith(f"{block}.")}
-        targets += _linear_targets(block, own, calls, fused)
+        in_block = {n: layer for n, layer in layers.items() if f"{n}.".startswith(f"{block}.")}
+        targets += _linear_targets(block, in_block, calls, fused)
     dtypes: Counter[Any] = Counter()
     for parameter in model.parameters():
         dtypes[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
-    chosen = (
+    experts_per_token = (
         chosen_in(m, *calls[n]).shape[1] / len(m.extra_tokens)
         for n, m in experts.items()
         if n in calls
@@ -180,20 +185,25 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
     called = [b for b in all_blocks if any(f"{name}.".startswith(f"{b}.") for name in calls)]
     text_layers = [layers[target.name] for target in targets if target.block in called]
     known = {f"{name}.weight" for name in (*layers, name_of(model, embeddings), head_name)}
+    dtype = dtype or dtypes.most_common(1)[0][0]
     return Layout(
         model_type=model.config.model_type,
         seq2seq=bool(model.config.is_encoder_decoder),
         max_positions=getattr(model.config.get_text_config(), "max_position_embeddings", None),
         weights=dtypes.total() + sum(layer.count for layer in lazy_layers(model).values()),
-        dtype=(dtype := dtype or dtypes.most_common(1)[0][0]),
-        wide=_wide_tensors(model, getattr(torch, dtype)),
+        dtype=dtype,
+        wide=_float32_tensors(model, getattr(torch, dtype)),
         layers={target.name: target for target in targets},
         uncovered=[target for item in all_blocks.items() for target in _uncovered_targets(*item)],
-        others={key: own.numel() for key, own in model.named_parameters() if key not in known},
+        others={
+            key: tensor.numel() for key, tensor in model.named_parameters() if key not in known
+        },
         idle_blocks=[block for block in all_blocks if block not in called],
         block_groups=find_block_groups(model, called, calls[head_name][0][0]),
-        chosen_experts=max(chosen, default=1.0),
-        own_linear=any(getattr(own, "stock", type(own)) is not nn.Linear for own in text_layers),
+        chosen_experts=max(experts_per_token, default=1.0),
+        own_linear=any(
+            getattr(layer, "stock", type(layer)) is not nn.Linear for layer in text_layers
+        ),
         packs_experts=bool(fused and expert_names(model)),
         attention=find_attention(model),
         embeddings=_target(name_of(model, embeddings), embeddings, "embedding"),

@@ -38,10 +38,11 @@ class Fused:
         return f"{self.module}.{self.key}"
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
-        """Views of it, by their names in the split model."""
+        """Return a view of `tensor` for each expert and projection, by name in the split model."""
         names = PROJECTIONS[self.key.removesuffix("_bias")]
         kind = "bias" if tensor.ndim == 2 else "weight"
-        rows, count = tensor.mT if self.transposed and kind == "weight" else tensor, len(names)
+        rows = tensor.mT if self.transposed and kind == "weight" else tensor
+        count = len(names)
         parts = (
             [rows[:, i::count] for i in range(count)] if self.interleaved else rows.chunk(count, 1)
         )
@@ -66,7 +67,10 @@ class Fused:
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
-    """Those of transformers' `use_experts_implementation` and Llama 4's, split or not."""
+    """Return the modules that hold experts, split or not.
+
+    These are the modules of transformers' `use_experts_implementation`, and Llama 4's.
+    """
     modules = model.named_modules()
     return {name: m for name, m in modules if hasattr(m, "is_concatenated") or _is_sequential(m)}
 
@@ -85,36 +89,38 @@ def _fused_in(name: str, module: Any) -> list[Fused]:
     if _is_sequential(module):
         module.is_transposed = module.is_concatenated = True
     return [
-        Fused(name, key, tuple(own.shape), module.is_transposed, not module.is_concatenated)
-        for key, own in module.named_parameters(recurse=False)
+        Fused(name, key, tuple(tensor.shape), module.is_transposed, not module.is_concatenated)
+        for key, tensor in module.named_parameters(recurse=False)
         if key.removesuffix("_bias") in PROJECTIONS
     ]
 
 
 def fused_parameters(model: nn.Module) -> dict[str, Fused]:
-    found = (own for item in expert_modules(model).items() for own in _fused_in(*item))
-    return {own.name: own for own in found}
+    modules = expert_modules(model).items()
+    return {fused.name: fused for name, module in modules for fused in _fused_in(name, module)}
 
 
 def split_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A state dict in the split model's names, from one in either."""
-    fused, found = fused_parameters(model), dict[str, Tensor]()
+    """Return a state dict with its fused experts split. Other tensors pass through."""
+    fused = fused_parameters(model)
+    split: dict[str, Tensor] = {}
     for key, tensor in tensors.items():
-        found |= fused[key].split(tensor) if key in fused else {key: tensor}
-    return found
+        split |= fused[key].split(tensor) if key in fused else {key: tensor}
+    return split
 
 
 def join_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The reverse, for each parameter that has all its pieces in `tensors`."""
-    found = dict(tensors)
+    """Undo `split_tensors`, for each fused parameter that has all its pieces in `tensors`."""
+    joined = dict(tensors)
     for name, fused in fused_parameters(model).items():
-        if all(key in found for key in fused.keys()):  # noqa: SIM118
-            found[name] = fused.join({key: found.pop(key) for key in fused.keys()})  # noqa: SIM118
-    return found
+        keys = fused.keys()
+        if all(key in joined for key in keys):
+            joined[name] = fused.join({key: joined.pop(key) for key in keys})
+    return joined
 
 
 def split_experts(model: Any) -> Any:
-    """In place. The layers share the fused parameters' memory."""
+    """Split the fused parameters into linear layers that share their memory, in place."""
     for name, module in expert_modules(model).items():
         if hasattr(module, "fused"):
             continue
@@ -136,7 +142,7 @@ def split_experts(model: Any) -> Any:
 
 @torch.no_grad()
 def join_experts(model: Any) -> Any:
-    """Make a split model of stock layers a stock one again."""
+    """Undo `split_experts` in place. The experts' layers must be stock ones."""
     for name, module in expert_modules(model).items():
         pieces = module.state_dict(prefix=f"{name}.")
         for fused in module.fused:
@@ -148,14 +154,14 @@ def join_experts(model: Any) -> Any:
 
 
 def chosen_in(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
-    """From a call of the experts: those that each token goes to."""
+    """Return the experts that each token goes to, from the arguments of a call of `module`."""
     if _is_sequential(module):
         return _scaled_routes(module, args[0])[1]
     return args[1] if len(args) > 1 else kwargs["top_k_index"]
 
 
 def _scaled_routes(module: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Of [experts × tokens, width] inputs: the rows that are not 0, and the expert of each."""
+    """Return which rows of [experts × tokens, width] inputs are not 0, and each one's expert."""
     rows = inputs.any(-1).nonzero()
     return rows[:, 0], rows // (len(inputs) // len(module.extra_tokens))
 
@@ -177,15 +183,21 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """An expert's `extra_tokens` reach it and get a gradient, but add nothing to any result."""
-    result, chosen = torch.zeros_like(hidden_states), top_k_index.flatten()
+    """Run the split experts on the tokens that are routed to them.
+
+    An expert's `extra_tokens` also reach it and get a gradient, but add nothing to any result.
+    """
+    result = torch.zeros_like(hidden_states)
+    chosen = top_k_index.flatten()
     counts = chosen.bincount(minlength=len(module.extra_tokens)).tolist()
-    picks, length = chosen.argsort(stable=True).split(counts), len(hidden_states)
+    picks = chosen.argsort(stable=True).split(counts)
+    length = len(hidden_states)
     for index, wanted in enumerate(module.extra_tokens):
-        # Several processes must all have a gradient for each parameter, if only of 0.
-        extra = min(wanted, length) or int(torch.is_grad_enabled() and not counts[index])
+        extra = min(wanted, length)
         if not (counts[index] or extra):
-            continue
+            if not torch.is_grad_enabled():
+                continue
+            extra = 1  # Every process must have a gradient for each parameter, if only of 0.
         tokens = picks[index] // top_k_index.shape[1]
         others = (
             torch.arange(extra, device=chosen.device) * length // max(extra, 1) + index
@@ -195,8 +207,8 @@ def _forward(
         routed = routed * top_k_weights.flatten()[picks[index], None]
         result.index_add_(0, tokens, routed.to(result.dtype))
         if extra and unrouted.requires_grad:
-            usual = top_k_weights.detach().mean() * bool(wanted)
-            result.index_add_(0, others, ((unrouted - unrouted.detach()) * usual).to(result.dtype))
+            gain = top_k_weights.detach().mean() if wanted else 0.0
+            result.index_add_(0, others, ((unrouted - unrouted.detach()) * gain).to(result.dtype))
     return result
 
 

@@ -21,12 +21,15 @@ LINEAR_TYPES = (nn.Linear, Conv1D, Linear)
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Some routers derive from `nn.Linear`, but return their choice of experts."""
+    """Return whether a module is a linear layer.
+
+    Some routers derive from `nn.Linear` but do not count, since they return a choice of experts.
+    """
     return isinstance(module, LINEAR_TYPES) and "Router" not in type(module).__name__
 
 
 def block_stacks(model: Model) -> dict[str, nn.ModuleList]:
-    """The outermost module lists that hold linear layers: one, or an encoder's and a decoder's."""
+    """Return the outermost module lists with linear layers: one, or an encoder's and decoder's."""
     stacks: dict[str, nn.ModuleList] = {}
     for name, module in model.named_modules():
         nested = any(name.startswith(f"{outer}.") for outer in stacks)
@@ -58,20 +61,20 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def matrix_of(layer: Any) -> Tensor:
-    """A stock layer's weight as [out, in], sharing its memory."""
+    """Return a stock layer's weight as [out, in], sharing its memory."""
     weight: Tensor = layer.weight.detach()
     return weight.T if is_transposed(layer) else weight
 
 
 def stored_matrix_of(layer: Any) -> Tensor:
-    """As `matrix_of`, in whichever type holds it."""
+    """Return a layer's weight as [out, in], in the dtype in which it is stored."""
     if not isinstance(layer, Lazy):
         return matrix_of(layer)
     return layer.stored.T if is_transposed(layer) else layer.stored
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
-    """A stock layer's [out, in], without reading its weight."""
+    """Return a stock layer's [out, in], without reading its weight."""
     if isinstance(layer, nn.Embedding):
         return layer.num_embeddings, layer.embedding_dim
     return (layer.nf, layer.nx) if is_transposed(layer) else (layer.out_features, layer.in_features)
@@ -83,7 +86,7 @@ def name_of(model: Model, module: nn.Module) -> str:
 
 def is_tied(model: Model) -> bool:
     head = model.get_output_embeddings().weight
-    return any(head is own for own in model.get_input_embeddings().parameters())
+    return any(head is parameter for parameter in model.get_input_embeddings().parameters())
 
 
 def untie(model: Model) -> None:
@@ -99,7 +102,7 @@ def norms(model: Model) -> dict[str, nn.Module]:
 
 
 def part_parameters(model: Model, part: str) -> list[nn.Parameter]:
-    """The parameters that `train.also` means by head, norms or embeddings."""
+    """Return the parameters that `train.also` means by head, norms or embeddings."""
     if part == "head":
         modules = [model.get_output_embeddings()]
     elif part == "embeddings":
@@ -114,7 +117,7 @@ def device_of(model: Model) -> torch.device:
 
 
 def sample_inputs(model: Model, length: int = 16) -> dict[str, Tensor]:
-    """A fixed row of tokens, for comparing two models' outputs."""
+    """Return a fixed row of tokens, for comparing two models' outputs."""
     vocabulary = model.get_input_embeddings().num_embeddings
     length = min(length, getattr(model.config, "max_position_embeddings", None) or length)
     tokens = (torch.arange(length, device=device_of(model)) * 7919 + 13)[None] % vocabulary
@@ -130,7 +133,7 @@ def sample_logits(model: Model) -> Tensor:
 
 
 def trace_calls(model: Model, modules: Mapping[str, nn.Module]) -> tuple[dict[str, Call], Tensor]:
-    """The first call of each module that text reaches, in their order, and the sample logits."""
+    """Run the sample inputs. Return each reached module's first call, in order, and the logits."""
     calls: dict[str, Call] = {}
 
     def record(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -144,7 +147,7 @@ def trace_calls(model: Model, modules: Mapping[str, nn.Module]) -> tuple[dict[st
 
 
 def logit_error(logits: Tensor, expected: Tensor, subject: str) -> float:
-    """The largest difference, which must be no more than float32 arithmetic explains."""
+    """Return the largest difference of logits. Raise if float32 arithmetic cannot explain it."""
     error = float((logits - expected).abs().max())
     if not error <= 1e-3 * float(expected.abs().max()):
         raise BitfoldError(f"{subject} gives logits that are off by up to {error:.3g}")
@@ -171,13 +174,14 @@ class Weights(Mapping[str, Tensor]):
         return key in self._held or key in self._lazy
 
     def without(self, keys: Collection[str]) -> "Weights":
+        """Drop `keys` in place, and return this mapping."""
         self._held = {key: tensor for key, tensor in self._held.items() if key not in keys}
         self._lazy = {key: layer for key, layer in self._lazy.items() if key not in keys}
         return self
 
 
 def distinct_tensors(model: Model) -> Weights:
-    """With a tied matrix only under its first name."""
+    """Return the state dict, with a tied matrix only under its first name."""
     named = model.state_dict(keep_vars=True)
     first_names = {id(tensor): name for name, tensor in reversed(named.items())}
     return Weights(model).without(named.keys() - first_names.values())

@@ -1,4 +1,4 @@
-"""A model in two parts: hidden states, and the head that makes logits of a few at a time."""
+"""A model in two parts: its hidden states, and the head that turns a few at a time into logits."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ class StopForward(Exception):  # noqa: N818
 
 
 def hidden_states(model: Model, inputs: dict[str, Tensor]) -> Tensor:
-    """What reaches the head, [batch, length, width]."""
+    """Run the model up to its head, and return the head's input: [batch, length, width]."""
     seen: list[Tensor] = []
 
     def capture(_: Any, args: tuple[Tensor, ...]) -> None:
@@ -34,6 +34,8 @@ def hidden_states(model: Model, inputs: dict[str, Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Head:
+    """The output layer, with the gain and the soft cap that the model applies to its logits."""
+
     weight: Tensor
     bias: Tensor | None
     gain: float
@@ -41,7 +43,8 @@ class Head:
 
     @classmethod
     def of(cls, model: Model) -> "Head":
-        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        layer = model.get_output_embeddings()
+        config = model.config.get_text_config()
         gain = getattr(config, "logit_scale", None) or 1.0
         gain /= getattr(config, "logits_scaling", None) or 1.0
         softcap = getattr(config, "final_logit_softcapping", None)
@@ -68,14 +71,17 @@ class Head:
 
 
 def log_softmax_(logits: Tensor) -> Tensor:
-    """In place, so that a chunk takes its memory once."""
+    """Take the log-softmax in place, so that a chunk of logits takes its memory only once."""
     return torch.log_softmax(logits, -1, out=logits)
 
 
 def draw_tokens(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """A token for each row, from one uniform number: `multinomial` draws one for every token."""
-    below = probabilities.cumsum(-1)
+    """Draw a token for each row, from one uniform number a row.
+
+    `multinomial` would draw a number for every token of the vocabulary.
+    """
+    cumulative = probabilities.cumsum(-1)
     chosen = torch.searchsorted(
-        below, uniform.to(below.device)[:, None] * below[:, -1:], right=True
+        cumulative, uniform.to(cumulative.device)[:, None] * cumulative[:, -1:], right=True
     )
-    return chosen[:, 0].clamp_(max=below.shape[1] - 1)
+    return chosen[:, 0].clamp_(max=cumulative.shape[1] - 1)

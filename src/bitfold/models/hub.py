@@ -30,16 +30,16 @@ def model_folder(ref: ModelRef) -> Path:
 
 
 def model_files(name: str) -> list[Path]:
-    """The files that a run reads from a model's folder. For a hub id there are none."""
+    """Return the files that a run reads from a model's folder. For a hub id there are none."""
     if not (folder := Path(name).expanduser()).is_dir():
         return []
     patterns = *TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.index.json", "README.md"
-    found = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
-    return sorted({*found, *weight_files(folder)})
+    small_files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    return sorted({*small_files, *weight_files(folder)})
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    """As transformers loads it, with the processor's chat template if it has none of its own."""
+    """Load a tokenizer as transformers does, with the processor's chat template if it has none."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -50,14 +50,15 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def with_stored_rules(tokenizer: Any, folder: Path) -> Any:
-    """Make it split text as its tokenizer.json says, in place.
+    """Make a tokenizer split text as its tokenizer.json says, in place.
 
     The model was trained so, and llama.cpp runs it so. transformers 5 rebuilds some tokenizers
     from their class, and loses steps such as SmolLM2's splitting of digits.
     """
     from tokenizers import Tokenizer
 
-    backend, file = getattr(tokenizer, "backend_tokenizer", None), folder / "tokenizer.json"
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    file = folder / "tokenizer.json"
     if backend and file.is_file():
         stored = Tokenizer.from_file(str(file))
         for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
@@ -74,7 +75,7 @@ def load_tokenizer(ref: ModelRef) -> Any:
 
 
 def licence_of(folder: Path | None) -> dict[str, Any]:
-    """What a model's card says of its licence, under the Hub's keys."""
+    """Return what a model's card says of its licence, under the Hub's keys."""
     from huggingface_hub import metadata_load
     from yaml import YAMLError
 
@@ -102,7 +103,7 @@ def cached_snapshot(name: str, revision: str | None, with_weights: bool = True) 
 
 
 def _has_all_weights(folder: Path) -> bool:
-    """A download that broke off leaves some of the shards."""
+    """Return whether every shard is there. A download that broke off leaves only some."""
     files = weight_files(folder)
     numbered = files and re.search(r"-of-(\d+)\.", files[0].name)
     return len(files) >= (int(numbered[1]) if numbered else 1)
@@ -113,19 +114,22 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _fetch(name: str, revision: str | None, with_code: bool, with_weights: bool) -> Path:
-    """File by file, as transformers does: some mirrors lack a call that snapshot_download makes."""
+    """Download a model file by file, as transformers does, and return its folder.
+
+    Some mirrors lack a call that `snapshot_download` makes.
+    """
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.utils import filter_repo_objects
 
     listing = HfApi().model_info(name, revision=revision, timeout=10).siblings or []
     names = [file.rfilename for file in listing]
-    safe = any(file.endswith(".safetensors") for file in names)
-    small = SMALL_FILES + ["*.py"] * with_code
-    weights = ["*.safetensors"] if safe else ["pytorch_model*.bin", "adapter_model.bin"]
-    # The weights come last, so that a copy with all of them is whole.
+    groups = [[*SMALL_FILES, "*.py"] if with_code else SMALL_FILES]
+    if with_weights:  # The weights come last, so that a copy with all of them is whole.
+        safe = any(file.endswith(".safetensors") for file in names)
+        groups.append(["*.safetensors"] if safe else ["pytorch_model*.bin", "adapter_model.bin"])
     first, *rest = [
         file
-        for wanted in [small] + [weights] * with_weights
+        for wanted in groups
         for file in filter_repo_objects(names, allow_patterns=wanted, ignore_patterns=OTHER_LAYOUTS)
     ] or ["config.json"]
     folder = Path(hf_hub_download(name, first, revision=revision)).parent

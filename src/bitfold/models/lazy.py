@@ -17,15 +17,17 @@ from bitfold.layers.product import affine
 from bitfold.machine import free_memory
 from bitfold.models.experts import expert_modules
 
-# Of a device's free memory. The rest is for activations.
+# The share of a device's free memory that weights may take. The rest is for activations.
 SHARE_FOR_WEIGHTS = 0.7
 
 
 @dataclass(frozen=True)
 class OnDisk:
+    """A tensor in a safetensors file, which is read on demand."""
+
     file: Path
     key: str
-    part: Callable[[Tensor], Tensor] | None = None  # one expert's share of it
+    part: Callable[[Tensor], Tensor] | None = None  # cuts out one expert's matrix
 
     def read(self) -> Tensor:
         # The file stays mapped only while the tensor lives.
@@ -38,15 +40,17 @@ Stored = OnDisk | Tensor | QuantizedWeight
 
 
 class Lazy(nn.Module):
+    """A layer that has no weight parameter, and gets its weight from `source` at each use."""
+
     source: Stored
-    count: int  # of weights
+    count: int  # the number of weights
     anchor: Tensor  # empty, and on the device that the layer was moved to
 
-    stock: type[nn.Module]  # its class before
+    stock: type[nn.Module]  # the layer's class before `make_lazy`
 
     @property
     def stored(self) -> Tensor:
-        """The weight, in whichever type holds it."""
+        """The weight, in the dtype in which it is stored."""
         source = _compact(self.source, self.anchor.device)
         if isinstance(source, Tensor):
             return source
@@ -87,23 +91,25 @@ LAZY_TYPES: dict[str, Any] = {
 
 
 def can_be_lazy(layer: nn.Module) -> bool:
-    """Another subclass may compute more than the product."""
-    ours = type(layer).__module__.startswith(("torch.", "transformers."))
-    return ours and type(layer).__name__ in LAZY_TYPES
+    """Return whether a layer's class is a known one. Others may compute more than the product."""
+    is_stock = type(layer).__module__.startswith(("torch.", "transformers."))
+    return is_stock and type(layer).__name__ in LAZY_TYPES
 
 
 def _compact(source: Stored, device: torch.device) -> Tensor | QuantizedWeight:
+    """Return a source on `device`, without decoding it or changing its dtype."""
     if isinstance(source, QuantizedWeight):
         return replace(source, grid=source.grid.to(device), packed=source.packed.to(device))
     return (source.read() if isinstance(source, OnDisk) else source).to(device)
 
 
 def make_lazy(layer: Any, source: Stored) -> None:
-    """Change a stock layer in place, so that its hooks and its name stay."""
+    """Make a stock layer lazy in place, so that it keeps its hooks and its name."""
     layer.count = layer.weight.numel()
     layer.register_buffer("anchor", layer.weight.new_empty(0), persistent=False)
     del layer.weight
-    layer.stock, layer.source = type(layer), source
+    layer.stock = type(layer)
+    layer.source = source
     layer.__class__ = LAZY_TYPES[layer.stock.__name__]
 
 
@@ -118,14 +124,14 @@ def make_stock(layer: Any, weight: Tensor) -> None:
 
 
 def materialize(model: Any) -> Any:
-    """Make lazy layers stock ones in float32."""
+    """Turn every lazy layer back into a stock one in float32."""
     for layer in lazy_layers(model).values():
         make_stock(layer, layer.weight)
     return model
 
 
 def hold(model: nn.Module) -> None:
-    """Make the matrices frozen parameters of their stored type, which move and shard as any do."""
+    """Make lazy matrices frozen parameters of their stored dtype, so that they move and shard."""
     for layer in lazy_layers(model).values():
         if not isinstance(layer, nn.Embedding):
             layer.source = nn.Parameter(layer.stored.contiguous(), requires_grad=False)
@@ -133,7 +139,7 @@ def hold(model: nn.Module) -> None:
 
 @contextmanager
 def cached_weights(block: nn.Module) -> Iterator[None]:
-    """Read each matrix once, for many uses. Experts are too many to widen."""
+    """Read each lazy matrix once, for many uses. Experts are too many to hold in float32."""
     layers = lazy_layers(block)
     sources = {layer: layer.source for layer in layers.values()}
     experts = tuple(f"{name}." for name in expert_modules(block))
@@ -149,18 +155,22 @@ def cached_weights(block: nn.Module) -> Iterator[None]:
 def to_device(
     model: Any, device: torch.device, widen: bool = True, memory_gb: float | None = None
 ) -> Any:
-    """Move to a device, in the fastest form that fits. The results are the same in each."""
+    """Move a model to a device, with its lazy weights in the fastest form that fits.
+
+    The results are the same in each form. `widen` allows float32 copies of the weights.
+    """
     layers = lazy_layers(model.to(device)).values()
     on_gpu = traits(device).is_gpu
-    room = SHARE_FOR_WEIGHTS * (
-        torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory(memory_gb)
-    )
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory(memory_gb)
+    room = SHARE_FOR_WEIGHTS * free
     weights = sum(layer.count for layer in layers)
     if widen and 4 * weights <= room:
         for layer in layers:
             layer.source = layer.weight
         return model
-    for layer in layers if on_gpu else ():
+    if not on_gpu:
+        return model
+    for layer in layers:
         compact = _compact(layer.source, device)
         room -= (compact if isinstance(compact, Tensor) else compact.packed).nbytes
         if room < 0:

@@ -24,9 +24,9 @@ from bitfold.models.stored import locate, stored_tensors
 def auto_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    # As a causal model, some of these would load without their tower.
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if sees and getattr(config, "vision_config", None):
+    # As a causal model, some of these would load without their vision tower.
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if takes_images and getattr(config, "vision_config", None):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -36,12 +36,12 @@ def check_is_float(config: Any) -> None:
         raise BitfoldError("model.name: the model is already quantized. Start from float weights.")
 
 
-def _has_own_head(model: Model) -> bool:
+def _has_untied_head(model: Model) -> bool:
     return hasattr(model.get_output_embeddings(), "weight") and not is_tied(model)
 
 
 def _from_pretrained(kind: Any, folder: Path, *arguments: Any, **options: Any) -> Model:
-    """Stock `from_pretrained`, except that weights it would invent are an error."""
+    """Call the stock `from_pretrained`, and raise if it had to invent any weights."""
     logging.disable_progress_bar()
     # On a GPU it would fetch kernels from the hub: remote code, and an error offline.
     model, report = kind.from_pretrained(
@@ -51,7 +51,7 @@ def _from_pretrained(kind: Any, folder: Path, *arguments: Any, **options: Any) -
         as_stored = sorted(revert_weight_conversion(model, missing))
         raise BitfoldError(f"{folder} has no weights for {some(as_stored)}")
     says_tied = getattr(model.config, "tie_word_embeddings", False)
-    if says_tied and not model.config.is_encoder_decoder and _has_own_head(model):
+    if says_tied and not model.config.is_encoder_decoder and _has_untied_head(model):
         # Its files have a head of their own. A runtime that trusted the config would skip it.
         model.config.tie_word_embeddings = False
     return model.requires_grad_(False).eval()
@@ -64,7 +64,7 @@ def load_folder(folder: Path, trust_remote_code: bool, dtype: Any = torch.float3
 
 
 def load_model(ref: ModelRef) -> Model:
-    """The untouched model in float32, frozen, on the CPU."""
+    """Load the untouched model in float32, frozen, on the CPU."""
     return load_folder(model_folder(ref), ref.trust_remote_code)
 
 
@@ -74,27 +74,27 @@ def source_dtype(ref: ModelRef) -> torch.dtype:
 
 
 def cast_if_exact(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The tensor in `dtype` if that changes no value, or else as it is."""
+    """Return the tensor in `dtype` if that changes no value, or else as it is."""
     if not tensor.is_floating_point():
         return tensor
-    narrow = tensor.to(dtype)
-    return narrow if narrow.to(tensor.dtype).equal(tensor) else tensor
+    cast = tensor.to(dtype)
+    return cast if cast.to(tensor.dtype).equal(tensor) else tensor
 
 
 def stored_dtype(ref: ModelRef) -> StoredDtype:
-    """That of most of the weights."""
-    folder, counts = model_folder(ref), Counter[str]()
+    """Return the dtype that most of the weights have in the model's files."""
+    folder = model_folder(ref)
+    counts: Counter[str] = Counter()
     for tensor in map(OnDisk.read, stored_tensors(folder).values()):
         counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
     config = read_json(folder / "config.json")
-    found = max(
-        counts, key=counts.__getitem__, default=config.get("dtype", config.get("torch_dtype"))
-    )
-    return found if found in ("float16", "bfloat16") else "float32"  # type: ignore[return-value]
+    stated = config.get("dtype", config.get("torch_dtype"))
+    dtype = max(counts, key=counts.__getitem__, default=stated)
+    return dtype if dtype in ("float16", "bfloat16") else "float32"  # type: ignore[return-value]
 
 
 def model_outline(folder: Path, trust_remote_code: bool) -> Model:
-    """The modules that a folder's config describes, with no weights."""
+    """Build the modules that a folder's config describes, with no weights."""
     trust = {"trust_remote_code": trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
     check_is_float(config)
@@ -103,9 +103,9 @@ def model_outline(folder: Path, trust_remote_code: bool) -> Model:
 
 
 def open_model(ref: ModelRef, opened: dict[str, Model] | None = None) -> Model:
-    """As `load_model`, with split experts, and lazy layers for the matrices that the files hold.
+    """Load a model with split experts, and with lazy layers for the matrices in its files.
 
-    With `opened`, the first call loads the model and later ones copy it, which reads no file.
+    `opened` is a cache: the first call loads the model and later ones copy it, which reads no file.
     """
     if opened is None:
         return _open(ref)
@@ -129,7 +129,8 @@ def _open(ref: ModelRef) -> Model:
     if not (config.is_encoder_decoder or getattr(config, "tie_word_embeddings", True)):
         layers[name_of(outline, outline.get_input_embeddings())] = outline.get_input_embeddings()
     pieces = {f"{n}.weight": [f"{n}.weight"] for n, layer in layers.items() if can_be_lazy(layer)}
-    pieces |= {n: own.keys() for n, own in fused_parameters(outline).items() if len(own.shape) == 3}
+    fused = fused_parameters(outline)
+    pieces |= {name: whole.keys() for name, whole in fused.items() if len(whole.shape) == 3}
     pieces = {name: keys for name, keys in pieces.items() if all(key in located for key in keys)}
     sources = {key: located[key] for keys in pieces.values() for key in keys}
     # Stand-ins of the right shape, which take no memory.

@@ -1,4 +1,4 @@
-"""Which of a block's layers add to the residual stream, found by trial, and watching that."""
+"""Finding by trial which of a block's layers add to the residual stream, and watching them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,10 +12,10 @@ from bitfold.models.graph import is_linear
 from bitfold.models.stream import states_in
 
 TRIED_TOKENS = 64
-UNEXPLAINED = 0.02  # of what a block adds; bfloat16 leaves less than this over
+UNEXPLAINED = 0.02  # the share of a block's update that may be left over; bfloat16 leaves less
 
 Gains = dict[nn.Module, float]
-# Is given a layer, its input, and the residual stream after it if it adds to that.
+# A callback for a layer, its input, and the residual stream after it (None if it adds nothing).
 Take = Callable[[nn.Module, Tensor, Tensor | None], None]
 
 
@@ -24,6 +24,8 @@ def _layers(block: nn.Module) -> list[nn.Module]:
 
 
 def _entering(block: nn.Module, seen: dict[nn.Module, Tensor]) -> Any:
+    """Register a hook that puts the block's input in `seen[block]`, and return its handle."""
+
     def keep(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         seen[block] = args[0] if args else kwargs["hidden_states"]
 
@@ -31,7 +33,10 @@ def _entering(block: nn.Module, seen: dict[nn.Module, Tensor]) -> Any:
 
 
 def residual_gains(block: nn.Module, run: Callable[[], Any]) -> Gains:
-    """The block adds gain × output of each of these. If it norms them, as Gemma's does, of none."""
+    """Return the layers whose outputs the block adds to the residual stream, with their gains.
+
+    The block adds gain × output of each. If it norms the outputs, as Gemma's does, there are none.
+    """
     seen: dict[nn.Module, Tensor] = {}
     with _entering(block, seen), ExitStack() as hooks:
         for layer in _layers(block):
@@ -39,27 +44,31 @@ def residual_gains(block: nn.Module, run: Callable[[], Any]) -> Gains:
         seen[block] = states_in(run()) - seen[block]
     size = seen[block].shape[-1], seen[block].numel()
     rows = {
-        module: own.flatten(0, -2)[:TRIED_TOKENS].double().cpu()
-        for module, own in seen.items()
-        if (own.shape[-1], own.numel()) == size
+        module: output.flatten(0, -2)[:TRIED_TOKENS].double().cpu()
+        for module, output in seen.items()
+        if (output.shape[-1], output.numel()) == size
     }
     added = rows.pop(block)
     if not rows:
         return {}
     # Each token counts the same, or the first would be all that counts.
     norms = added.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    terms = torch.stack([(own / norms).flatten() for own in rows.values()], 1)
+    terms = torch.stack([(output / norms).flatten() for output in rows.values()], 1)
     added = (added / norms).flatten()
     gains = (terms.T @ terms).pinverse() @ (added @ terms)
     if not (terms @ gains - added).norm() < UNEXPLAINED * added.norm():
         return {}
-    found = zip(rows, gains.tolist(), strict=True)
-    return {layer: round(gain, 3) for layer, gain in found if gain > UNEXPLAINED * gains.max()}
+    fitted = zip(rows, gains.tolist(), strict=True)
+    return {layer: round(gain, 3) for layer, gain in fitted if gain > UNEXPLAINED * gains.max()}
 
 
 @contextmanager
 def watching(block: nn.Module, gains: Gains, take: Take) -> Iterator[None]:
-    """A layer that does not add to the stream is reported before it runs."""
+    """Call `take` for each linear layer that runs in the block.
+
+    A layer in `gains` is reported after it runs, with the residual stream. Any other is reported
+    before it runs.
+    """
     stream: dict[nn.Module, Tensor] = {}
 
     def adds(gain: float, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
@@ -68,9 +77,9 @@ def watching(block: nn.Module, gains: Gains, take: Take) -> Iterator[None]:
 
     with _entering(block, stream), ExitStack() as hooks:
         for layer in _layers(block):
-            hooks.enter_context(
-                layer.register_forward_hook(partial(adds, gains[layer]))
-                if layer in gains
-                else layer.register_forward_pre_hook(lambda own, args: take(own, args[0], None))
-            )
+            if layer in gains:
+                hook = layer.register_forward_hook(partial(adds, gains[layer]))
+            else:
+                hook = layer.register_forward_pre_hook(lambda m, args: take(m, args[0], None))
+            hooks.enter_context(hook)
         yield

@@ -26,7 +26,8 @@ STACKING = [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]
 
 
 def stored_tensors(folder: Path) -> dict[str, OnDisk]:
-    index, files = folder / "model.safetensors.index.json", [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
+    files = [folder / "model.safetensors"]
     if not files[0].is_file():
         try:
             names = read_json(index)["weight_map"].values() if index.is_file() else ()
@@ -50,7 +51,7 @@ def stored_tensors(folder: Path) -> dict[str, OnDisk]:
 
 
 def _stacked_names(converter: Any) -> dict[str, str]:
-    """If it only stacks experts: its pattern for each of their projections."""
+    """Return a converter's source pattern for each projection, if it only stacks experts."""
     steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
     target = re.search(r"experts\W+(\w+)\W*$", converter.target_patterns[0])
     names = PROJECTIONS.get(target[1], ()) if target and steps in STACKING else ()
@@ -59,7 +60,7 @@ def _stacked_names(converter: Any) -> dict[str, str]:
 
 
 def expert_names(model: Model) -> dict[str, str]:
-    """What the family's files call each projection, if they hold a matrix for each expert."""
+    """Return each projection's name in the family's files, if they store experts one by one."""
     if has_sequential_experts(model):
         return {name: name for name in ("gate_proj", "up_proj", "down_proj")}
     return {
@@ -80,13 +81,16 @@ class Place:
 
 
 class StoredNames:
+    """Maps the keys in a model's files to their places in the model."""
+
     def __init__(self, outline: Model) -> None:
         self._conversions = get_model_conversion_mapping(outline)
-        self._renamings = [own for own in self._conversions if isinstance(own, WeightRenaming)]
-        self._converters = [own for own in self._conversions if isinstance(own, WeightConverter)]
-        self._stacked = {p: n for own in self._converters for n, p in _stacked_names(own).items()}
-        self._state, self._fused = outline.state_dict(), fused_parameters(outline)
-        self._pieces = {name: own.split(self._state[name]) for name, own in self._fused.items()}
+        self._renamings = [rule for rule in self._conversions if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in self._conversions if isinstance(rule, WeightConverter)]
+        self._stacked = {p: n for rule in self._converters for n, p in _stacked_names(rule).items()}
+        self._state = outline.state_dict()
+        self._fused = fused_parameters(outline)
+        self._pieces = {name: fused.split(self._state[name]) for name, fused in self._fused.items()}
         self._prefix = outline.base_model_prefix
 
     def place(self, key: str) -> Place | None:
@@ -106,22 +110,24 @@ class StoredNames:
         return Place(name, None if pattern else tuple(slot.shape), slot.is_floating_point())
 
     def used_conversions(self) -> list[Any]:
-        """Those that `place` has needed so far. Saving must reverse them."""
-        return [own for own in self._conversions if own.was_used()]
+        """Return the conversions that `place` has needed so far. Saving must reverse them."""
+        return [rule for rule in self._conversions if rule.was_used()]
 
 
 def locate(outline: Model, stored: dict[str, OnDisk]) -> tuple[dict[str, OnDisk], list[Any]]:
-    """The tensors that the files hold as they are used, by their names with the experts split.
+    """Return the stored tensors that need no conversion, by their names in the split model.
 
-    Also returns the conversions that these files need, which saving must reverse.
+    Also return the conversions that these files need, which saving must reverse.
     """
-    names, fused, found = StoredNames(outline), fused_parameters(outline), {}
+    names = StoredNames(outline)
+    fused = fused_parameters(outline)
+    located = {}
     for key, source in stored.items():
         if not (place := names.place(key)) or place.shape is None:
             continue
         if whole := fused.get(place.name):
             for piece in whole.keys():  # noqa: SIM118
-                found[piece] = replace(source, part=partial(whole.piece, piece))
+                located[piece] = replace(source, part=partial(whole.piece, piece))
         else:
-            found[place.name] = source
-    return found, names.used_conversions()
+            located[place.name] = source
+    return located, names.used_conversions()

@@ -17,7 +17,7 @@ from bitfold.models.lazy import cached_weights
 
 Batches = list[dict[str, Tensor]]
 BlockGroup = Sequence[str]  # blocks that run together: one, unless they share a state
-Outputs = Mapping[str, Sequence[Any]]  # by block, each batch's
+Outputs = Mapping[str, Sequence[Any]]  # for each block, its output on each batch
 
 
 def stack_of(block: str) -> str:
@@ -25,13 +25,16 @@ def stack_of(block: str) -> str:
 
 
 def states_in(output: Any) -> Tensor:
-    """Some families' blocks return more than their hidden states."""
+    """Return the hidden states in a block's output. Some families' blocks return more."""
     states: Tensor = output if isinstance(output, Tensor) else output[0]
     return states
 
 
 class BlockStream:
-    """A position is a group's index. One past the last is all that follows the blocks."""
+    """Runs batches through a model one block group at a time.
+
+    A position is a group's index. The position after the last group is all that follows the blocks.
+    """
 
     def __init__(
         self,
@@ -40,14 +43,13 @@ class BlockStream:
         batches: Batches,
         device: torch.device,
     ) -> None:
-        self._model, self.block_groups, self.batches, self.device = (
-            model,
-            block_groups,
-            batches,
-            device,
-        )
+        self._model = model
+        self.block_groups = block_groups
+        self.batches = batches
+        self.device = device
 
     def __enter__(self) -> "BlockStream":
+        """Move all of the model but its blocks to the device."""
         stacks = block_stacks(self._model)
         for name in stacks:
             self._model.set_submodule(name, nn.ModuleList())
@@ -60,21 +62,18 @@ class BlockStream:
         self._model.cpu()
 
     def needs(self, position: int) -> list[str]:
-        """The blocks whose outputs it reads: the latest of each stack."""
-        return list(
-            {stack_of(group[-1]): group[-1] for group in self.block_groups[:position]}.values()
-        )
+        """Return the blocks whose outputs a position reads: the latest of each stack."""
+        latest = {stack_of(group[-1]): group[-1] for group in self.block_groups[:position]}
+        return list(latest.values())
 
     @contextmanager
     def at(self, position: int, given: Outputs) -> Iterator[Callable[[int], Any]]:
         """Yield a function from a batch's index to the group's output, or to the head's input."""
-        model, recalled, seen = self._model, dict[str, Any](), list[Any]()
-        group = list(
-            map(
-                model.get_submodule,
-                self.block_groups[position] if self.block_groups[position:] else (),
-            )
-        )
+        model = self._model
+        recalled: dict[str, Any] = {}
+        seen: list[Any] = []
+        names = self.block_groups[position] if position < len(self.block_groups) else ()
+        group = [model.get_submodule(name) for name in names]
 
         def stop(_: nn.Module, __: Any, output: Any) -> None:
             seen.append(output)
@@ -102,21 +101,26 @@ class BlockStream:
 
     @torch.no_grad()
     def advance(self, position: int, given: Outputs) -> dict[str, Sequence[Any]]:
-        """What the next position needs."""
+        """Run a group on every batch, and return the outputs that the next position needs."""
         with self.at(position, given) as run:
             return self.following(position, given, list(map(run, range(len(self.batches)))))
 
     def following(
         self, position: int, given: Outputs, outputs: Sequence[Any]
     ) -> dict[str, Sequence[Any]]:
-        found = {**given, self.block_groups[position][-1]: outputs}
-        return {name: found[name] for name in self.needs(position + 1)}
+        """Return what the next position needs, out of `given` and this position's `outputs`."""
+        available = {**given, self.block_groups[position][-1]: outputs}
+        return {name: available[name] for name in self.needs(position + 1)}
 
 
 @torch.no_grad()
 def find_block_groups(model: Model, called: list[str], expected: Tensor) -> list[list[str]]:
-    """`expected` is what the sample inputs bring to the head."""
-    block_groups, given = [[name] for name in called], dict[str, Sequence[Any]]()
+    """Return a group for each block if the blocks can run alone, or else one for each stack.
+
+    `expected` is the head's input when the whole model runs on the sample inputs.
+    """
+    block_groups = [[name] for name in called]
+    given: Outputs = {}
     stream = BlockStream(model, block_groups, [sample_inputs(model)], expected.device)
     # A block may look for keys and values that an earlier one left for it.
     with (
