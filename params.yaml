@@ -36,7 +36,7 @@ data:
 quant:
   bits: 4                      # 1, 1.58, 2 to 8; 16 leaves the model in float
   type: null                   # in place of bits, such as IQ4_XS or Q4_K for gguf, or FP8 or NVFP4
-  target_bits: null            # such as 3.5: a mean, under which each layer is allotted its width
+  target_bits: null            # such as 3.5: a mean, under which each layer gets its own bits
   max_mb: null                 # the size of the first export, under which each matrix gets its type
   group_size: 64               # null: per output channel; tensor: one scale a layer
   symmetric: true
@@ -114,7 +114,7 @@ train:
 
   validate_every: null         # null: up to three times a run, or each epoch
   validation_rows: 8           # null: all
-  select_by: loss              # loss | accuracy | a harness task
+  select_by: loss              # loss | accuracy | an lm-eval task
   stop_at: null
   keep_epochs: false
   start_from: null             # a copy of an earlier artifacts folder
@@ -133,7 +133,7 @@ perplexity:
   extra: []                    # such as [{name: long, seq_len: 2048}]
 
 lm_eval:
-  tasks: [last_word]           # any of the harness's; [] skips the stage
+  tasks: [last_word]           # any of lm-eval's; [] skips the stage
   include_path: null
   limit: 100
   num_fewshot: null

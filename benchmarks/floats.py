@@ -60,7 +60,7 @@ def main() -> None:
         ratio = own["kl"] / min(peer["kl"] for peer in found.values())
         for name, figures in (found | {"bitfold best": own}).items():
             scores = f"{figures['perplexity']:.2f}", f"{figures['kl']:.4f}"
-            rows.append([label, name, *scores, f"{ratio:.2f}" * (figures is own)])
+            rows.append([label, name, *scores, f"{ratio:.2f}" if figures is own else ""])
     publish("floats", ["Format", "Quantizer", "Perplexity", "KL", "Ratio to the best peer"], rows)
 
 

@@ -36,7 +36,7 @@ class Point:
 
 def run(contest: Contest, bits: int) -> Iterator[Point]:
     """Each peer gets more until it has taken as long as `best`."""
-    for name, settings in {"GPTQ": {"train.method": "none"}, "best": recipe("best")}.items():
+    for name, settings in {"GPTQ": recipe("gptq"), "best": recipe("best")}.items():
         own = contest.ours(name, settings | {"quant.bits": bits})
         yield Point(OURS, name, own["kl"], own["seconds"])
     for peer, ladder in LADDERS.items():

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from bitfold.config.layout import Layout, Target
+from bitfold.devices import best_device
 from bitfold.models.describe import describe
-from bitfold.models.load import best_device
 from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
 KEYS = (
@@ -17,7 +17,6 @@ KEYS = (
 SIZES = {
     "1.1B": (2048, 5632, 22, 32, 4),
     "7B": (4096, 11008, 32, 32, 32),
-    "70B": (8192, 28672, 80, 64, 8),
 }
 
 
@@ -39,7 +38,7 @@ def random_model(size: str, work: Path, depth: int | None = None) -> Path:
 
 
 def layout_of(size: str, depth: int | None = None) -> Layout:
-    """That of a narrow model of the same depth, with each of its widths replaced."""
+    """That of a small model of the same depth, with each of its widths replaced."""
     hidden, inner, blocks, heads, kv_heads = SIZES[size]
     widths = {
         64: hidden,
@@ -47,8 +46,8 @@ def layout_of(size: str, depth: int | None = None) -> Layout:
         32: hidden // heads * kv_heads,
         VOCABULARY: LlamaConfig().vocab_size,
     }
-    narrow = make_model(num_hidden_layers=depth or blocks, tie_word_embeddings=False)
-    layout = describe(narrow, make_tokenizer(), "bfloat16")
+    small = make_model(num_hidden_layers=depth or blocks, tie_word_embeddings=False)
+    layout = describe(small, make_tokenizer(), "bfloat16")
 
     def widened(target: Target) -> Target:
         return target.model_copy(

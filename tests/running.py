@@ -10,10 +10,17 @@ from safetensors.torch import load_file
 
 COIN = {"data": {"train": "builtin:coin-flip", "seq_len": 256, "rows": list(range(24))}}
 
+# The start already meets this target. With `steps: 0`, nothing would go through training at all.
+NO_STEP = {"train.stop_at": 1e9}
+
 # Runs `fault` in each process that starts, just after the training loop's module is imported.
 SITE = """
 import os, signal, sys, time
 from importlib.machinery import SourceFileLoader
+
+def stage():
+    import psutil
+    return psutil.Process().parent().ppid()  # A worker's parent is torchrun.
 
 def exec_module(self, module, original=SourceFileLoader.exec_module):
     original(self, module)
@@ -22,6 +29,18 @@ def exec_module(self, module, original=SourceFileLoader.exec_module):
 
 SourceFileLoader.exec_module = exec_module
 """
+
+
+class Killed(BaseException):
+    pass
+
+
+def flip(path):
+    """One bit, in the middle of the data."""
+    content = bytearray(path.read_bytes())
+    content[len(content) * 2 // 3] ^= 1
+    path.chmod(0o644)
+    path.write_bytes(content)
 
 
 def at_step(step, action):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import chdir
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -12,21 +13,58 @@ from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM
 
 import bitfold
+from bitfold.config.params import EXPORTS
+from bitfold.core.backward import BackwardPass
 from bitfold.models.graph import sample_logits
 from tests.tiny import corpus, make_model, make_tokenizer
 
 SMALL = {"data": {"seq_len": 32}, "calibrate": {"samples": 4, "block_size": 16}}
-EXAMPLES = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/python.md").read_text(), re.DOTALL
-)
 
 
-@pytest.mark.parametrize("example", [2, 3], ids=["own loop", "Trainer"])
+def examples(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+ONE_CALL, CORE, PREPARE, OWN_LOOP, TRAINER = examples("python.md")
+
+
+def test_the_documented_core_measures_once_and_rounds_twice(tmp_path, model_folder, monkeypatch):
+    passes, start = [], BackwardPass.start
+    monkeypatch.setattr(BackwardPass, "start", lambda self: passes.append(1) or start(self))
+    program = CORE.replace("HuggingFaceTB/SmolLM2-135M", str(model_folder("llama")))
+    names = {}
+    with chdir(tmp_path):
+        exec(program.replace("max_mb=80", "max_mb=0.075"), names)
+    assert len(passes) == 1
+    assert 72_000 < (tmp_path / "80-mb/model.gguf").stat().st_size <= 75_000
+    original = sample_logits(make_model())
+    assert sample_logits(names["model"]).equal(original)
+    shipped = AutoModelForCausalLM.from_pretrained(tmp_path / "four-bits", dtype="float32")
+    again, coarser = (names["statistics"].solve(bits=bits).model for bits in (4, 3))
+    torch.testing.assert_close(sample_logits(shipped), sample_logits(again), atol=1e-5, rtol=0)
+    errors = [(sample_logits(model) - original).norm() for model in (again, coarser)]
+    assert 0 < errors[0] < 0.7 * errors[1]
+
+
+def test_the_documented_exporter_needs_only_its_module_and_a_row(project, monkeypatch):
+    module = ModuleType("bitfold.export.state_dict")
+    exec(*examples("architecture.md"), vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(EXPORTS, "state-dict", "state_dict.StateDict")
+    project.run({"train.method": "none", "export.formats": ["state-dict"]}, "export")
+    folder = project.artifact("export/state-dict")
+    torch.testing.assert_close(torch.load(folder / "weights.pt"), project.final_weights())
+    assert (
+        project.metrics("export")["state_dict"]["bytes"] == (folder / "weights.pt").stat().st_size
+    )
+    assert "state dict in float32" in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("example", [OWN_LOOP, TRAINER], ids=["own loop", "Trainer"])
 def test_the_documented_examples_run(example, tmp_path, model_folder):
     AcceleratorState._reset_state(reset_partial_state=True)
-    program = (EXAMPLES[1] + EXAMPLES[example]).replace(
-        "HuggingFaceTB/SmolLM2-135M", str(model_folder("llama"))
-    )
+    program = (PREPARE + example).replace("HuggingFaceTB/SmolLM2-135M", str(model_folder("llama")))
     names = {}
     with chdir(tmp_path):
         exec(program, names)

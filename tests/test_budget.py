@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bitfold.checkpoint.manifest import layer_entries
-from bitfold.core import budget, solve
+from bitfold.core import allocate
+from bitfold.core.backward import BackwardPass
 from bitfold.core.gptq import importance
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import quantize, round_to_codes
 from bitfold.formats.scheme import Scheme, Search
+from tests.solving import kl_after
 from tests.tiny import save_model
 
 GGUF, PACKED = {"export.formats": ["gguf"]}, {"export.formats": ["compressed-tensors"]}
@@ -29,7 +32,7 @@ def test_the_knapsack_finds_the_least_cost_that_fits(offers, spare):
 
     total = sum(min(own)[0] for own in offers) + spare
     every = map(sums, itertools.product(*offers))
-    chosen = zip(offers, budget.knapsack(offers, total), strict=True)
+    chosen = zip(offers, allocate.knapsack(offers, total), strict=True)
     size, cost = sums(own[index] for own, index in chosen)
     assert size <= total
     assert cost == min(cost for size, cost in every if size <= total)
@@ -40,7 +43,9 @@ def test_sizes_too_fine_for_the_table_still_fill_the_total():
     sizes = torch.randint(10**5, 10**6, (60,)).tolist()
     offers = [[(size * bits, size / 4**bits) for bits in range(2, 7)] for size in sizes]
     total = int(3.7 * sum(sizes))
-    spent = sum(own[at][0] for own, at in zip(offers, budget.knapsack(offers, total), strict=True))
+    spent = sum(
+        own[at][0] for own, at in zip(offers, allocate.knapsack(offers, total), strict=True)
+    )
     assert total - 10**5 < spent <= total
 
 
@@ -51,7 +56,7 @@ def test_a_few_rows_tell_the_cost_of_the_whole_matrix(scheme):
     rows, columns = (2 * torch.randn(600)).exp(), torch.randn(256).exp()
     grid, positions = quantize(weight, scheme, Search(), importance(columns))
     whole = rows @ (grid.decode(round_to_codes(positions, scheme)) - weight).square() @ columns / 2
-    found = budget.measure_costs(weight, rows, columns, [scheme], Search())
+    found = allocate.sample_costs(weight, rows, columns, [scheme], Search())
     assert found[scheme] == pytest.approx(float(whole), rel=0.1)
 
 
@@ -141,29 +146,56 @@ def test_another_size_reuses_the_statistics_to_the_same_bytes(new_project, chang
         project.run(GGUF | changes | {"quant.max_mb": mb} | more, "export")
         return project.artifact("export/gguf/model.gguf").read_bytes()
 
-    def counting(*args, original=solve.BackwardPass):
-        gathered.append(args)
-        return original(*args)
+    def counting(backward, original=BackwardPass.start):
+        gathered.append(backward)
+        return original(backward)
 
     fresh, project, gathered = file(new_project(name="fresh"), 0.08), new_project(), []
-    monkeypatch.setattr(solve, "BackwardPass", counting)
+    monkeypatch.setattr(BackwardPass, "start", counting)
     file(project, 0.09)
-    assert (file(project, 0.08), len(gathered)) == (fresh, 1)
-    damaged = min(project.workspace.state.glob("statistics/*/*.safetensors"))
+    with monkeypatch.context() as patch:
+        patch.setattr(allocate, "sample_costs", None)
+        assert (file(project, 0.08), len(gathered)) == (fresh, 1)
+    damaged = min(project.workspace.state.glob("statistics/*/curvatures-*/*"))
     damaged.write_bytes(damaged.read_bytes()[:-9])
     file(project, 0.085)
     file(project, 0.085, seed=1)
     assert (len(gathered), len([*project.workspace.state.glob("statistics/*/")])) == (3, 1)
 
 
+@pytest.mark.parametrize("idle", [PTQ, {"calibrate.init": "guided", "train.steps": 0}], ids=str)
+def test_where_nothing_trains_a_size_or_a_format_reruns_only_ptq(project, idle, monkeypatch):
+    project.run(idle, "ptq")
+    assert project.metrics("ptq")["layers"] == 14
+    assert not project.artifact("calibrate/tensors.safetensors").exists()
+    monkeypatch.setattr(BackwardPass, "start", None)
+    for changes in {"quant.max_mb": 0.1}, GGUF | {"quant.max_mb": 0.08}, {"quant.bits": 2}:
+        assert project.run(idle | changes, "ptq").ran == ["resolve", "ptq"]
+
+
+def test_ptq_measures_again_if_the_statistics_are_gone(project):
+    changes, file = PTQ | {"quant.max_mb": 0.1}, project.artifact("ptq/tensors.safetensors")
+    project.run(changes, "ptq")
+    expected = file.read_bytes()
+    project.run(PTQ, "ptq")
+    shutil.rmtree(project.workspace.state / "statistics")
+    project.workspace.forget_finished()
+    assert project.run(changes, "ptq").ran == ["resolve", "ptq"]
+    assert file.read_bytes() == expected
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"export.formats": ["dense", "gguf"]}, "must be gguf or compressed-tensors"),
-        ("llama", {"export.formats": []}, "must be gguf or compressed-tensors"),
-        ("llama", {"export.formats": ["gguf", "compressed-tensors"]}, "has none of them"),
+        ("llama", {"export.formats": ["dense", "gguf"]}, "must be compressed-tensors or gguf"),
+        ("llama", {"export.formats": []}, "must be compressed-tensors or gguf"),
+        (
+            "llama",
+            {"export.formats": ["gguf", "compressed-tensors"]},
+            "compressed-tensors lacks them",
+        ),
         ("llama", {"quant.type": "Q4_0"}, "cannot go with quant.type"),
-        ("llama", {"quant.layers": [{"match": "*_proj", "bits": 3}]}, "nothing to allot"),
+        ("llama", {"quant.layers": [{"match": "*_proj", "bits": 3}]}, "nothing to allocate"),
         ("gpt2", {}, "would break quant.max_mb"),
         ("gpt2", GGUF, "not gpt2"),
     ],
@@ -175,8 +207,7 @@ def test_a_size_that_means_nothing_is_refused(new_project, family, changes, mess
 
 def test_a_budget_is_kept_and_beats_the_uniform_widths_beside_it(project, tmp_path):
     def kl(**quant):
-        settings = {"train.method": "none", "quant": quant, "calibrate.samples": 32}
-        return project.run(settings, "perplexity").metrics("perplexity")["kl"]
+        return kl_after({"quant": quant, "ptq.method": "gptq"}, samples=32)
 
     assert kl(bits=3) * kl(bits=4) > kl(target_bits=3.5) ** 2
     settings = {"quant": {"target_bits": 3.5, "layers": [{"match": "0.*.k_proj", "bits": 8}]}}
@@ -196,7 +227,7 @@ def test_a_budget_is_kept_and_beats_the_uniform_widths_beside_it(project, tmp_pa
     [
         ("llama", {"target_bits": 7}, "less than or equal to 6"),
         ("llama", {"layers": [{"match": "mlp", "bits": 8}]}, "at least 6.000"),
-        ("llama", {"layers": [{"match": "*_proj", "bits": 3}]}, "nothing to allot"),
+        ("llama", {"layers": [{"match": "*_proj", "bits": 3}]}, "nothing to allocate"),
         ("llama", {"layers": [{"match": "head", "group_size": None}]}, "needs its own bits"),
         ("gpt2", {}, "packs only one width"),
     ],

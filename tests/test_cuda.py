@@ -14,6 +14,7 @@ from bitfold.formats.scheme import TYPES, Scheme, Search
 from bitfold.models.graph import block_layers, sample_logits
 from bitfold.models.lazy import lazy_layers
 from bitfold.run.evaluating import open_final
+from tests.running import NO_STEP
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),
@@ -26,14 +27,14 @@ pytestmark = [
     "method", ["lr_qat", "qat", "scales", "sparse_qat", "full", "lora", "qlora", "sparse"]
 )
 def test_mixed_precision_training_fuses_exactly_on_the_cpu(project, method, precision):
-    def digests(steps):
+    def digests(stop):
         project.run(
-            {"train": {"method": method, "precision": precision, "lr": 0.02, "steps": steps}},
+            {"train": {"method": method, "precision": precision, "lr": 0.02, "steps": 16}} | stop,
             "export",
         )
         return [weight.digest() for weight in Changes.read(project.artifact("ptq")).layers.values()]
 
-    assert digests(0) != digests(16)
+    assert digests(NO_STEP) != digests({})
     assert project.timing("train")["peak_gpu_memory_bytes"] > 0
     assert project.metrics("fuse")["max_logit_error"] < 1e-4
     assert project.metrics("export")["compressed_tensors"]["max_weight_error"] == 0

@@ -6,24 +6,15 @@ import shutil
 import gguf
 import pytest
 import torch
-from bitfold.core.journal import Journal
 
 import bitfold
 from bitfold.commands.main import main
 from bitfold.config.reading import nested, read_yaml
-from bitfold.core.solve import _Run
 from bitfold.export.checksums import SUMS, write_sums
 from bitfold.files import hash_file
 from bitfold.train import loop
-from tests.test_survival import Killed, kill_at
-
-
-def flip(path):
-    """One bit, in the middle of the data."""
-    content = bytearray(path.read_bytes())
-    content[len(content) * 2 // 3] ^= 1
-    path.chmod(0o644)
-    path.write_bytes(content)
+from tests.running import Killed, flip
+from tests.test_survival import kill_at
 
 
 def test_a_damaged_training_state_is_done_again(new_project, capsys):
@@ -32,60 +23,22 @@ def test_a_damaged_training_state_is_done_again(new_project, capsys):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         kill_at(patch, 3)
         project.run(changes, "train")
-    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}.zip")
     flip(state)
     project.run(changes, "train")
-    assert "state.pt is damaged" in capsys.readouterr().err
+    assert "state.zip is damaged" in capsys.readouterr().err
     file = "train/tensors.safetensors"
     assert hash_file(project.artifact(file)) == hash_file(whole.artifact(file))
 
 
-@pytest.mark.parametrize(
-    ("quant", "pattern"),
-    [
-        ({}, "resume/*/*.safetensors"),
-        ({}, "resume/*/pass/state.pt"),
-        ({"target_bits": 4}, "statistics/*/*.safetensors"),
-        ({"target_bits": 4}, "statistics/*/layers.json"),
-    ],
-    ids=["journal", "backward pass", "statistics", "their index"],
-)
-def test_a_damaged_calibration_is_done_again(new_project, capsys, quant, pattern):
-    changes, guided = {"calibrate.init": "guided", "quant": quant}, _Run._guided
-    whole, project, calls = new_project(name="whole").run(changes, "calibrate"), new_project(), []
-
-    def dying(*arguments):
-        calls.append(None)
-        if len(calls) == 6:
-            raise Killed
-        return guided(*arguments)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(_Run, "_guided", dying)
-        project.run(changes, "calibrate")
-    flip(max(project.folder.glob(f".bitfold/{pattern}"), key=os.path.getsize))
-    project.run(changes, "calibrate")
-    assert "damaged" in capsys.readouterr().err
-    file = "calibrate/tensors.safetensors"
-    assert hash_file(project.artifact(file)) == hash_file(whole.artifact(file))
-
-
-def test_a_solved_block_without_its_checksum_is_done_again(tmp_path):
-    Journal(tmp_path).add({"layer": {"scale": torch.ones(3)}})
-    (seal,) = tmp_path.glob(".*.sha256")
-    seal.unlink()
-    assert not Journal(tmp_path).entries
-
-
-@pytest.mark.parametrize("size", [0, 9])
-@pytest.mark.parametrize("pattern", ["done/*", "hashes/*", "probes/*", "statistics/*/*.*"])
-def test_whatever_a_run_remembers_may_be_cut_short(project, pattern, size):
+@pytest.mark.parametrize("pattern", ["stages/*", "hashes/*", "probes/*", "statistics/**/*.zip"])
+def test_whatever_a_run_remembers_may_be_cut_short(project, pattern):
     changes, file = {"quant.target_bits": 4}, "calibrate/tensors.safetensors"
     expected = hash_file(project.run(changes, "calibrate").artifact(file))
     found = [path for path in project.folder.glob(f".bitfold/{pattern}") if path.is_file()]
     assert found
-    for path in found:
-        path.unlink() if path.suffix == ".sha256" else os.truncate(path, size)
+    for index, path in enumerate(found):
+        os.truncate(path, 9 * (index % 2))
     job = hash_file(project.artifact("resolve/calibrate.json"))
     shutil.rmtree(project.artifact("calibrate"))
     shutil.rmtree(project.folder / ".bitfold/resume")
@@ -142,15 +95,11 @@ def test_verify_checks_a_checkpoint_without_a_list_and_passes_nothing_unchecked(
 
 
 def test_a_full_disk_under_a_gguf_file_is_named(project, monkeypatch):
-    write = gguf.GGUFWriter.write_tensors_to_file
-
-    def filling(self):
-        self.write_ti_data_to_file()
+    def filling(_, tensor):
         with open("/dev/full", "wb") as full:
             torch.zeros(1 << 20).numpy().tofile(full)
-        write(self)
 
-    monkeypatch.setattr(gguf.GGUFWriter, "write_tensors_to_file", filling)
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", filling)
     with pytest.raises(bitfold.BitfoldError, match="disk filled up during export"):
         project.run({"export.formats": ["gguf"], "train.method": "none"}, "export")
 

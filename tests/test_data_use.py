@@ -9,11 +9,11 @@ import pytest
 from tokenizers import Tokenizer
 
 import bitfold
-from bitfold.core import calibrate
 from bitfold.data.store import IGNORED, TokenRows
 from bitfold.errors import BitfoldError
 from bitfold.evaluation import scoring
 from bitfold.files import write_json_lines
+from bitfold.run import rounding
 from tests.test_files import examples
 from tests.test_shipping import source  # noqa: F401
 from tests.tiny import corpus, make_model, make_tokenizer
@@ -141,7 +141,7 @@ def test_by_default_rows_are_no_longer_than_the_memory_allows(project, tmp_path,
 
 def test_every_window_starts_with_bos_if_the_model_needs_it(project, monkeypatch):
     seen = []
-    for module in scoring, calibrate:
+    for module in scoring, rounding:
 
         def record(rows, *arguments, original=module.inference_batches, **options):
             seen.append(rows := list(rows))
@@ -152,7 +152,7 @@ def test_every_window_starts_with_bos_if_the_model_needs_it(project, monkeypatch
     settings = {"model": {"add_bos": True}, "data": {"seq_len": 16}, "calibrate": {"init": "gptq"}}
     bitfold.prepare(make_model(), make_tokenizer(), corpus(), settings)
     rows = [ids for ids, _ in itertools.chain(rows_of(project), *seen)]
-    assert len(seen) == 4 and all(ids[0] == BOS != ids[1] for ids in rows)
+    assert len(seen) == 5 and all(ids[0] == BOS != ids[1] for ids in rows)
 
     def text_tokens():
         every = rows_of(project) + rows_of(project, "validation")

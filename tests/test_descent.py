@@ -6,13 +6,14 @@ from itertools import product
 import pytest
 import torch
 
+from bitfold import devices
 from bitfold.core import descent
 from bitfold.core.rounder import Rounder
 from bitfold.formats.grid import quantize, round_to_codes
 from bitfold.formats.scheme import TYPES, Scheme, Search
 from bitfold.formats.uniform import signed_search
 from bitfold.formats.weight import QuantizedWeight
-from tests.test_guided import moments
+from tests.solving import moments
 
 UNIFORM = [Scheme(2, 8), Scheme(3, None, False), Scheme(2, "tensor"), Scheme(1, 8, midrise=True)]
 SCALAR = [s for s in map(Scheme.named, TYPES) if not s.has_codebook and s.width < 8]
@@ -26,7 +27,7 @@ def losses(weight, grid, positions, hessian):
 @pytest.mark.parametrize("scheme", [*UNIFORM, Scheme.named("IQ4_NL"), Scheme.named("Q4_1")])
 def test_it_moves_as_a_search_that_tries_every_move_does(scheme, monkeypatch):
     monkeypatch.setattr(descent, "STILL_MOVING", 0)
-    monkeypatch.setattr(descent, "WEIGHTS_AT_ONCE", (5 * 96,) * 2)
+    monkeypatch.setattr(devices, "CPU", replace(devices.CPU, weights_per_descent=5 * 96))
     torch.manual_seed(0)
     weight, hessian = torch.randn(12, 96), moments(96)
     grid, positions = quantize(weight, scheme, Search())

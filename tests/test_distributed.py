@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file, write_json
-from tests.running import COIN, at_step, curve, finish, start_train, trained
+from tests.running import COIN, NO_STEP, at_step, curve, finish, start_train, trained
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs no GPU, or two")
 FILE = "train/tensors.safetensors"
@@ -52,7 +52,7 @@ def two(folder, kind, **more):
 def test_two_processes_give_the_result_of_one(new_project, kind, train):
     changes = UNEVEN | {f"train.{key}": value for key, value in train.items()}
     one, both = new_project(name="one"), new_project(name="two")
-    start = trained(one, changes | {"train.steps": 0})
+    start = trained(one, changes | NO_STEP)
     expected = trained(one, changes)
     found = trained(both, changes | two(both.folder, kind))
 
@@ -98,12 +98,12 @@ def test_a_dead_rank_fails_the_stage_and_a_sharded_run_resumes_to_the_same_bytes
     assert "training process 1 ended with SIGKILL" in said
 
     # The workers would sleep past the test's patience, if they outlived their stage.
-    kill_stage = "os.environ['RANK'] == '0' and os.kill(os.getppid(), 9); time.sleep(600)"
+    kill_stage = "os.environ['RANK'] == '0' and os.kill(stage(), 9); time.sleep(600)"
     status, said = finish(start_train(killed, at_step(6, kill_stage)))
     assert (status, "resuming after step 2" in said) == (-signal.SIGKILL, True)
 
     # As if the second process had died before it saved.
-    (newest,) = killed.workspace.state.glob("resume/*/process-1/state.pt")
+    (newest,) = killed.workspace.state.glob("resume/*/process-1/state.zip")
     newest.unlink()
     for project in (killed, undisturbed):
         project.run(changes, "train")

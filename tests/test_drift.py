@@ -1,23 +1,21 @@
 """Drift correction, against dense algebra on whole forward passes."""
 
 from copy import deepcopy
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.layout import input_groups
-from bitfold.core import drift, solve
+from bitfold.core import drift
 from bitfold.errors import BitfoldError
 from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_inputs, trace_calls
 from bitfold.models.residual import residual_gains
 from bitfold.models.stream import BlockStream
-from tests.test_guided import CPU, GUIDED
+from tests.solving import CPU, kl_after, plan_of, quantized
 from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
-LOW = GUIDED | {"quant.bits": 2, "export.formats": []}
+LOW = {"quant.bits": 2}
 
 
 @pytest.mark.parametrize(
@@ -53,50 +51,53 @@ def seen_by(model, layer, after, batches):
 
 
 @pytest.mark.parametrize("room", [0, 1 << 30])
-def test_each_aim_is_the_ridge_regression_from_the_rounded_model_to_the_original(room, monkeypatch):
-    monkeypatch.setattr(drift, "MOST_RECALLED", room)
+def test_each_correction_is_the_ridge_regression_from_the_rounded_model(room, monkeypatch):
+    monkeypatch.setattr(drift, "MOST_CACHED_OUTPUTS", room)
     monkeypatch.setattr(drift, "LARGEST_DRIFT", 1e9)
     model = make_model("granite").requires_grad_(False)
     original, rounded, done = deepcopy(model), deepcopy(model), {}
     layout, tokens = describe(model, make_tokenizer()), torch.randint(VOCABULARY, (2, 8, 32))
-    stream = BlockStream(model, layout.block_groups, [{"input_ids": own} for own in tokens], CPU)
-    run = drift.DriftPass(model, stream, SimpleNamespace(damping=0.0, seed=0), False, done.get)
+    stream = BlockStream(model, layout.block_groups, [{"input_ids": row} for row in tokens], CPU)
+    run, streams = drift.DriftPass(model, stream, 0.0, 0, False), drift.Streams({}, {})
+    readers = {  # of the residual stream, after each layer that adds to it
+        "model.layers.0.self_attn.o_proj": "model.layers.0.post_attention_layernorm",
+        "model.layers.0.mlp.down_proj": "model.layers.1.input_layernorm",
+        "model.layers.1.self_attn.o_proj": "model.layers.1.post_attention_layernorm",
+        "model.layers.1.mlp.down_proj": "model.norm",
+    }
+
+    def check_and_round(names, correction):
+        after, weight = readers.get(names[0]), matrix_of(model.get_submodule(names[0]))
+        inputs, found = seen_by(rounded, names[0], after, run.stream.batches)
+        wanted = seen_by(original, names[0], after, run.stream.batches)[1]
+        x, found, wanted = (
+            torch.cat([t.flatten(0, 1) for t in batches]).double()
+            for batches in (inputs, found, wanted)
+        )
+        missed = (wanted - found) / 0.6 if after else (wanted - found) @ weight.double().T
+        sizes = sum(batch[:, 1:].square().sum((0, 1)) for batch in inputs)
+        ridge = (sizes + sizes.median()) / 2 * drift.RIDGE / len(x) ** 0.5
+        shift = torch.linalg.solve(x.T @ x + ridge.diag(), x.T @ missed).T
+        assert (correction.apply(weight) - weight - shift).norm() <= 2e-3 * shift.norm() + 1e-6
+        assert (correction.hessian - x.T @ x).norm() < 1e-3 * correction.hessian.norm()
+        for name in names:
+            matrix = matrix_of(rounded.get_submodule(name))
+            done[name] = matrix.copy_((8 * matrix).round() / 8)
+        return {name: done[name] for name in names}
+
     for position, (block,) in enumerate(layout.block_groups):
-        following = "model.norm" if position else "model.layers.1.input_layernorm"
-        readers = {"o_proj": f"{block}.post_attention_layernorm", "down_proj": following}
         groups = input_groups({n: t for n, t in layout.layers.items() if t.block == block})
-        for names, aim in run.through(position, groups[::-1]):
-            after, weight = (
-                readers.get(names[0].split(".")[-1]),
-                matrix_of(model.get_submodule(names[0])),
-            )
-            inputs, found = seen_by(rounded, names[0], after, run.stream.batches)
-            wanted = seen_by(original, names[0], after, run.stream.batches)[1]
-            x, found, wanted = (
-                torch.cat([t.flatten(0, 1) for t in own]).double()
-                for own in (inputs, found, wanted)
-            )
-            missed = (wanted - found) / 0.6 if after else (wanted - found) @ weight.double().T
-            sizes = sum(own[:, 1:].square().sum((0, 1)) for own in inputs)
-            ridge = (sizes + sizes.median()) / 2 * drift.RIDGE / len(x) ** 0.5
-            shift = torch.linalg.solve(x.T @ x + ridge.diag(), x.T @ missed).T
-            assert (aim.moved(weight) - weight - shift).norm() <= 2e-3 * shift.norm() + 1e-6
-            assert (aim.hessian - x.T @ x).norm() < 1e-3 * aim.hessian.norm()
-            for name in names:
-                matrix = matrix_of(rounded.get_submodule(name))
-                done[name] = matrix.copy_((8 * matrix).round() / 8)
+        streams = run.through(position, groups[::-1], streams, check_and_round)
     assert done.keys() == block_layers(model).keys()
     inputs = sample_inputs(model)
     assert model(**inputs).logits.equal(original(**inputs).logits)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "t5"])
-def test_correcting_drift_lowers_the_kl_at_2_bits(new_project, family):
+def test_correcting_drift_lowers_the_kl_at_2_bits(family):
     def kl(asked):
-        changes = {"calibrate": {"drift": asked, "samples": 128}, "perplexity.max_windows": 30}
-        return project.run(LOW | changes, "perplexity").metrics("perplexity")["kl"]
+        return kl_after(LOW | {"calibrate.drift": asked}, family, samples=128)
 
-    project = new_project(family)
     assert kl("auto") < 0.97 * kl(False)
 
 
@@ -110,32 +111,11 @@ def test_correcting_drift_lowers_the_kl_at_2_bits(new_project, family):
     ],
     ids=str,
 )
-def test_the_mean_width_decides(project, changes, corrected):
-    metrics = project.run(LOW | changes, "ptq").metrics("ptq")
-    assert metrics["drift_corrected_layers"] == 14 * corrected
+def test_the_mean_bits_decide(changes, corrected):
+    assert quantized(LOW | changes)[2]["drift_corrected_layers"] == 14 * corrected
 
 
-def test_experts_are_refused_only_if_it_is_asked_for(new_project):
-    project = new_project("mixtral")
-    assert project.run(LOW, "ptq").metrics("ptq")["drift_corrected_layers"] == 0
+def test_experts_are_refused_only_if_it_is_asked_for():
+    assert quantized(LOW, "mixtral")[2]["drift_corrected_layers"] == 0
     with pytest.raises(BitfoldError, match=r"calibrate.drift.*experts"):
-        project.run(LOW | {"calibrate.drift": True}, "resolve")
-
-
-def test_it_goes_on_at_its_layer_and_gives_the_same_bytes(new_project, monkeypatch):
-    changes = LOW | {"quant.layers": [{"match": "head", "bits": 8}]}
-    whole, project, calls = new_project(name="whole").run(changes, "ptq"), new_project(), []
-
-    def dying(*args, original=solve.guided):
-        calls.append(args)
-        if len(calls) == 7:
-            raise KeyboardInterrupt
-        return original(*args)
-
-    monkeypatch.setattr(solve, "guided", dying)
-    with pytest.raises(KeyboardInterrupt):
-        project.run(changes, "ptq")
-    project.run(changes, "ptq")
-    assert len(calls) == 2 * 4 + 1 + 1
-    assert read_manifest(project.artifact("ptq")) == read_manifest(whole.artifact("ptq"))
-    assert project.metrics("ptq") == whole.metrics("ptq")
+        plan_of(LOW | {"calibrate.drift": True}, "mixtral")

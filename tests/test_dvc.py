@@ -16,8 +16,7 @@ from bitfold.commands.project import write_recipe
 from bitfold.config.reading import nested
 from bitfold.files import read_json, write_json
 from bitfold.run.runner import STAGES
-from tests.running import at_step, planted
-from tests.test_damage import flip
+from tests.running import at_step, flip, planted
 
 ROOT = Path(__file__).parents[1]
 CHECKOUT = [
@@ -95,7 +94,7 @@ def test_a_checkout_reproduces_experiments_and_reruns_only_what_changed(tmp_path
     assert not (run.folder / "ran").exists()
     run.commit()
     run("bitfold", "gate", "HEAD")
-    for path in run.folder / "src/bitfold/solve/gptq.py", run.folder / "params.yaml":
+    for path in run.folder / "src/bitfold/core/gptq.py", run.folder / "params.yaml":
         kept = path.read_text()
         path.write_text(kept.replace("seed: 0", "seed: 1") + "\n")
         said = Shell(run.folder, PYTHONPATH="src")("bitfold", "gate", "HEAD", fails=True)

@@ -10,7 +10,7 @@ from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import layer_entries, read_manifest
 from bitfold.config.jobs import ModelRef
 from bitfold.config.reading import nested
-from bitfold.core.hessians import hessians_by_block
+from bitfold.core.hessians import hessians_step
 from bitfold.core.routes import count_routes, with_minimum_tokens
 from bitfold.errors import BitfoldError
 from bitfold.models.describe import describe
@@ -19,7 +19,7 @@ from bitfold.models.graph import sample_logits
 from bitfold.models.lazy import lazy_layers, materialize
 from bitfold.models.load import open_model
 from bitfold.models.stream import BlockStream
-from tests.test_guided import CPU, curvatures_of
+from tests.solving import CPU, curvatures_of, kl_after, plan_of
 from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
 PTQ = {"train.method": "none"}
@@ -56,14 +56,13 @@ def test_an_experts_hessian_is_of_its_own_tokens_and_a_rare_ones_has_full_rank()
         before = [model(own).logits for own in TOKENS]
     inputs, chosen = (torch.cat([call[at] for call in calls]).detach() for at in (0, 1))
     routes = count_routes(model, stream)
-    counts = routes["model.layers.0.mlp.experts"]
+    counts = torch.tensor(routes["model.layers.0.mlp.experts"])
     assert counts.tolist() == [int((chosen == expert).sum()) for expert in range(4)]
     assert counts[0] == 0
     with with_minimum_tokens(model, routes, len(TOKENS)):
         torch.testing.assert_close([model(own).logits for own in TOKENS], before)
-        found = {
-            names[0]: own for names, own in next(hessians_by_block(model, layout.layers, stream))
-        }
+        hessians, _ = hessians_step(model, stream, layout.layers, 0, {})
+    found = {names[0]: triangle.matrix(CPU) for names, triangle in hessians}
     rows = inputs[(chosen == counts.argmax()).nonzero()[:, 0]]
     name = "model.layers.0.mlp.experts.{}.gate_proj".format
     torch.testing.assert_close(
@@ -83,15 +82,12 @@ def test_extra_tokens_leave_the_curvature_of_other_layers_alone():
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
-def test_each_solver_beats_rounding_on_the_experts_alone(new_project, family):
+def test_each_solver_beats_rounding_on_the_experts_alone(family):
     def kl(solver):
         changes = {"quant": {"bits": 16, "layers": [{"match": "experts", "bits": 3}]}}
-        changes |= {"calibrate.samples": 64, "perplexity.max_windows": 40, "export.formats": []}
-        project.run(PTQ | changes | {"ptq.method": solver}, "perplexity")
-        assert project.metrics("ptq")["layers"] == 2 * 4 * 3
-        return project.metrics("perplexity")["kl"]
+        assert len(plan_of(changes, family).schemes) == 2 * 4 * 3
+        return kl_after(changes | {"ptq.method": solver}, family)
 
-    project = new_project(family)
     assert max(kl("gptq"), kl("guided")) < 0.9 * kl("rtn")
 
 

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import bitfold
-from bitfold.core.equalize import Fold
-from bitfold.core.guided import aligned_gains
+from bitfold.core.equalize import aligned_gains
+from bitfold.core.folds import Fold
 from bitfold.core.rounder import Rounder
 from bitfold.export.compressed.config import FLOAT_FORMATS, FLOAT_WEIGHTS
 from bitfold.formats.floats import E2M1, E4M3
@@ -26,9 +26,10 @@ from bitfold.formats.scheme import FLOAT_TYPES, Scheme, Search
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.activations import FloatQuantizer
 from bitfold.models.graph import sample_logits
-from tests.test_guided import moments
+from tests.solving import moments
 from tests.test_named_types import SIZES, quantized
 from tests.test_quant import random, seeds
+from tests.test_vllm import assert_vllm_loads
 
 every_type = pytest.mark.parametrize("name", FLOAT_TYPES)
 CASTS = {
@@ -149,7 +150,7 @@ def test_each_ships_what_was_measured_and_runs_in_stock_transformers(project, qu
     formats = {"export.formats": ["compressed-tensors", "bitfold"]}
     exported = project.run({"quant": quant} | changes | formats, "export").metrics("export")
     assert [own["max_weight_error"] for own in exported.values()] == [0, 0]
-    assert exported["compressed_tensors"]["passes_vllm_rules"]
+    assert_vllm_loads(project)
     assert exported["compressed_tensors"]["widened_layers"] == 0
     folder = project.artifact("export/compressed-tensors")
     dtype = "float32" if quant["type"] == "FP8" else "auto"  # FP4 runs only in bfloat16.
@@ -161,20 +162,10 @@ def test_each_ships_what_was_measured_and_runs_in_stock_transformers(project, qu
         assert load_file(folder / "model.safetensors")["model.layers.1.self_attn.v_scale"] > 0
 
 
-def test_for_nvfp4_each_solver_beats_the_one_before(project):
-    shared = {"quant.type": "NVFP4", "calibrate.samples": 64, "perplexity.max_windows": 100}
-
-    def kl(solver):
-        changes = shared | {"train.method": "none", "ptq.method": solver}
-        return project.run(changes, "perplexity").metrics("perplexity")["kl"]
-
-    assert kl("guided") < kl("gptq") < kl("rtn")
-
-
 @pytest.mark.parametrize("name", ["FP8", "MXFP4"])
 def test_experts_ship_in_the_types_that_transformers_reads_them_in(new_project, name):
     project = new_project("qwen3_moe").run({"quant.type": name, "train.method": "none"}, "export")
-    assert project.metrics("export")["compressed_tensors"]["passes_vllm_rules"]
+    assert_vllm_loads(project)
 
 
 @pytest.mark.parametrize(

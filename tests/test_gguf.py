@@ -72,8 +72,8 @@ def test_each_grid_gets_the_smallest_exact_type(scheme, scale, kind):
     weight = QuantizedWeight.from_positions(
         torch.randint(scheme.lo, scheme.hi + 1, (6, 512)).float(), grid
     )
-    found, data = grid.ggml(weight.codes())
-    assert found == kind
+    data = grid.ggml(weight.codes())
+    assert scheme.ggml_type(512) == kind
     assert torch.tensor(decode(data.numpy(), gguf.GGMLQuantizationType[kind])).equal(
         weight.dequantize()
     )
@@ -285,7 +285,9 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(
     project, tmp_path, family, config, message
 ):
     folder = save_model(tmp_path / "model", family, **config)
-    with pytest.raises(BitfoldError, match=f"{message}.*Use compressed-tensors, dense or bitfold"):
+    with pytest.raises(
+        BitfoldError, match=f"{message}.*this run: compressed-tensors, dense, bitfold"
+    ):
         project.run(BOTH | {"model.name": str(folder)}, "resolve")
 
 

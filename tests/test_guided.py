@@ -1,47 +1,26 @@
 """The guided solver, against dense algebra and autograd."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
 import pytest
 import torch
 
 from bitfold import prepare
-from bitfold.checkpoint.manifest import read_manifest
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.manifest import layer_entries, read_manifest
 from bitfold.checkpoint.tensors import load_named
 from bitfold.config.reading import nested
-from bitfold.core import guided, rounder, solve
-from bitfold.core.backward import BackwardPass
-from bitfold.core.equalize import Equalization, find_folds
+from bitfold.core import guided, rounder
+from bitfold.core.equalize import Equalization, best_gains
+from bitfold.core.folds import find_folds
 from bitfold.core.gptq import compensate, factorize
 from bitfold.formats import uniform
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import Scheme, Search
-from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_logits
-from bitfold.models.stream import BlockStream
+from tests.running import NO_STEP
+from tests.solving import curvatures_of, kl_after, moments, quantized
 from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
-CPU = torch.device("cpu")
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
-
-
-def moments(width, count=200):
-    samples = torch.randn(count, 4) @ torch.randn(4, width) + 0.5 * torch.randn(count, width)
-    return samples.T @ samples
-
-
-def curvatures_of(model, batches=1, part=None, narrow=False):
-    tokens = torch.randint(VOCABULARY, (batches, 8, 32), generator=torch.Generator().manual_seed(0))
-    keys = ["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder]
-    inputs = [dict.fromkeys(keys, batch) for batch in tokens]
-    model.requires_grad_(False)
-    layout = describe(model, make_tokenizer())
-    targets = {getattr(layout, part).name: getattr(layout, part)} if part else layout.layers
-    stream = BlockStream(model, layout.block_groups, inputs, CPU)
-    with TemporaryDirectory() as folder:
-        blocks = list(BackwardPass(model, targets, stream, Path(folder, "pass"), 0, True, narrow))
-    return [curvature for block in reversed(blocks) for curvature in block], inputs
 
 
 def test_variances_are_those_of_each_column_given_the_later_ones():
@@ -154,24 +133,21 @@ def test_curvature_predicts_the_kl_of_errors_in_the_embeddings_and_the_head(fami
 
 
 def test_statistics_in_bfloat16_are_those_in_float32(monkeypatch):
-    monkeypatch.setattr("bitfold.core.backward.has_bfloat16", lambda _: True)
+    monkeypatch.setattr("bitfold.core.measure.has_bfloat16", lambda _: True)
     # Both must draw the same tokens.
     monkeypatch.setattr("bitfold.core.curvature.draw_tokens", lambda _, u: (VOCABULARY * u).long())
-    wide, narrow = (curvatures_of(make_model(), 2, narrow=own)[0] for own in (False, True))
-    for expected, found in zip(wide, narrow, strict=True):
+    both = (curvatures_of(make_model(), 2, use_bfloat16=asked)[0] for asked in (False, True))
+    for expected, found in zip(*both, strict=True):
         assert 0 < (found.inputs - expected.inputs).norm() < 0.05 * expected.inputs.norm()
         assert 0 < (found.outputs - expected.outputs).norm() < 0.15 * expected.outputs.norm()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_the_embeddings_and_the_head_are_solved(new_project, family):
+def test_the_embeddings_and_the_head_are_solved(family):
     def kl(solver):
         quant = {"bits": 16, "layers": [{"match": "head", "type": "Q4_0"}]}
-        changes = {"quant": quant, "train.method": "none", "ptq.method": solver}
-        changes |= {"export.formats": [], "calibrate.samples": 64, "perplexity.max_windows": 50}
-        return project.run(changes, "perplexity").metrics("perplexity")["kl"]
+        return kl_after({"quant": quant, "ptq.method": solver}, family)
 
-    project = new_project(family)
     assert kl("guided") < 0.9 * kl("rtn")
     if family == "qwen2":  # Plain GPTQ knows tied embeddings only as the head.
         assert kl("gptq") < 0.9 * kl("rtn")
@@ -184,7 +160,7 @@ def test_training_meets_the_embeddings_as_they_will_ship(project):
         return project.metrics("train")["initial_loss"]
 
     assert start([]) < 0.01 * start([{"match": "embeddings", "bits": 3}])
-    assert (project.metrics("calibrate")["layers"], project.metrics("ptq")["layers"]) == (15, 1)
+    assert (project.metrics("calibrate")["layers"], project.metrics("ptq")["layers"]) == (15, 0)
     assert 0.5 < project.metrics("train")["loss"] / project.metrics("perplexity")["kl"] < 2
 
 
@@ -197,11 +173,11 @@ def test_equalizing_leaves_the_function_as_it_was(family, folded):
     curvatures, _ = curvatures_of(model)
     layers, before = block_layers(model), sample_logits(model)
     for curvature in curvatures:
-        guided.damp(curvature, 0.01)
-    found, groups = Equalization({}, {}, {}), {tuple(c.heights): c for c in curvatures}
+        curvature.inputs.diagonal().mul_(1.05)
+    found, groups = Equalization(), {tuple(c.heights): c for c in curvatures}
     for names, fold in find_folds(model, list(groups), layers).items():
         weight = torch.cat([matrix_of(layers[name]) for name in names])
-        found.add(model, names, fold, guided.best_gains(groups[names], fold, weight), torch.float32)
+        found.add(model, names, fold, best_gains(groups[names], fold, weight), torch.float32)
     assert len(found.columns) == folded
     for name, layer in layers.items():
         matrix_of(layer).copy_(found.apply(name, matrix_of(layer)))
@@ -210,20 +186,36 @@ def test_equalizing_leaves_the_function_as_it_was(family, folded):
     torch.testing.assert_close(sample_logits(model), before, atol=2e-4, rtol=1e-4)
 
 
-def test_guided_beats_gptq_at_the_same_size_and_training_starts_from_it(project):
-    def result(changes):
-        project.run({"calibrate": {"samples": 64, "damping": 0.01}} | changes, "export")
-        return project.metrics("perplexity")["kl"], project.metrics("export")
+@pytest.mark.parametrize(
+    ("quant", "lead"), [({}, 0.95), ({"type": "IQ4_NL"}, 1), ({"type": "NVFP4"}, 1)], ids=str
+)
+def test_each_solver_beats_the_one_before(quant, lead):
+    ours, gptq, nearest = (
+        kl_after({"quant": quant, "ptq.method": solver}) for solver in ("guided", "gptq", "rtn")
+    )
+    assert ours < lead * gptq < lead * nearest
 
-    plain, ours = result({"train.method": "none"}), result(GUIDED)
-    assert ours[0] < 0.95 * plain[0]
-    assert ours[1]["compressed_tensors"]["max_weight_error"] == 0
-    errors = [entry.error for entry in read_manifest(project.artifact("ptq")).layers.values()]
-    size = project.metrics("ptq")["bytes"]
-    assert result({"calibrate.init": "guided", "train.steps": 0})[0] == ours[0]
-    assert [e.error for e in read_manifest(project.artifact("fuse")).layers.values()] == errors
-    assert max(errors) < 0.2
-    assert project.run({"train.method": "none"}, "ptq").metrics("ptq")["bytes"] == size
+
+def test_more_bits_beat_fewer():
+    def kl(bits, solver):
+        return kl_after({"quant.bits": bits, "ptq.method": solver}, samples=8)
+
+    assert kl(8, "rtn") < kl(4, "gptq") and kl(4, "rtn") < kl(2, "gptq")
+
+
+@pytest.mark.parametrize("solver", ["gptq", "guided"])
+def test_training_starts_from_exactly_what_ptq_gives_in_the_same_bytes(project, solver):
+    def result(changes):
+        folder = project.run(changes, "ptq").artifact("ptq")
+        digests = {name: weight.digest() for name, weight in Changes.read(folder).layers.items()}
+        errors = [entry.error for entry in layer_entries(folder).values()]
+        return digests, errors, project.metrics("ptq")["bytes"]
+
+    untrained = result({"train.method": "none", "ptq.method": solver})
+    assert result({"calibrate.init": solver} | NO_STEP) == untrained
+    assert read_manifest(project.artifact("fuse")).layers.keys() == untrained[0].keys()
+    assert max(untrained[1]) < 0.2
+    assert result({"train.method": "none", "ptq.method": "rtn"})[2] == untrained[2]
 
 
 @pytest.mark.parametrize(
@@ -242,65 +234,9 @@ def test_guided_goes_with_other_settings(new_project, family, changes):
     assert project.metrics("perplexity")["top1_agreement"] > 0.4
 
 
-@pytest.mark.parametrize(
-    ("changes", "step", "call", "again"),
-    [
-        ({"quant.target_bits": 3.5}, "guided", 5, []),
-        ({"quant.target_bits": 3.5}, "measure_costs", 9, []),
-        ({"quant.layers": [{"match": "head", "bits": 8}], "export.formats": []}, "guided", 6, [0]),
-    ],
-    ids=["solving", "pricing", "no budget"],
-)
-def test_guided_goes_on_at_its_block(new_project, monkeypatch, changes, step, call, again):
-    whole = new_project(name="whole").run(GUIDED | changes, "ptq")
-    project, calls, visited = new_project(), [], []
-
-    original = getattr(solve, step)
-
-    def dying(*args):
-        calls.append(args)
-        if len(calls) == call:
-            raise KeyboardInterrupt
-        return original(*args)
-
-    def visiting(self, position, original=BackwardPass._through_block):
-        visited.append(position)
-        return original(self, position)
-
-    monkeypatch.setattr(solve, step, dying)
-    with pytest.raises(KeyboardInterrupt):
-        project.run(GUIDED | changes, "ptq")
-    monkeypatch.setattr(BackwardPass, "_through_block", visiting)
-    monkeypatch.setattr(BackwardPass, "_forward", None)
-    project.run(GUIDED | changes, "ptq")
-    assert visited == again
-    assert len(calls) - call <= {"guided": 5, "measure_costs": 7}[step]
-    assert read_manifest(project.artifact("ptq")) == read_manifest(whole.artifact("ptq"))
-
-
-@pytest.mark.parametrize("pattern", ["*.safetensors", "pass/state.pt"])
-def test_guided_works_out_again_what_is_damaged(new_project, monkeypatch, pattern, capsys):
-    def dying(self, position, original=BackwardPass._through_block):
-        if position == 0:
-            raise KeyboardInterrupt
-        return original(self, position)
-
-    whole, project = new_project(name="whole").run(GUIDED, "ptq"), new_project()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(BackwardPass, "_through_block", dying)
-        project.run(GUIDED, "ptq")
-    (file,) = project.workspace.state.glob(f"resume/*/{pattern}")
-    file.write_bytes(file.read_bytes()[:100])
-    project.run(GUIDED, "ptq")
-    assert "damaged" in capsys.readouterr().err
-    assert read_manifest(project.artifact("ptq")) == read_manifest(whole.artifact("ptq"))
-
-
 def test_the_guided_solver_draws_by_the_seed():
     def weights(seed):
-        params = nested(GUIDED | {"seed": seed, "data.seq_len": 32, "calibrate.samples": 4})
-        final = prepare(make_model(), make_tokenizer(), corpus(), params).fuse()
-        return final.model.model.layers[0].mlp.up_proj.weight
+        return quantized({"seed": seed})[0].model.layers[0].mlp.up_proj.weight
 
     assert weights(1).equal(weights(1))
     assert not weights(1).equal(weights(0))

@@ -101,7 +101,7 @@ LARGE_BATCH = {"data.seq_len": 512, "train": {"method": "full", "batch_size": 10
 
 @pytest.mark.parametrize("resource", ["memory_gb", "gpu_gb"])
 def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(project, resource, monkeypatch):
-    monkeypatch.setattr("bitfold.plan.fit.gpu_memory", lambda _: 0)
+    monkeypatch.setattr("bitfold.run.stages.resolve.gpu_memory", lambda _: 0)
     changes = LARGE_BATCH | {"resources": {resource: 1.5}}
     with pytest.raises(BitfoldError, match=r"train needs about .* and there are 1\.5") as refusal:
         project.run(changes, "resolve")

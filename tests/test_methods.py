@@ -102,21 +102,6 @@ def test_gpt2s_transposed_layers_are_packed_on_any_grid(new_project, quant):
     assert (project.metrics("ptq")["layers"], widened) == (8, 2 if "layers" in quant else 0)
 
 
-def test_training_starts_from_exactly_what_gptq_gives(new_project):
-    trained = new_project(name="a").run({"train.steps": 0}, "ptq")
-    plain = new_project(name="b").run({"train.method": "none"}, "ptq")
-    first, second = (Changes.read(p.artifact("ptq")).layers for p in (trained, plain))
-    assert {n: w.digest() for n, w in first.items()} == {n: w.digest() for n, w in second.items()}
-
-
-def test_gptq_beats_rounding_and_more_bits_beat_fewer(project):
-    def kl(bits, method):
-        changes = {"train.method": "none", "quant.bits": bits, "ptq.method": method}
-        return project.run(changes, "perplexity").metrics("perplexity")["kl"]
-
-    assert kl(8, "rtn") < kl(4, "gptq") < kl(4, "rtn") < kl(2, "gptq")
-
-
 def test_a_plan_gives_layers_their_own_schemes(new_project):
     rules = [
         {"match": "layers.0.self_attn", "bits": 16},

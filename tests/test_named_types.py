@@ -22,8 +22,8 @@ from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import Scales
 from bitfold.methods.qat import weights_at
 from bitfold.methods.scales import FrozenCodesWeight
+from tests.solving import moments
 from tests.test_gguf import llama, needs_llama_cpp
-from tests.test_guided import moments
 from tests.test_quant import random, seeds
 from tests.tiny import save_model
 
@@ -57,10 +57,10 @@ def test_the_gguf_package_decodes_our_blocks_to_our_values(name, seed, size, shi
     torch.manual_seed(seed)
     matrix = (random(seed, 3, 256) ** 3 + shift) * size
     weight = solved(matrix, name, moments(256, 400)) if feedback else quantized(matrix, name)
-    kind, data = weight.grid.ggml(weight.codes())
-    decoded = gguf.quants.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind])
+    data = weight.grid.ggml(weight.codes())
+    decoded = gguf.quants.dequantize(data.numpy(), gguf.GGMLQuantizationType[name])
     stored = QuantizedWeight.from_tensors(weight.tensors(), Scheme.named(name), weight.shape)
-    assert (kind, data.nbytes) == (name, Scheme.named(name).nbytes(3, 256))
+    assert data.nbytes == Scheme.named(name).nbytes(3, 256)
     assert torch.tensor(decoded).equal(weight.dequantize())
     assert stored.dequantize().equal(weight.dequantize())
 
@@ -216,16 +216,9 @@ def test_llama_cpp_unpacks_every_type_as_the_gguf_package_does(project, wide_mod
         assert np.array_equal(unpacked[tensor.name], ours), tensor.tensor_type.name
 
 
-def test_each_solver_beats_the_one_before_and_training_helps(project):
-    shared = {"quant.type": "IQ4_NL", "export.formats": [], "calibrate.samples": 64}
-    shared["perplexity.max_windows"] = 100  # The last two are a few percent apart.
-
-    def kl(solver):
-        changes = shared | {"train.method": "none", "ptq.method": solver}
-        return project.run(changes, "perplexity").metrics("perplexity")["kl"]
-
-    assert kl("guided") < kl("gptq") < kl("rtn")
-    trained = project.run(shared | {"train": {"method": "scales", "steps": 24}}, "train")
+def test_training_a_types_scales_helps(project):
+    changes = {"quant.type": "IQ4_NL", "export.formats": [], "calibrate.samples": 64}
+    trained = project.run(changes | {"train": {"method": "scales", "steps": 24}}, "train")
     assert trained.metrics("train")["loss"] < trained.metrics("train")["initial_loss"]
 
 

@@ -117,7 +117,7 @@ def test_signed_search_uses_every_level_and_heeds_importance():
 
 
 def test_gram_is_x_transposed_x():
-    inputs, gram = random(0, 50, 900), Gram(900, torch.device("cpu"))
+    inputs, gram = random(0, 50, 900), Gram.zeros(900, torch.device("cpu"))
     for part in inputs.split(20):
         gram.add(part)
     torch.testing.assert_close(gram.matrix(), inputs.T @ inputs, atol=1e-4, rtol=1e-4)

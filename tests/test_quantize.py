@@ -95,7 +95,7 @@ def test_options_go_over_recipes_and_further_formats_go_inside(here, arguments, 
     ("more", "message"),
     [
         (["--bits", "9"], r"quant\.bits is 9, but"),
-        (["--type", "IQ4_NL"], "has no type IQ4_NL. Use gguf"),
+        (["--type", "IQ4_NL"], "has no type IQ4_NL. .*this run: dense, gguf"),
         (["--format", "onnx"], r"export\.formats\.0 is 'onnx'"),
         (["--recipe", "bset"], "Did you mean best"),
         (["--data", "nowhere/"], "nowhere/ is not a file"),

@@ -14,7 +14,7 @@ import bitfold
 from bitfold.files import read_json, write_json_lines
 from bitfold.models.hub import cached_snapshot
 from bitfold.models.load import load_folder
-from tests.test_api import EXAMPLES
+from tests.test_api import ONE_CALL, OWN_LOOP, PREPARE, TRAINER
 from tests.test_gguf import completion, needs_llama_cpp
 
 pytestmark = pytest.mark.real
@@ -136,7 +136,7 @@ def test_a_chat_model_learns_to_call_a_tool_and_ships_in_fp8(tmp_path):
 
 
 def test_the_documented_examples_run_on_the_model_that_they_name(tmp_path):
-    python(tmp_path, "-c", "".join(EXAMPLES))
+    python(tmp_path, "-c", ONE_CALL + PREPARE + OWN_LOOP + TRAINER)
     assert stock_kl(SMOL, tmp_path / "smol-8bit") < 0.01
     for folder in ("shipped", "shipped-by-trainer"):
         assert 0 < stock_kl(SMOL, tmp_path / folder) < 1

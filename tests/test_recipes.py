@@ -9,6 +9,7 @@ from benchmarks.project import ROOT
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.config.reading import flatten, read_yaml
 from bitfold.errors import BitfoldError
+from tests.solving import plan_of
 from tests.tiny import make_model, save_model
 
 # What a recipe says of its model, data and length.
@@ -43,7 +44,6 @@ def test_a_papers_recipe_trains_with_its_own_optimizer(new_project, paper, monke
 @pytest.mark.parametrize(
     ("changes", "steps", "centring"),
     [
-        ({}, 0, 0.5),
         ({"quant.bits": 3, "train.method": "scales"}, 24, None),
         ({"quant.bits": 2}, 48, 0.5),
         ({"quant.target_bits": 4.5}, 24, 0.5),
@@ -55,7 +55,7 @@ def test_a_papers_recipe_trains_with_its_own_optimizer(new_project, paper, monke
     ],
     ids=str,
 )
-def test_steps_and_centring_go_by_the_start_the_loss_and_the_width(
+def test_steps_and_centring_go_by_the_start_the_loss_and_the_bits(
     project, changes, steps, centring
 ):
     project.run(
@@ -63,6 +63,28 @@ def test_steps_and_centring_go_by_the_start_the_loss_and_the_width(
     )
     assert project.metrics("train")["steps"] == steps
     assert read_manifest(project.artifact("train")).train.centring == centring
+
+
+@pytest.mark.parametrize(
+    ("changes", "trains"),
+    [
+        ({}, False),
+        ({"train": {"method": "scales", "also": ["norms"]}}, False),
+        ({"train": {"method": "qat", "also": [], "steps": 0}}, False),
+        ({"quant.bits": 3}, True),
+        ({"train.lr": 0.1}, True),
+        ({"train": {"steps": 0, "hessian_draws": 1}}, True),
+        ({"train": {"steps": 0, "also": ["head"]}}, True),
+    ],
+    ids=str,
+)
+def test_a_method_that_takes_no_step_leaves_the_rounding_to_ptq(changes, trains):
+    plan = plan_of({"train.method": "lr_qat", "ptq.method": "rtn"} | changes)
+    assert (bool(plan.calibrate.start), plan.train.train.trains_anything) == (trains, trains)
+    assert plan.calibrate.measurement.output_curvatures
+    if not trains:
+        assert plan.ptq.rounding.solver.method == "guided"
+        assert plan.ptq.rounding.measurement == plan.calibrate.measurement
 
 
 @pytest.mark.usefixtures("keep_last_state")

@@ -41,12 +41,6 @@ def test_every_float_matrix_is_ignored_under_its_stored_name(new_project, family
     assert floats <= set(read_json(folder / "config.json")["quantization_config"]["ignore"])
 
 
-def test_vllms_rules_notice_a_router_that_is_not_ignored(new_project, monkeypatch):
-    monkeypatch.setattr("bitfold.export.compressed.write._add_stored_names", lambda *_: None)
-    metrics = new_project("qwen3_moe").run(NEAREST, "export").metrics("export")
-    assert metrics["compressed_tensors"]["passes_vllm_rules"] is False
-
-
 @pytest.mark.parametrize(
     ("family", "dtype", "changes"),
     [
@@ -129,7 +123,7 @@ def test_what_was_tuned_is_rounded_by_the_guided_solver(project):
 
 @pytest.mark.parametrize(
     ("library", "spared"),
-    [("torch", "tokenize"), ("transformers", "resolve"), ("compressed-tensors", "calibrate")],
+    [("torch", "tokenize"), ("transformers", "resolve"), ("compressed-tensors", "ptq")],
 )
 def test_an_upgraded_library_reruns_the_stages_that_use_it(project, monkeypatch, library, spared):
     project.run(NEAREST, "export")

@@ -12,6 +12,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from benchmarks.project import upstream
 from bitfold.checkpoint.changes import Changes
 from bitfold.config.params import Params
 from bitfold.config.reading import flatten, overlay, parse_params, read_params, read_yaml
@@ -19,7 +20,7 @@ from bitfold.errors import BitfoldError
 from bitfold.files import hash_file
 from bitfold.plan.checks import check_combinations
 from bitfold.run.resolve import code
-from bitfold.run.runner import STAGES, stage_module, upstream
+from bitfold.run.runner import STAGES, stage_module
 from bitfold.run.stages.resolve import SAMPLING
 
 ROOT = Path(__file__).parents[1]
@@ -68,7 +69,10 @@ ROOT = Path(__file__).parents[1]
             "quant.symmetric: true",
         ),
         ({"quant.type": "IQ4_XL"}, r"quant\.type is 'IQ4_XL', but should be .*'IQ4_NL'"),
-        ({"quant.type": "IQ4_NL"}, "compressed-tensors: it has no type IQ4_NL. Use gguf"),
+        (
+            {"quant.type": "IQ4_NL"},
+            "compressed-tensors: it has no type IQ4_NL. .*this run: dense, gguf, bitfold",
+        ),
         ({"quant": {"type": "IQ4_NL", "target_bits": 3.5}}, "cannot go with quant.type"),
         (
             {"quant.layers": [{"match": "mlp", "type": "IQ4_NL", "bits": 3}]},

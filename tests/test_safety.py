@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from bitfold.errors import BitfoldError
 from bitfold.files import read_json, write_json
+from bitfold.store import Store
 from bitfold.train import loop
 
 
@@ -61,7 +62,9 @@ def test_pickled_weights_load_as_tensors_or_not_at_all(project, model, tmp_path)
 
 
 def test_a_checkpoint_is_not_unpickled(tmp_path):
-    (tmp_path / loop.STATE).write_bytes(pickle.dumps(Touches(tmp_path / "ran"), protocol=2))
-    torch.save(Touches(tmp_path / "ran"), tmp_path / loop.PREVIOUS)
+    Store(tmp_path).path(loop.STATE).write_bytes(
+        pickle.dumps(Touches(tmp_path / "ran"), protocol=2)
+    )
+    torch.save(Touches(tmp_path / "ran"), Store(tmp_path).path(loop.PREVIOUS))
     assert loop.load_state(tmp_path) is None
     assert not (tmp_path / "ran").exists()

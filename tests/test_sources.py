@@ -10,7 +10,6 @@ import gguf
 import pytest
 import torch
 import transformers as tf
-from bitfold.core.journal import Journal
 from safetensors.torch import load_file, save_file
 
 import bitfold
@@ -20,6 +19,7 @@ from bitfold.errors import BitfoldError
 from bitfold.export.gguf.read import GgufFile
 from bitfold.files import hash_file, read_json, write_json, write_json_lines
 from bitfold.models.load import load_folder
+from bitfold.store import Store
 from tests.test_gguf import completion, needs_llama_cpp
 from tests.tiny import CHAT_TEMPLATE, VOCABULARY, corpus, make_model, make_tokenizer, save_model
 
@@ -62,22 +62,20 @@ def family_source(project, tmp_path, family, **overrides):
 def test_weights_that_change_during_a_stage_fail_it_and_poison_nothing(
     new_project, project, source, restored
 ):
-    file, add = source / "model.safetensors", Journal.add
-    original, calls = file.read_bytes(), []
+    file, put = source / "model.safetensors", Store.put
+    original = file.read_bytes()
 
-    def trainer_saves(journal, *arguments, **events):
-        if len(calls) == 0:
-            add(journal, *arguments, **events)
+    def trainer_saves(store, key, value):
+        is_block = store.folder.name.startswith("solved")
+        if is_block and key == 1 and restored:
+            (source / "back").write_bytes(original)
+            (source / "back").replace(file)
+        put(store, key, value)
+        if is_block and key == 0:
             rewrite(source, {DOWN: torch.ones(64, 128, dtype=torch.bfloat16)})
-        else:
-            if restored:
-                (source / "back").write_bytes(original)
-                (source / "back").replace(file)
-            add(journal, *arguments, **events)
-        calls.append(None)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Journal, "add", trainer_saves)
+        patch.setattr(Store, "put", trainer_saves)
         with pytest.raises(BitfoldError, match=r"source changed.*model\.safetensors"):
             project.run(until="calibrate")
     # DVC caches only the outputs of a stage that succeeds.
@@ -114,12 +112,12 @@ def test_an_input_that_changes_between_stages_fails_the_run(
 
 
 def test_a_log_that_grows_beside_the_weights_is_no_change(project, source, monkeypatch):
-    def add(*arguments, original=Journal.add, **events):
+    def put(*arguments, original=Store.put):
         with (source / "run.log").open("a") as log:
             log.write("a block is done\n")
-        original(*arguments, **events)
+        original(*arguments)
 
-    monkeypatch.setattr(Journal, "add", add)
+    monkeypatch.setattr(Store, "put", put)
     assert project.run(until="calibrate").metrics("calibrate")["layers"] == 14
 
 

@@ -16,11 +16,7 @@ from bitfold.models import hub
 from bitfold.run.runner import run_stage
 from bitfold.train import loop
 from bitfold.train.objective import Objective
-from tests.running import COIN, at_step, finish, start_train
-
-
-class Killed(BaseException):
-    pass
+from tests.running import COIN, Killed, at_step, finish, start_train
 
 
 def kill_at(monkeypatch, step):
@@ -69,10 +65,10 @@ def test_other_parameters_never_resume_and_a_cut_checkpoint_is_named(project, ca
         project.run({"train.checkpoint_every": 2}, "train")
     project.run({"train.checkpoint_every": 2, "train.lr": 1e-3}, "fuse")
     assert "resuming" not in capsys.readouterr().err
-    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}.zip")
     state.write_bytes(state.read_bytes()[:1000])
     assert project.run({"train.checkpoint_every": 2}, "train").metrics("train")["steps"] == 4
-    assert "state.pt is damaged" in capsys.readouterr().err
+    assert "state.zip is damaged" in capsys.readouterr().err
 
 
 def test_a_nan_loss_names_the_step_publishes_nothing_and_keeps_the_checkpoint(project, monkeypatch):
@@ -87,7 +83,7 @@ def test_a_nan_loss_names_the_step_publishes_nothing_and_keeps_the_checkpoint(pr
         project.run({"train.checkpoint_every": 1}, "train")
     assert not project.artifact("train").exists()
     assert not (project.folder / "metrics/train.json").exists()
-    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}.zip")
     assert loop.load_state(state.parent)["history"]["step"] == 2
 
 
@@ -125,7 +121,7 @@ def test_real_signals_and_a_kill_during_a_write_change_no_byte(new_project):
 
 
 def last_state(project):
-    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}.zip")
     return loop.load_state(state.parent)
 
 
@@ -133,11 +129,11 @@ def test_a_cut_checkpoint_falls_back_on_the_one_before(project, capsys):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         kill_at(patch, 4)
         project.run({"train.checkpoint_every": 1}, "train")
-    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}")
+    (state,) = project.folder.glob(f".bitfold/resume/*/{loop.STATE}.zip")
     state.write_bytes(state.read_bytes()[:1000])
     project.run({"train.checkpoint_every": 1}, "train")
     said = capsys.readouterr().err
-    assert "state.pt is damaged" in said
+    assert "state.zip is damaged" in said
     assert "resuming after step 2" in said
 
 
@@ -178,7 +174,7 @@ def test_gptq_goes_on_from_its_last_whole_block(new_project, monkeypatch, stage,
     file = f"{stage}/manifest.json"
     assert hash_file(killed.artifact(file)) == hash_file(undisturbed.artifact(file))
 
-    block = next(killed.folder.glob(".bitfold/resume/*/*.safetensors"))
+    (block,) = killed.folder.glob(".bitfold/resume/*/solved-*/0.zip")
     block.write_bytes(block.read_bytes()[:-10])
     with chdir(killed.folder):
         run_stage(stage, killed.workspace)

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from bitfold.errors import BitfoldError
 from bitfold.files import hash_file
-from tests.running import COIN, curve, trained
+from tests.running import COIN, NO_STEP, curve, trained
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_a_short_run_validates_less_often(project, steps, validated):
 
 
 def test_training_that_only_harms_leaves_the_start(project):
-    start = trained(project, {"train.steps": 0})
+    start = trained(project, NO_STEP)
     torch.testing.assert_close(trained(project, {"train.lr": 5.0}), start, atol=0, rtol=0)
     assert project.metrics("train")["best_step"] == 0
     assert curve(project, "validation")[4] > project.metrics("train")["loss"]

@@ -1,7 +1,9 @@
-"""vLLM's rules for loading: what the checker refuses, and that our files pass."""
+"""vLLM's rules for loading: that our files pass them, and that bitfold warns if one will not."""
 
+import json
+from collections import Counter
 from copy import deepcopy
-from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -9,22 +11,25 @@ from safetensors.torch import load_file
 
 from benchmarks.project import ROOT
 from bitfold.checkpoint.manifest import layer_entries
+from bitfold.config.layout import Layout
 from bitfold.config.reading import flatten, read_yaml
-from bitfold.export.compressed.vllm import judge
+from bitfold.errors import BitfoldError
+from bitfold.export.compressed import vllm
+from bitfold.export.compressed.config import quantization_config
 from bitfold.files import read_json
-from bitfold.models.describe import describe
-from tests.tiny import make_model, make_tokenizer
+from tests.solving import plan_of, source
+from tests.vllm_rules import judge
 
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 TOKENS = {"num_bits": 8, "strategy": "token", "dynamic": True}
 ZEROS = {"symmetric": False}
+SERVED = "compressed-tensors"
 QUERY = "model.layers.0.self_attn.q_proj"
 
 
-@cache
 def layout():
-    return describe(make_model("qwen2"), make_tokenizer())
+    return source("qwen2")[1]
 
 
 def config(weights=INT4, inputs=None, *others, format="pack-quantized", **more):
@@ -82,12 +87,78 @@ def test_the_checker_accepts(given, caution):
 
 
 def shipped(project):
+    """The file's config, and the tensors of each quantized module."""
     folder, stored = project.artifact("export/compressed-tensors"), {}
     for key, tensor in load_file(folder / "model.safetensors").items():
         name, _, end = key.rpartition(".")
-        if "_proj" in name or "lm_head" in name:
-            stored.setdefault(name, {}).update({} if end == "bias" else {end: tensor})
+        if end != "bias":
+            stored.setdefault(name, {})[end] = tensor
+    stored = {name: tensors for name, tensors in stored.items() if "weight_scale" in tensors}
     return read_json(folder / "config.json")["quantization_config"], stored
+
+
+def vllm_verdict(project):
+    """By the rules on the file itself, with which bitfold's metric must agree."""
+    described = json.dumps(read_json(project.artifact("resolve/export.json"))["layout"])
+    given, stored = shipped(project)
+    verdict = judge(given, Layout.model_validate_json(described), stored)
+    metrics = project.metrics("export")["compressed_tensors"]
+    assert metrics["passes_vllm_rules"] == (not verdict.obstacles), verdict.obstacles
+    return verdict
+
+
+def assert_vllm_loads(project):
+    assert not vllm_verdict(project).obstacles
+
+
+def test_the_checker_notices_a_router_that_is_not_ignored(new_project):
+    project = new_project("qwen3_moe").run({"train.method": "none", "ptq.method": "rtn"}, "export")
+    assert_vllm_loads(project)
+    given, _ = shipped(project)
+    given["ignore"].remove("model.layers.0.mlp.gate")
+    assert "router" in judge(given, source("qwen3_moe")[1]).sentences()[0]
+
+
+SETTINGS = (
+    [
+        {"bits": bits, "group_size": size, "symmetric": symmetric}
+        for bits, size, symmetric in product(
+            (1.58, 3, 4, 8), (None, 16, 32, "tensor"), (True, False)
+        )
+        if symmetric or bits > 2
+    ]
+    + [{"type": name} for name in ("FP8", "NVFP4", "MXFP4")]
+    + [{"bits": 16}]
+)
+INPUTS = [
+    {},
+    *({"act_bits": bits} for bits in (4, 6, 8)),
+    {"act_bits": 8, "act_range": "static"},
+    {"act_bits": 8, "act_symmetric": False},
+    {"kv_bits": 4},
+    {"kv_type": "FP8"},
+    {"layers": [{"match": "q_proj", "bits": 16}]},
+]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "t5", "mixtral"])
+def test_the_warning_before_the_work_agrees_with_the_rules_on_the_config(family):
+    described, outcomes = source(family)[1], Counter()
+    linear = [*described.layers, *(t.name for t in described.routers), described.head.name]
+    for weights, inputs in product(SETTINGS, INPUTS):
+        try:
+            plan = plan_of({"quant": weights | inputs, "export.formats": [SERVED]}, family)
+        except BitfoldError:
+            continue
+        given = quantization_config(described, plan.schemes, plan.activations, linear)
+        theirs, ours = (
+            judge(given, described),
+            vllm.judge(described, plan.schemes, plan.activations),
+        )
+        assert bool(ours.obstacles) == bool(theirs.obstacles), weights | inputs
+        assert ours.obstacles or ours.cautions.keys() == theirs.cautions.keys(), weights | inputs
+        outcomes[bool(ours.obstacles)] += 1
+    assert outcomes[True] > 20 and (outcomes[False] > 20 or family in ("gpt2", "t5"))
 
 
 def test_the_checker_compares_the_tensors_and_a_head_must_be_named(new_project):
@@ -118,7 +189,7 @@ def test_the_checker_compares_the_tensors_and_a_head_must_be_named(new_project):
 )  # fmt: skip
 def test_integer_activations_ship_in_vllms_layouts(project, quant, format, symmetric):
     given, stored = shipped(project.run({"quant": quant | {"act_bits": 8}}, "export"))
-    assert project.metrics("export")["compressed_tensors"]["passes_vllm_rules"]
+    assert_vllm_loads(project)
     (group,) = given["config_groups"].values()
     assert (group["format"], group["input_activations"]["symmetric"]) == (format, symmetric)
     assert min(own["weight_scale"].min() for own in stored.values()) > 0
@@ -128,7 +199,7 @@ def test_integer_activations_ship_in_vllms_layouts(project, quant, format, symme
 def test_a_budget_gives_fused_layers_one_width(project, quant):
     project.run({"quant": quant, "train.method": "none"}, "export")
     assert len({own.scheme for own in layer_entries(project.artifact("ptq")).values()}) > 1
-    assert project.metrics("export")["compressed_tensors"]["passes_vllm_rules"]
+    assert_vllm_loads(project)
 
 
 def test_resolve_sees_a_rule_that_a_budget_may_part_from_its_partners(project, capsys):
@@ -156,7 +227,4 @@ def test_a_recipes_export_passes_or_resolve_says_why_not(project, capsys, name, 
     changes = quant | {"train.steps": 0, "calibrate.init": "rtn"}
     project.run(changes, "resolve")
     warned = "vLLM will not" in capsys.readouterr().err
-    passes = project.run(changes, "export").metrics("export")["compressed_tensors"][
-        "passes_vllm_rules"
-    ]
-    assert warned == (not passes) == ("kv" in name)
+    assert warned == bool(vllm_verdict(project.run(changes, "export")).obstacles) == ("kv" in name)

@@ -1,6 +1,7 @@
 """Whether vLLM loads a compressed-tensors file, by the rules in the source of vLLM 0.35.
 
-It knows the schemes that bitfold can write, and refuses the others. No torch import.
+It reads the file's config and tensors as vLLM does, and so is independent of the writer and of
+the warnings that bitfold gives before the work.
 """
 
 import math

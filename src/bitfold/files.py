@@ -30,7 +30,7 @@ def hash_values(*values: Any) -> str:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below a folder, in a stable order, without hidden ones and caches."""
+    """Return every file below a folder, in a stable order, without hidden ones and caches."""
     return sorted(
         path
         for path in folder.rglob("*")
@@ -40,12 +40,12 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def last_part(path: str) -> str:
-    """A local path as it may be published: without the folders above it."""
+    """Return a local path as it may be published: without the folders above it."""
     return Path(os.path.abspath(os.path.expanduser(path))).name
 
 
 def file_stamp(path: Path) -> tuple[int, ...]:
-    """Values that change whenever the file is written, even with its old content."""
+    """Return values that change whenever the file is written, even with its old content."""
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 

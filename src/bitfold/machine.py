@@ -16,7 +16,7 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 
 def prepare_process(weights: int = 0) -> None:
-    """Settings for a process that is ours alone. The library changes none on import."""
+    """Tune a process that is ours alone. The library changes no setting on import."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
@@ -37,7 +37,7 @@ def prepare_process(weights: int = 0) -> None:
 
 
 def do_without_torch() -> None:
-    """transformers would import it for a tokenizer, which takes longer than most tokenizing."""
+    """Keep transformers from importing torch, which takes longer than most tokenizing."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
@@ -53,7 +53,7 @@ def free_memory(allowed_gb: float | None = None) -> int:
 
 
 def peak_memory() -> int | None:
-    """From /proc where there is one: getrusage would include the peak of the parent process."""
+    """Return the peak from /proc, since getrusage would include that of the parent process."""
     status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return 1024 * int(found[1]) if found else None

@@ -79,7 +79,7 @@ class Store:
         path = self.path(key)
         if not path.exists():
             return False
-        if file_stamp(path) not in self._checked and not _is_intact(path):
+        if file_stamp(path) not in self._checked and not self._is_intact(path):
             notice(f"{path} is damaged, so that work is done again")
             self.discard(key)
             return False
@@ -102,12 +102,12 @@ class Store:
     def read(self, key: object, device: Any = "cpu") -> Any:
         """Return an entry that `has` found. No code runs but that of bitfold's dataclasses."""
         import torch
-        from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
-        names = get_unsafe_globals_in_checkpoint(self.path(key))
-        ours = [pkgutil.resolve_name(name) for name in names if name.startswith("bitfold.")]
-        with safe_globals(list(filter(dataclasses.is_dataclass, ours))):
+        with torch.serialization.safe_globals(_classes_in(self.path(key))):
             return torch.load(self.path(key), device, weights_only=True, mmap=True)
+
+    def _is_intact(self, path: Path) -> bool:
+        return _checksums_agree(path) and all(map(dataclasses.is_dataclass, _classes_in(path)))
 
 
 class JsonStore(Store):
@@ -121,11 +121,22 @@ class JsonStore(Store):
         with zipfile.ZipFile(self.path(key)) as archive:
             return json.loads(archive.read("value.json"))
 
+    def _is_intact(self, path: Path) -> bool:
+        return _checksums_agree(path)
 
-def _is_intact(path: Path) -> bool:
+
+def _checksums_agree(path: Path) -> bool:
     """`torch.load` does not compare the checksums that `torch.save` writes."""
     try:
         with zipfile.ZipFile(path) as archive:
             return bool(archive.namelist()) and archive.testzip() is None
     except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError, zlib.error):
         return False
+
+
+def _classes_in(path: Path) -> list[Any]:
+    """Return the classes that an entry needs besides torch's, with None for any that is foreign."""
+    from torch.serialization import get_unsafe_globals_in_checkpoint
+
+    names = get_unsafe_globals_in_checkpoint(path)
+    return [pkgutil.resolve_name(name) if name.startswith("bitfold.") else None for name in names]

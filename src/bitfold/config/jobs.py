@@ -37,7 +37,7 @@ class ModelRef(Strict):
         return 4 if self.dtype == "float32" else 2
 
     def public(self) -> "ModelRef":
-        """As an export may name it: a folder only by its last part."""
+        """Return the model as an export may name it: a folder only by its last part."""
         return self if self.revision else self.model_copy(update={"name": last_part(self.name)})
 
 
@@ -57,7 +57,7 @@ class Source(Strict):
         return self.kind in ("builtin", "self")
 
     def public(self) -> "Source":
-        """As an export may name it: files only by the last part of their path."""
+        """Return the source as an export may name it: files only by the last part of their path."""
         local = {"name": last_part(self.name), "files": {}}
         return self.model_copy(update=local) if self.kind == "files" else self
 
@@ -137,7 +137,7 @@ class Windows(Strict):
 
 class Harness(Strict):
     params: LmEvalParams
-    fingerprint: str  # of the harness, and of the user's task files and their data
+    fingerprint: str  # of lm-eval, and of the user's task files and their data
     needs_stock_tasks: bool
     files: dict[str, str] = {}  # those task files and data, each with its SHA-256
 

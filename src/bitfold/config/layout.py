@@ -62,8 +62,12 @@ class Layout(Strict):
 
     @property
     def targets(self) -> dict[str, Target]:
-        """All that can be quantized."""
+        """Every matrix that can be quantized."""
         return self.layers | {target.name: target for target in (self.embeddings, self.head)}
+
+    def outside(self, tied: bool) -> list[Target]:
+        """Return the matrices outside the blocks. Training may untie them."""
+        return [self.embeddings] if tied else [self.embeddings, self.head]
 
     @property
     def experts(self) -> dict[str, Target]:
@@ -81,6 +85,7 @@ class Layout(Strict):
 
     @property
     def drift_obstacle(self) -> str | None:
+        """The kind of model that this is, if drift cannot be corrected in it."""
         if self.experts:
             return "with experts, since rounding sends its tokens to other ones"
         return (
@@ -101,7 +106,7 @@ class Outline(Strict):
 
 
 def input_groups(targets: dict[str, Target]) -> list[list[str]]:
-    """The targets, with those that share an input together."""
+    """Return the targets' names, with those that share an input together."""
     groups = (
         tuple(name for name in target.shares_input or [target.name] if name in targets)
         for target in targets.values()

@@ -19,7 +19,7 @@ LARGEST_AUTOMATIC_CACHE = 4 << 30  # bytes of a teacher's states
 @dataclass(frozen=True)
 class Method:
     trains: Literal["weights", "adapter", "blocks"] | None  # of each matrix, besides its scales
-    lr: float  # the default rate of that
+    lr: float  # the default learning rate of that
     # That default's unit: the weights' own, their mean magnitude, or a grid step. See train/lr.py.
     lr_unit: Literal["weight", "magnitude", "step"] = "weight"
     reads: tuple[str, ...] = ()  # its own keys of `train`

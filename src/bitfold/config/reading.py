@@ -3,6 +3,7 @@
 import json
 import typing
 from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,18 @@ from bitfold.config.params import Params
 from bitfold.errors import BitfoldError, first_line, suggest
 
 
+@lru_cache(maxsize=4)
+def _parse_yaml(content: bytes) -> Any:
+    """The parser is slow, and every stage reads params.yaml twice."""
+    return YAML(typ="safe", pure=True).load(content)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
-    """YAML 1.2, in which `1e-5` is a number and `no` is a word. A repeated key is an error."""
+    """Read YAML 1.2, in which `1e-5` is a number and `no` is a word. Refuse a repeated key."""
     if not path.is_file():
         raise BitfoldError(f"{path} does not exist. Run this in the folder that holds dvc.yaml.")
     try:
-        content = YAML(typ="safe", pure=True).load(path.read_bytes())
+        content = deepcopy(_parse_yaml(path.read_bytes()))
     except MarkedYAMLError as error:
         raise BitfoldError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
     except YAMLError as error:
@@ -89,11 +96,11 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def override(value: Any) -> str:
-    """A value in the grammar of `-S`, which is Hydra's."""
+    """Write a value in the grammar of `-S`, which is Hydra's."""
     from hydra.core.override_parser.types import Quote, QuotedString
 
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{override(own)}" for key, own in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{override(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(override, value))}]"
     if isinstance(value, str):
@@ -119,7 +126,7 @@ def _explain(problem: Any) -> tuple[str, str]:
 
 
 def _follow(location: tuple[Any, ...]) -> tuple[list[str], type[BaseModel] | None]:
-    """The user's keys in an error's location, without pydantic's names for union branches."""
+    """Return the user's keys in an error's location, without the names of union branches."""
     keys: list[str] = []
     section: type[BaseModel] | None = Params
     free_key = False

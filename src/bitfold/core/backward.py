@@ -40,11 +40,13 @@ class Backward:
     def add_gradients(self, inputs: Outputs) -> None:
         """Take over the gradients at a block's inputs. Each decoder block adds to the encoder's."""
         for name, outputs in inputs.items():
-            found = [states.grad for states in map(states_in, outputs) if states.grad is not None]
-            if found and name in self.gradients:
-                found = list(map(torch.add, found, self.gradients[name]))
-            if found:
-                self.gradients[name] = found
+            gradients = [
+                states.grad for states in map(states_in, outputs) if states.grad is not None
+            ]
+            if gradients and name in self.gradients:
+                gradients = list(map(torch.add, gradients, self.gradients[name]))
+            if gradients:
+                self.gradients[name] = gradients
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What is left to gain once GPTQ has rounded a matrix: coordinate descent on tr(E H Eᵀ).
+"""Coordinate descent on tr(E H Eᵀ), after GPTQ has rounded a matrix.
 
 GPTQ rounds each weight knowing only the errors before it. With all of them known, some codes are
 better at a neighbouring level, as in CDQuant (Nair and Suggala 2024), and the scales can be fitted.
@@ -19,13 +19,13 @@ SEARCHED_TOGETHER = 32
 
 
 def descend(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Tensor:
-    """The positions, once each row has made its best move of one code again and again."""
+    """Return the positions after each row has repeatedly moved the code that gains most."""
     rows = max(1, traits(weight.device).weights_per_descent // weight.shape[1])
-    found, shared = torch.empty_like(positions), grid.scheme.group_size == "tensor"
-    for own in torch.arange(len(weight), device=weight.device).split(rows):
-        part = grid if shared else grid.rows(own)
-        found[own] = _descend_rows(weight[own], part, positions[own], hessian)
-    return found
+    moved, shared = torch.empty_like(positions), grid.scheme.group_size == "tensor"
+    for indices in torch.arange(len(weight), device=weight.device).split(rows):
+        part = grid if shared else grid.rows(indices)
+        moved[indices] = _descend_rows(weight[indices], part, positions[indices], hessian)
+    return moved
 
 
 def _descend_rows(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def _descend_rows(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor
 
 
 def _moves(slopes: Tensor, steps: Tensor, hessian: Tensor) -> Tensor:
-    """Which of the `steps` to take. A move gains step · slope - step² · H_jj / 2."""
+    """Return which of the `steps` to take. A move gains step · slope - step² · H_jj / 2."""
     first, steps, (rows, columns) = steps, steps.clone(), steps.shape
     costs, gains = steps.square().mul_(hessian.diagonal() / -2), torch.empty_like(steps)
     # torch finds a maximum far faster than its place, so that is sought in one part of a row.
@@ -66,12 +66,12 @@ def refit(weight: Tensor, grid: Grid, positions: Tensor, hessian: Tensor) -> Gri
     levels = grid.over_groups().level_(grouped(codes, scheme)).view_as(weight)
     size = weight.shape[1] // scale.shape[1]
     for group in range(scale.shape[1]):
-        own = slice(group * size, (group + 1) * size)
-        moved = levels[:, own] @ hessian[own, own.start :]
-        gain = (levels[:, own] * slopes[:, own]).view(len(scale), -1).sum(1)
-        cost = (levels[:, own] * moved[:, :size]).view(len(scale), -1).sum(1)
+        columns = slice(group * size, (group + 1) * size)
+        moved = levels[:, columns] @ hessian[columns, columns.start :]
+        gain = (levels[:, columns] * slopes[:, columns]).view(len(scale), -1).sum(1)
+        cost = (levels[:, columns] * moved[:, :size]).view(len(scale), -1).sum(1)
         before = scale[:, group].clone()
         share = (gain / cost / before).nan_to_num(0.0).clamp(-0.5, 1.0)
         scale[:, group] = grid.storable(before * (1 + share))
-        slopes[:, own.start :].addcmul_(moved, (before - scale[:, group])[:, None])
+        slopes[:, columns.start :].addcmul_(moved, (before - scale[:, group])[:, None])
     return replace(grid, scale=scale)

@@ -69,7 +69,7 @@ class _Regression:
         self._sizes = torch.zeros(inputs.shape[-1], device=inputs.device)
 
     def add(self, inputs: Tensor, drift: Tensor) -> None:
-        """Each is [rows, length, width]. The products are in the inputs' type."""
+        """Add a batch, as [rows, length, width]. The products are in the inputs' type."""
         self._sizes += inputs[:, 1:].float().square().sum((0, 1))
         inputs, drift = inputs.flatten(0, -2), drift.flatten(0, -2)
         # A few tokens drift far, and would be all that is fitted.
@@ -108,7 +108,7 @@ def varied(batches: Batches, vocabulary: int, seed: int) -> Batches:
     counts = Counter(token for batch in batches for token in batch["input_ids"].flatten().tolist())
     most = min(counts.total() // TOKENS_PER_OPENING + 1, batches[0]["input_ids"].numel())
     first = torch.tensor([[token] for token, _ in counts.most_common(most)]).to(tokens)
-    rows = {key: own[:1, :1].repeat(len(first), 1) for key, own in batches[0].items()}
+    rows = {key: t[:1, :1].repeat(len(first), 1) for key, t in batches[0].items()}
     return [*found, rows | {"input_ids": first}]
 
 
@@ -156,7 +156,7 @@ class DriftPass:
             return run(batch)
 
     def _forward(self, layer: Any, weight: Tensor, kept: dict[int, Tensor], x: Tensor) -> Tensor:
-        """All before a rounded layer is rounded too, so its outputs are final and can be kept."""
+        """Run a rounded layer. All before it is rounded too, so its outputs can be cached."""
         if self._batch in kept:
             return kept[self._batch].clone()  # Some families add to them in place.
         outputs = affine(x, weight, layer.bias)
@@ -167,7 +167,7 @@ class DriftPass:
     def _record(
         self, block: nn.Module, gains: Gains, run: Run, firsts: set[nn.Module]
     ) -> tuple[dict[nn.Module, list[Tensor]], list[Any]]:
-        """What each of `firsts` should keep as it is in the original, and the block's outputs."""
+        """Return the original's signal at each of `firsts`, and the block's outputs."""
         wanted: dict[nn.Module, list[Tensor]] = {}
 
         def keep(layer: nn.Module, inputs: Tensor, stream: Tensor | None) -> None:

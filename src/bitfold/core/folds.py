@@ -33,7 +33,7 @@ class Fold:
 
 
 def divided_norm(norm: Any, gains: Tensor, offset: float) -> dict[str, Tensor]:
-    """The parameters that divide its output by `gains`."""
+    """Return the parameters with which a norm's output is divided by `gains`."""
     tensors = {"weight": (norm.weight + offset) / gains - offset}
     if getattr(norm, "bias", None) is not None:
         tensors["bias"] = norm.bias / gains
@@ -44,7 +44,10 @@ def divided_norm(norm: Any, gains: Tensor, offset: float) -> dict[str, Tensor]:
 def find_folds(
     model: Model, groups: list[InputGroup], rescalable: Collection[str]
 ) -> dict[InputGroup, Fold]:
-    """A producer is a norm of the same block, or one of its linear layers in `rescalable`."""
+    """Return a fold for each group that has one.
+
+    A producer is a norm of the same block, or one of the block's linear layers in `rescalable`.
+    """
     folds, latest = {}, dict[str, Fold]()  # by the first layer's name within its block
     for name, call in trace_calls(model, blocks(model))[0].items():
         block, prefix = model.get_submodule(name), f"{name}."
@@ -97,6 +100,7 @@ def _holds(
     layers: InputGroup,
     fold: Fold,
 ) -> bool:
+    """Return whether the producer absorbs random gains on the layers' inputs."""
     drawn = 0.5 + torch.rand(fold.width, generator=torch.Generator().manual_seed(0))
     gains = drawn.where(torch.isin(torch.arange(fold.width), fold.channels), 1.0)
     producer, tensors = model.get_submodule(fold.producer), {}
@@ -109,9 +113,9 @@ def _holds(
         if fold.offset is None:
             hooks.enter_context(producer.register_forward_hook(lambda *call: call[-1] / gains))
         else:
-            own, found = (
+            norm, divided = (
                 fold.producer.removeprefix(prefix),
                 divided_norm(producer, gains, fold.offset),
             )
-            tensors = {f"{own}.{key}": tensor for key, tensor in found.items()}
+            tensors = {f"{norm}.{key}": tensor for key, tensor in divided.items()}
         return bool((run(tensors) - expected).norm() < TOLERANCE * uncompensated)

@@ -27,6 +27,7 @@ class Feedback:
 
 
 def factorize(hessian: Tensor, damping: float, order: Tensor | None = None) -> Feedback:
+    """Factor H, raising the damping until that succeeds."""
     if not hessian.isfinite().all():
         raise BitfoldError("the calibration inputs are not finite: the model overflows on them")
     if order is None:
@@ -48,7 +49,7 @@ def factorize(hessian: Tensor, damping: float, order: Tensor | None = None) -> F
 
 
 def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> list[Tensor]:
-    """Returns each matrix's positions, just before their rounding.
+    """Run GPTQ, and return each matrix's positions just before their rounding.
 
     The matrices share an input and a scheme, so they are solved as one.
     """
@@ -64,10 +65,10 @@ def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> 
     with torch.inference_mode():
         for start in range(0, len(columns), COLUMNS_PER_BLOCK):
             block = slice(start, start + COLUMNS_PER_BLOCK)
-            originals, own = columns[block].clone(), errors[block]
+            originals, block_errors = columns[block].clone(), errors[block]
             columns[block].addmm_(feedback.weights[block, :start], errors[:start])
-            so_far, within = own.T, feedback.weights[block, block]
-            views = columns[block], originals, within, own, column_grids[block]
+            so_far, within = block_errors.T, feedback.weights[block, block]
+            views = columns[block], originals, within, block_errors, column_grids[block]
             for column, original, from_earlier, error, grid in zip(*views, strict=True):
                 column.addmv_(so_far, from_earlier)
                 position = grid.locate(column)
@@ -79,5 +80,5 @@ def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> 
 
 
 def importance(costs: Tensor) -> Tensor:
-    """What each column's error costs, as the weights of a search for scales."""
+    """Turn the cost of an error in each column into the weights of a search for scales."""
     return costs / costs.mean().clamp(min=1e-30) + 1e-6

@@ -19,9 +19,9 @@ PANEL = 8  # weights of a group that meet the earlier ones in one product; a cod
 
 
 def blocks_of(scheme: Scheme) -> type[Blocks]:
-    found = format_of(scheme)
-    assert issubclass(found, Blocks)
-    return found
+    kind = format_of(scheme)
+    assert issubclass(kind, Blocks)
+    return kind
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class GroupFeedback:
 
 
 def group_order(costs: Tensor, *sizes: int) -> Tensor:
-    """The dearest first at each size, and within the last size as they stand."""
+    """Order the columns in groups of each size, costliest first. The smallest keep their order."""
     order = torch.arange(len(costs), device=costs.device)[None]
     for size in sizes:
         parts = order.view(len(order), -1, size)
@@ -47,8 +47,8 @@ def group_order(costs: Tensor, *sizes: int) -> Tensor:
 def factorize_groups(hessian: Tensor, damping: float, scheme: Scheme) -> GroupFeedback:
     size, vector = group_size(scheme), blocks_of(scheme).vector
     columns = factorize(hessian, damping, group_order(hessian.diagonal(), size, vector))
-    between, own = _by_block(columns.weights, size)
-    steps, vectors = _by_block(own, vector)
+    between, diagonal = _by_block(columns.weights, size)
+    steps, vectors = _by_block(diagonal, vector)
     identity = torch.eye(size, device=hessian.device)
     within = solve_triangular(steps.flatten(1, 2), identity, upper=False, unitriangular=True)
     costs = columns.variances[columns.order].view(*vectors.shape[:2], 1, vector) @ vectors.square()
@@ -56,16 +56,16 @@ def factorize_groups(hessian: Tensor, damping: float, scheme: Scheme) -> GroupFe
 
 
 def _by_block(lower: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Bands of rows, each divided by its block on the diagonal; and those blocks."""
+    """Return bands of rows, each divided by its block on the diagonal, and those blocks."""
     bands = lower.unflatten(-2, (-1, size))
-    own = bands.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
-    return solve_triangular(own, bands, upper=False).contiguous(), own.contiguous()
+    diagonal = bands.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+    return solve_triangular(diagonal, bands, upper=False).contiguous(), diagonal.contiguous()
 
 
 def solve_groups(
     weight: Tensor, scheme: Scheme, feedback: GroupFeedback, search: Search
 ) -> tuple[Grid, Tensor]:
-    """The grid, and the positions just before their rounding."""
+    """Return the grid, and the positions just before their rounding."""
     limit = 2 * blocks_of(scheme).rows_at_once(feedback.costs.shape[1], weight.device)
     parts = weight.tensor_split(-(-len(weight) // limit))
     largest = largest_of(weight, search)
@@ -84,29 +84,29 @@ def _solve(
     errors, grids = torch.empty_like(columns), []
     with torch.inference_mode():
         for index, group in enumerate(groups.tolist()):
-            start, own = index * size, slice(index * size, (index + 1) * size)
-            target = columns[own].addmm(feedback.between[index, :, :start], errors[:start])
+            start, current = index * size, slice(index * size, (index + 1) * size)
+            target = columns[current].addmm(feedback.between[index, :, :start], errors[:start])
             trials = frame.rows(group).trials(target)
             within, costs = feedback.within[index], feedback.costs[index]
             left = _round_in_turn(trials, trials.units(target), within, costs)
             grid, (left,) = trials.best(costs @ left.square(), left)
             values = target.addmm_(within, left.mul_(grid.scale), alpha=-1)
-            torch.sub(columns[own], values, out=errors[own])
-            columns[own] = values.add_(left) if kind.vector == 1 else values
+            torch.sub(columns[current], values, out=errors[current])
+            columns[current] = values.add_(left) if kind.vector == 1 else values
             grids.append(grid.map(lambda field: field[None]))
     grid = stack(grids).map(lambda field: field[groups.argsort()].T.contiguous())
     return grid, grid.positions(columns[order.argsort()].T.contiguous())
 
 
 def _round_in_turn(trials: Blocks, units: Tensor, within: Tensor, costs: Tensor) -> Tensor:
-    """Overwrites [weights, n] values with what their rounding leaves over."""
+    """Overwrite [weights, n] values with what their rounding leaves over."""
     for start in range(0, len(units), PANEL):
-        own = slice(start, start + PANEL)
-        panel = units[own].addmm_(within[own, :start], units[:start], alpha=-1)
+        rows = slice(start, start + PANEL)
+        panel = units[rows].addmm_(within[rows, :start], units[:start], alpha=-1)
         if trials.vector > 1:
-            panel -= trials.nearest_levels(panel, costs[own])
+            panel -= trials.nearest_levels(panel, costs[rows])
             continue
-        for index, (values, weights) in enumerate(zip(panel, within[own, own], strict=True)):
+        for index, (values, weights) in enumerate(zip(panel, within[rows, rows], strict=True)):
             values.addmv_(panel[:index].T, weights[:index], alpha=-1)
             values -= trials.nearest_levels(values, costs)
     return units

@@ -19,7 +19,7 @@ BANDS = 8
 def guided(
     weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder, outputs: Tensor | None
 ) -> Solved:
-    """GPTQ on one band of rows after another, each moved to offset the errors of those before.
+    """Run GPTQ on one band of rows after another, each moved to offset the errors before it.
 
     `outputs` is G, of the `weights` one below the other. Without it the rows are independent.
     """
@@ -38,13 +38,14 @@ def guided(
     for names, bands in plan:
         scheme, grids, positions = schemes[names[0]], [], []
         for band in bands:
-            own, rows = slice(start, start + len(band)), stacked[band]
+            current, rows = slice(start, start + len(band)), stacked[band]
             end = len(lower) - start
             root = lower[end - len(band) :, end - len(band) : end].T.flip(0, 1)  # Rᵀ's rows
             passed = product(root[:, :start], errors[:start])
-            target = rows + torch.linalg.solve_triangular(root[:, own], passed, upper=False)
+            target = rows + torch.linalg.solve_triangular(root[:, current], passed, upper=False)
             ((grid, placed),) = rounder.solve([target], scheme)
-            errors[own], start = rows - grid.decode_(round_to_codes(placed, scheme)), own.stop
+            errors[current] = rows - grid.decode_(round_to_codes(placed, scheme))
+            start = current.stop
             grids.append(grid)
             positions.append(placed)
         restored = torch.cat(bands).argsort()
@@ -55,18 +56,20 @@ def guided(
 
 
 def _bands(
-    weights: dict[str, Tensor], schemes: dict[str, Scheme], stakes: Tensor
+    weights: dict[str, Tensor], schemes: dict[str, Scheme], sensitivity: Tensor
 ) -> list[tuple[list[str], tuple[Tensor, ...]]]:
-    """Layers of one scheme, and their rows in bands. The largest errors come first."""
-    every = torch.arange(len(stakes), device=stakes.device).split(list(map(len, weights.values())))
+    """Return the layers of each scheme, with their rows in bands. The largest errors come first."""
+    every = torch.arange(len(sensitivity), device=sensitivity.device).split(
+        list(map(len, weights.values()))
+    )
     rows = dict(zip(weights, every, strict=True))
     plan: list[tuple[list[str], tuple[Tensor, ...]]] = []
     for scheme, names in sorted(by_scheme(schemes).items(), key=lambda item: item[0].bits):
         if scheme.group_size == "tensor":  # A band of rows cannot have a scale of its own.
             plan += [([name], (rows[name],)) for name in names]
             continue
-        own = torch.cat([rows[name] for name in names])
-        order = own[stakes[own].argsort(descending=True, stable=True)]
-        count = min(-(-BANDS * len(own) // len(stakes)), len(own))
+        indices = torch.cat([rows[name] for name in names])
+        order = indices[sensitivity[indices].argsort(descending=True, stable=True)]
+        count = min(-(-BANDS * len(indices) // len(sensitivity)), len(indices))
         plan.append((names, order.tensor_split(count)))
     return plan

@@ -14,10 +14,10 @@ Solved = dict[str, Placed]
 
 
 class Rounder:
-    """Factors H once for each order of columns that is asked of it.
+    """Rounds matrices under one H, which it factors once for each order of the columns.
 
-    A uniform grid's search weighs a column by H's diagonal, or if `guided` by its variance. Then
-    a descent on the codes and the scales follows.
+    The search for a uniform grid's scales weighs each column by H's diagonal. If `guided`, it uses
+    the column's variance instead, and a descent on the codes and the scales follows.
     """
 
     def __init__(self, hessian: Tensor, damping: float, search: Search, guided: bool) -> None:
@@ -38,14 +38,14 @@ class Rounder:
 
     @property
     def retries(self) -> int:
-        used = [self._by_column, *(own.columns for own in self._by_group.values())]
-        return max((own.retries for own in used if own), default=0)
+        used = [self._by_column, *(groups.columns for groups in self._by_group.values())]
+        return max((feedback.retries for feedback in used if feedback), default=0)
 
     def solve(self, matrices: list[Tensor], scheme: Scheme) -> list[Placed]:
-        found = self._in_turn(matrices, scheme)
+        results = self._in_turn(matrices, scheme)
         if not self._guided:
-            return found
-        return [self._improved(matrix, *own) for matrix, own in zip(matrices, found, strict=True)]
+            return results
+        return [self._improved(m, *placed) for m, placed in zip(matrices, results, strict=True)]
 
     def _in_turn(self, matrices: list[Tensor], scheme: Scheme) -> list[Placed]:
         if scheme.in_blocks:
@@ -75,10 +75,10 @@ def split(grid: Grid, positions: Tensor, heights: list[int]) -> list[Placed]:
 
 
 def by_scheme(schemes: dict[str, Scheme]) -> dict[Scheme, list[str]]:
-    found: dict[Scheme, list[str]] = {}
+    layers: dict[Scheme, list[str]] = {}
     for name, scheme in schemes.items():
-        found.setdefault(scheme, []).append(name)
-    return found
+        layers.setdefault(scheme, []).append(name)
+    return layers
 
 
 def gptq(weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder) -> Solved:

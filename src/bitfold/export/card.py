@@ -81,13 +81,13 @@ def model_card(name: str, final: Standalone, remarks: list[str], origin: Origin)
 
 
 def command(params: dict[str, Any], revision: str | None, formats: list[str]) -> str:
-    """The call of `bitfold quantize` with these parameters."""
+    """Return the call of `bitfold quantize` with these parameters."""
     usual, given = flatten(Params().model_dump()), flatten(params) | {"model.revision": revision}
-    name = given.pop("model.name", usual["model.name"])
+    model = given.pop("model.name", usual["model.name"])
     given.pop("train.keep_epochs", None)  # It needs a project, and changes no weight.
     options = [
-        f"bitfold quantize {shlex.quote(str(name))} -o out",
-        *(f"--format {own}" for own in formats),
+        f"bitfold quantize {shlex.quote(str(model))} -o out",
+        *(f"--format {name}" for name in formats),
         *(
             f"-S {shlex.quote(f'{key}={override(value)}')}"
             for key, value in given.items()

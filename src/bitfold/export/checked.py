@@ -50,10 +50,10 @@ def weight_error(loaded: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -
     """Return the largest difference, and raise an error unless that is 0."""
     errors = {}
     for key, tensor in expected.items():
-        found = loaded.get(key)
-        if found is None or found.shape != tensor.shape:
+        read = loaded.get(key)
+        if read is None or read.shape != tensor.shape:
             raise BitfoldError(f"the export loads back without {key}")
-        errors[key] = float((found.float().cpu() - tensor.float().cpu()).abs_().max())
+        errors[key] = float((read.float().cpu() - tensor.float().cpu()).abs_().max())
     if differing := [key for key, error in errors.items() if error != 0]:
         raise BitfoldError(
             f"the export loads back with other weights in {some(differing)}, "

@@ -10,7 +10,7 @@ WEIGHTS = ".safetensors", ".gguf"
 
 
 def write_sums(folder: Path) -> str:
-    """Before the model card, which is for its user to edit. Returns the list's own hash."""
+    """Write the list and return its hash. The model card comes later, since users edit it."""
     names = (file.relative_to(folder).as_posix() for file in visible_files(folder))
     write_text(folder / SUMS, "".join(f"{hash_file(folder / name)}  {name}\n" for name in names))
     return hash_file(folder / SUMS)
@@ -22,7 +22,7 @@ def listed_files(folder: Path) -> dict[Path, str]:
 
 
 def faults(folder: Path, measured: str | None) -> Iterator[str]:
-    """`measured` is the hash of the list that the metrics have, if they are at hand."""
+    """Yield what is wrong with an export. `measured` is the list's hash from the metrics."""
     listed = listed_files(folder)
     if measured not in (None, hash_file(folder / SUMS)):
         yield f"{folder / SUMS} is not that of the model that was measured"

@@ -32,7 +32,7 @@ def stock_tensors(model: Model) -> Weights:
 
 
 def as_stored(model: Model, tensors: Mapping[str, Tensor], joins: bool = True) -> dict[str, Tensor]:
-    """Under the names, and in the shapes, that the source's files have."""
+    """Return the tensors under the names, and in the shapes, that the source's files have."""
     state = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
     return dict(revert_weight_conversion(model, join_tensors(model, state) if joins else state))
 
@@ -69,7 +69,7 @@ def verify_folder(final: Standalone, folder: Path) -> float:
     with contextlib.redirect_stderr(io.StringIO()):
         try:
             loaded = load_folder(folder, final.ref.trust_remote_code)
-            for unpacked in (own for own in loaded.parameters() if own.dtype == torch.bfloat16):
+            for unpacked in (p for p in loaded.parameters() if p.dtype == torch.bfloat16):
                 unpacked.data = unpacked.data.float()  # FP4 experts, whatever type is asked for
             with _unpacking_by_layer(loaded, expected, errors), stock_products():
                 logits = sample_logits(loaded)

@@ -25,7 +25,7 @@ def check_combinations(params: Params) -> None:
 
 
 def idle_settings(params: Params) -> dict[str, str]:
-    """The keys that differ from their defaults and do nothing in this run, each with the reason."""
+    """Return the keys that differ from their defaults and do nothing, each with the reason."""
     defaults = flatten(Params().model_dump())
     changed = [k for k, value in flatten(params.model_dump()).items() if value != defaults.get(k)]
     return {

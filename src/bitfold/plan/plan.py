@@ -184,9 +184,8 @@ class _Jobs:
     def _rounding(self, schemes: Schemes, solver: Solver) -> Rounding:
         params, layout, budget = self._params, self._layout, self._budget
         # The embeddings and the head are always measured, since another size may quantize them.
-        outside = [layout.embeddings] if self._tied else [layout.embeddings, layout.head]
         targets = {name: target for name, target in layout.layers.items() if name in schemes}
-        targets |= {target.name: target for target in outside}
+        targets |= {target.name: target for target in layout.outside(self._tied)}
         return Rounding(
             measurement=defaults.measurement(params, layout, solver, targets),
             solver=defaults.solver_settings(params, layout, solver, has_integer_kernels(params)),

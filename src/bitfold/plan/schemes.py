@@ -1,4 +1,4 @@
-"""Which layer gets which scheme, and which layers a method trains."""
+"""Which layer gets which scheme, and which activations are quantized."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from bitfold.formats.scheme import TYPES, Scheme, too_large, types_near
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A shell-style pattern, against any run of whole dotted parts of a name."""
+    """Return whether a shell-style pattern matches a run of whole dotted parts of a name."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -35,7 +35,7 @@ def select(patterns: list[str], names: Iterable[str], key: str) -> list[str]:
 
 
 def _outer_names(layout: Layout) -> dict[str, str]:
-    """What a rule may call the embeddings and the head."""
+    """Map each name that a rule may use for the embeddings or the head to the layer's."""
     names = {"embeddings": layout.embeddings.name, "head": layout.head.name}
     return names | {name: name for name in names.values()}
 
@@ -49,7 +49,7 @@ def _takes(rule: LayerRule, target: Target) -> bool:
 
 
 def _rule_for(name: str, quant: QuantParams, layout: Layout) -> LayerRule | None:
-    """The first that matches a matrix of the blocks."""
+    """Return the first rule that matches a matrix of the blocks."""
     return next((r for r in _block_rules(quant, layout) if _takes(r, layout.layers[name])), None)
 
 
@@ -100,11 +100,11 @@ def choose_schemes(params: Params, layout: Layout, tied: bool) -> Schemes:
         scheme = _scheme(params, rule, name)
         if schemes.setdefault(name, scheme) != scheme:
             raise BitfoldError(f"quant.layers gives {name} two schemes; a tied head is that matrix")
-    for target in [layout.embeddings] + [layout.head] * (not tied) if quant.max_mb else ():
-        if target.name not in schemes and not (
-            target.role == "embedding" and _float_embeddings(params)
-        ):
-            schemes[target.name] = _scheme(params, None, target.name)
+    if quant.max_mb:
+        for target in layout.outside(tied):
+            stays_float = target.role == "embedding" and _float_embeddings(params)
+            if target.name not in schemes and not stays_float:
+                schemes[target.name] = _scheme(params, None, target.name)
     if schemes.get(layout.embeddings.name) and _float_embeddings(params):
         raise BitfoldError(
             "quant.layers: transformers cannot load packed embeddings, or a head that is tied to "
@@ -138,16 +138,16 @@ def _is_allocated(rule: LayerRule | None) -> bool:
     return rule is None or (rule.bits is None and rule.type is None)
 
 
-def allocated_layers(quant: QuantParams, layout: Layout, names: Iterable[str]) -> list[str]:
+def allocated_layers(quant: QuantParams, layout: Layout, names: Collection[str]) -> list[str]:
     """Return those of `names` whose scheme no rule decides, so that a budget does."""
     outer = _outer_names(layout)
-    own = {outer[r.match] for r in quant.layers if r.match in outer and not _is_allocated(r)}
-    if layout.tied and layout.head.name in own and layout.head.name not in (names := list(names)):
-        own.add(layout.embeddings.name)
+    fixed = {outer[r.match] for r in quant.layers if r.match in outer and not _is_allocated(r)}
+    if layout.tied and layout.head.name in fixed and layout.head.name not in names:
+        fixed.add(layout.embeddings.name)
     return [
         name
         for name in names
-        if (name not in own if name in outer else _is_allocated(_rule_for(name, quant, layout)))
+        if (name not in fixed if name in outer else _is_allocated(_rule_for(name, quant, layout)))
     ]
 
 
@@ -157,17 +157,17 @@ def _scheme(params: Params, rule: LayerRule | None, name: str) -> Scheme | None:
     usual_type = types[-1] if (types := budget_types(params)) else quant.type
     named = rule.type if rule and not _is_allocated(rule) else usual_type
     if named:
-        own = rule.model_dump(exclude={"match", "type"}, exclude_none=True) if rule else {}
-        if rule and own:
+        stated = rule.model_dump(exclude={"match", "type"}, exclude_none=True) if rule else {}
+        if rule and stated:
             raise BitfoldError(
-                f"quant.layers: the rule for {rule.match} sets {some(own)}, which a named "
+                f"quant.layers: the rule for {rule.match} sets {some(stated)}, which a named "
                 "type decides. A rule with bits and no type gives a uniform grid."
             )
         return Scheme.named(named)
 
     def setting(key: str) -> Any:
-        stated = rule is not None and key in rule.model_fields_set
-        if stated and (key == "group_size" or getattr(rule, key) is not None):
+        is_stated = rule is not None and key in rule.model_fields_set
+        if is_stated and (key == "group_size" or getattr(rule, key) is not None):
             return getattr(rule, key)
         return getattr(quant, key)
 
@@ -278,8 +278,8 @@ def _input_type(quant: QuantParams, weights: Scheme) -> str:
 
 
 def left_in_float(layout: Layout, schemes: Schemes, tied: bool) -> dict[str, int]:
-    """The bytes in the source's type, by kind of tensor. The largest come first."""
-    matrices = [*layout.layers.values(), layout.embeddings, *[layout.head] * (not tied)]
+    """Return the bytes of each kind of tensor that is not quantized, largest first."""
+    matrices = [*layout.layers.values(), *layout.outside(tied)]
     sizes = {t.parameter: t.size for t in matrices if t.name not in schemes} | layout.others
     towers, found = {b.rpartition(".")[0] for b in layout.idle_blocks}, Counter[str]()
     for key, size in sizes.items():

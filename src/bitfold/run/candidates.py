@@ -54,7 +54,7 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def find_candidate(name: str, original: ModelRef) -> Candidate:
-    """Refuses one that is not a form of the original, before any weight is read."""
+    """Refuse a candidate that is not a form of the original, before any weight is read."""
     with _reading(name):
         path = Path(name).expanduser()
         if not path.exists() and (name.startswith((".", "/", "~")) or path.suffix == ".gguf"):
@@ -80,7 +80,8 @@ def _check_vocabulary(tokens: Mapping[int, str], original: ModelRef) -> None:
     for token, index in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
         if index >= len(tokens) and index in tokenizer.added_tokens_decoder:
             continue  # The embeddings may lack the last added tokens, and a GGUF file then does.
-        spellings = token, *[token.replace("▁", " ")] * (index in tokenizer.added_tokens_decoder)
+        is_added = index in tokenizer.added_tokens_decoder
+        spellings = (token, token.replace("▁", " ")) if is_added else (token,)
         if tokens.get(index) not in spellings:
             raise BitfoldError(
                 f"it has another vocabulary than {original.name}: token {index} is "
@@ -91,9 +92,9 @@ def _check_vocabulary(tokens: Mapping[int, str], original: ModelRef) -> None:
 def _check_shapes(found: Shapes, expected: Shapes, original: ModelRef) -> None:
     for key in (*expected, *found):
         if found.get(key) != expected.get(key):
-            own, theirs = (list(s[key]) if key in s else "absent" for s in (found, expected))
+            shape, wanted = (list(s[key]) if key in s else "absent" for s in (found, expected))
             raise BitfoldError(
-                f"it has another shape than {original.name}: {key} is {own} in it, and {theirs} "
+                f"it has another shape than {original.name}: {key} is {shape} in it, and {wanted} "
                 "in the original"
             )
 
@@ -107,8 +108,12 @@ def _shapes(folder: Path, trust: bool) -> Shapes:
 
 def _check_tokenizer_files(folder: Path, original: ModelRef) -> None:
     if any(folder.glob("tokenizer.*")) or any(folder.glob("vocab.*")):
-        own = AutoTokenizer.from_pretrained(folder, trust_remote_code=original.trust_remote_code)
-        _check_vocabulary({index: token for token, index in own.get_vocab().items()}, original)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=original.trust_remote_code
+        )
+        _check_vocabulary(
+            {index: token for token, index in tokenizer.get_vocab().items()}, original
+        )
 
 
 def _folder(name: str, folder: Path, original: ModelRef) -> Candidate:
@@ -120,7 +125,7 @@ def _folder(name: str, folder: Path, original: ModelRef) -> Candidate:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     transforms = getattr(config, "quantization_config", {}).get("transform_config") or {}
     for group in transforms.get("config_groups", {}).values():
-        if any(not own["location"].startswith("weight") for own in group["apply"]):
+        if any(not use["location"].startswith("weight") for use in group["apply"]):
             raise BitfoldError("it rotates activations as it runs, which transformers would skip")
     return Candidate(name, weight_files(folder), partial(_unpacked, folder, trust))
 
@@ -175,9 +180,10 @@ def _gguf(name: str, path: Path, original: ModelRef) -> Candidate:
     tensors, head = file_tensors(model), model.get_output_embeddings()
     untied = is_tied(model) and "output.weight" in file.tensors
     expected: dict[str, tuple[int, ...]] = {"output.weight": shape_of(head)} if untied else {}
-    for key, own in tensors.items():
-        rows, *rest = _shape(model, own.keys[0])
-        expected[key] = (*[len(own.keys)] * ("_exps" in key), rows // own.parts, *rest)
+    for key, tensor in tensors.items():
+        rows, *rest = _shape(model, tensor.keys[0])
+        shape = rows // tensor.parts, *rest
+        expected[key] = (len(tensor.keys), *shape) if "_exps" in key else shape
     weights = {key: file.shape(key) for key in file.tensors if not key.startswith("rope_")}
     _check_shapes(weights, expected, original)
     config = model.config.get_text_config()
@@ -192,8 +198,8 @@ def _gguf(name: str, path: Path, original: ModelRef) -> Candidate:
 
     def load() -> Model:
         parts: dict[str, list[Any]] = {}
-        for stored, own in tensors.items():
-            for key, values in zip(own.keys, file.matrices(stored), strict=True):
+        for stored, tensor in tensors.items():
+            for key, values in zip(tensor.keys, file.matrices(stored), strict=True):
                 parts.setdefault(key, []).append(values.sub_(file.norm_offset(key)))
         if untied:
             parts[f"{name_of(model, head)}.weight"] = list(file.matrices("output.weight"))

@@ -18,7 +18,7 @@ TUNED = "tuned-"  # before the name of a file that is the tuned model's
 def open_final(
     ref: ModelRef, workspace: Workspace, memory_gb: float | None = None, stage: str = "ptq"
 ) -> Any:
-    """The model as a stage leaves it, on the device. After `fuse` it is the tuned one."""
+    """Return the model as a stage leaves it, on the device. After `fuse` it is the tuned one."""
     from bitfold.checkpoint.changes import Changes
     from bitfold.devices import best_device
     from bitfold.models.lazy import to_device
@@ -44,7 +44,7 @@ def write_answers(
 
 
 def write_samples(model: Any, ref: ModelRef, workspace: Workspace, prefix: str = "") -> None:
-    """For the report, which then needs no model. It shows answers instead, if there are any."""
+    """Write samples for the report, unless it has graded answers to show."""
     from bitfold.data.encoding import Encoder
     from bitfold.evaluation.samples import answer_samples
 

@@ -42,7 +42,7 @@ class Judgement:
     candidates: list[Metrics]
 
     def records(self) -> list[Metrics]:
-        return [own | {"original": self.original} for own in self.candidates]
+        return [record | {"original": self.original} for record in self.candidates]
 
 
 def _settings(original: str, given: Mapping[str, Any]) -> Params:
@@ -64,7 +64,7 @@ def _settings(original: str, given: Mapping[str, Any]) -> Params:
 
 
 def judge(original: str, names: Sequence[str], given: Mapping[str, Any]) -> Judgement:
-    """`given` is laid out as params.yaml."""
+    """Score each candidate. `given` is laid out as params.yaml."""
     params = _settings(original, given)
     with (
         TemporaryDirectory() as scratch,
@@ -81,7 +81,7 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
     candidates = [find_candidate(name, ref) for name in names]
     files, states = TokenFiles(workspace.root), workspace.root / "states"
     write_splits(job, load_tokenizer(ref), (), files)
-    tests = [TestSet(files, name, own) for name, own in windows.items()]
+    tests = [TestSet(files, name, cut) for name, cut in windows.items()]
     tasks = load_tasks(harness, files.last_word) if harness.params.tasks else None
 
     def placed(model: Model) -> Model:
@@ -102,6 +102,6 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
         del model
         say(f"Scoring {candidate.name}")
         model = placed(candidate.open())
-        own = record(model, candidate.files, score_against(model, tests, head, states))
-        found.append(publishable({"candidate": candidate.name, **own}, candidate.name))
+        figures = record(model, candidate.files, score_against(model, tests, head, states))
+        found.append(publishable({"candidate": candidate.name, **figures}, candidate.name))
     return Judgement(publishable(before, ref.name), found)

@@ -32,7 +32,7 @@ def _md5(path: Path) -> str | None:
 
 
 def stale_stages(params: Params, workspace: Workspace) -> Iterator[tuple[str, str]]:
-    """Each stage with metrics that `dvc repro` would run again, and why."""
+    """Yield each stage with metrics that `dvc repro` would run again, and why."""
     if differs_from(workspace.root / "src"):  # which the stages would run
         raise BitfoldError("src/ has another bitfold than this one. Set PYTHONPATH=src.")
     stages = _stages(workspace.root)
@@ -50,7 +50,7 @@ def stale_stages(params: Params, workspace: Workspace) -> Iterator[tuple[str, st
 
 
 def damaged_outputs(root: Path, cache: Path, within: Path) -> tuple[int, list[Path]]:
-    """How many files of `within` DVC has recorded; and those, and their copies, that differ."""
+    """Return how many files in `within` DVC has recorded, and which files or copies differ."""
     count, damaged = 0, list[Path]()
     for stage in _stages(root).values():
         for name, md5 in _hashes(stage, "outs").items():
@@ -70,8 +70,8 @@ def damaged_outputs(root: Path, cache: Path, within: Path) -> tuple[int, list[Pa
                 if (file := folder / entry["relpath"]).is_relative_to(within):
                     count += 1
                     copy = _object(cache, entry["md5"])
-                    both = [file, *[copy] * copy.exists()]
-                    damaged += [own for own in both if _md5(own) != entry["md5"]]
+                    copies = [file, copy] if copy.exists() else [file]
+                    damaged += [path for path in copies if _md5(path) != entry["md5"]]
     return count, damaged
 
 

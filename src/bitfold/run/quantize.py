@@ -43,7 +43,7 @@ def quantize(
     before_stage: Callable[[str, Workspace], None] | None = None,
     overwrite: bool = False,
 ) -> dict[str, Metrics]:
-    """`given` is laid out as params.yaml. Returns the metrics, by stage."""
+    """Run every stage, and return the metrics by stage. `given` is laid out as params.yaml."""
     values = _parameters(model, given)
     output = output.expanduser().resolve()
     _check_output(output, model)
@@ -83,7 +83,7 @@ def quantize(
 
 
 def _work_folder(output: Path) -> Path:
-    """Beside the output, so that one rename publishes it. Only its owner can read it."""
+    """Make a private folder beside the output, so that one rename publishes the result."""
     root = output.with_name(f".{output.name}.bitfold")
     if not (root / MARK).is_file():
         try:
@@ -100,7 +100,7 @@ def _work_folder(output: Path) -> Path:
 
 
 def _remove(root: Path) -> None:
-    """The mark goes last, so that a run which is killed here still knows its folder."""
+    """Remove the mark last, so that a run which is killed here still knows its folder."""
     for path in root.iterdir():
         if path.is_dir():
             shutil.rmtree(path)
@@ -110,16 +110,16 @@ def _remove(root: Path) -> None:
 
 
 def _parameters(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Every key, as a project's params.yaml has them."""
-    own = deepcopy(dict(given))
-    params = parse_params(own)
+    """Return every key, as a project's params.yaml has them."""
+    values = deepcopy(dict(given))
+    params = parse_params(values)
     if "name" in params.model.model_fields_set and params.model.name != model:
         raise BitfoldError(f"the model is {model}, but model.name says {params.model.name}")
     if not params.export.formats:
         raise BitfoldError("export.formats is empty, so there would be no model to write")
     if params.train.keep_epochs:
         raise BitfoldError("train.keep_epochs needs a project to keep them in: see `bitfold init`")
-    return dict(overlay(overlay(Params().model_dump(), own), {"model": {"name": model}}))
+    return dict(overlay(overlay(Params().model_dump(), values), {"model": {"name": model}}))
 
 
 def _write_params(path: Path, values: dict[str, Any]) -> None:
@@ -152,7 +152,7 @@ def _is_current(output: Path, jobs: str) -> bool:
 
 
 def _check_output(output: Path, model: str) -> None:
-    """It may be replaced only if that loses nothing of the user's."""
+    """Refuse an output that cannot be replaced without losing something of the user's."""
     if output.exists() and not output.is_dir():
         raise BitfoldError(f"{output} is a file. The output is a folder.")
     if Path.cwd().is_relative_to(output) or os.path.ismount(output):

@@ -58,7 +58,7 @@ def stage_module(name: str) -> str:
 
 
 def run_stage(name: str, workspace: Workspace) -> None:
-    """Outputs and metrics appear only if the whole stage succeeds."""
+    """Run a stage. Its outputs and metrics appear only if all of it succeeds."""
     started = time.perf_counter()
     workspace.artifacts.mkdir(exist_ok=True)
     # Killing dvc leaves its child running.

@@ -29,7 +29,7 @@ FLOAT_WEIGHTS: dict[str, Arguments] = {
 
 
 def is_int8(scheme: Scheme, input_bits: int | None) -> bool:
-    """Whether the product is one of plain 8-bit integers, which servers read unpacked."""
+    """Return whether the product is of plain 8-bit integers, which servers read unpacked."""
     return input_bits == 8 and scheme in (Scheme(8, None), Scheme(8, "tensor"))
 
 
@@ -42,12 +42,14 @@ def storage(name: str, scheme: Scheme, activations: Activations | None) -> str:
 
 
 def stored_in_float(layout: Layout, schemes: Schemes) -> dict[str, str]:
-    """The quantized layers that cannot be packed, and why."""
+    """Return the quantized layers that cannot be packed, and why."""
     targets = layout.targets
     embeddings = [name for name in schemes if targets[name].role == "embedding"]
     found = dict.fromkeys(embeddings, "transformers cannot load packed embeddings")
     if layout.unpacks_on_load:
-        kinds = {n: (own, targets[n].transposed) for n, own in schemes.items() if n not in found}
+        kinds = {
+            n: (scheme, targets[n].transposed) for n, scheme in schemes.items() if n not in found
+        }
         usual = [kind for kind, _ in Counter(kinds.values()).most_common(1)]
         reason = f"transformers unpacks only one scheme for {layout.model_type}"
         found |= {name: reason for name, kind in kinds.items() if kind not in usual}
@@ -55,26 +57,26 @@ def stored_in_float(layout: Layout, schemes: Schemes) -> dict[str, str]:
 
 
 def weight_arguments(layout: Layout, schemes: Schemes) -> dict[str, Arguments]:
-    """Of each layer that is packed."""
+    """Return the config's arguments for each layer that is packed."""
     targets, floats, found = layout.targets, stored_in_float(layout, schemes), {}
     packed = {name: scheme for name, scheme in schemes.items() if name not in floats}
-    narrowest = math.gcd(*(targets[name].columns for name in packed))
+    common_columns = math.gcd(*(targets[name].columns for name in packed))
     for name, scheme in packed.items():
         size, width = (
             scheme.group_size,
             scheme.symmetric_width if scheme.symmetric else scheme.width,
         )
-        own: Arguments = {"num_bits": width, "symmetric": scheme.symmetric}
+        arguments: Arguments = {"num_bits": width, "symmetric": scheme.symmetric}
         if scheme.type:
-            own = FLOAT_WEIGHTS[scheme.type]
+            arguments = FLOAT_WEIGHTS[scheme.type]
         elif size == "tensor":
-            own["strategy"] = "tensor"
+            arguments["strategy"] = "tensor"
         elif targets[name].transposed:
             # Our groups run down its columns, which the format calls blocks.
-            own |= {"strategy": "block", "block_structure": [size or narrowest, 1]}
+            arguments |= {"strategy": "block", "block_structure": [size or common_columns, 1]}
         else:
-            own |= {"strategy": "group" if size else "channel", "group_size": size}
-        found[name] = own
+            arguments |= {"strategy": "group" if size else "channel", "group_size": size}
+        found[name] = arguments
     return found
 
 
@@ -105,7 +107,7 @@ def quantization_config(
     activations: Activations | None,
     linear: Iterable[str],
 ) -> dict[str, Any] | None:
-    """`linear` names all of the model's linear layers."""
+    """Return the config, if anything is quantized. `linear` names all linear layers."""
     weights, cache, linear = weight_arguments(layout, schemes), _cache(activations), list(linear)
     inputs = {n: _inputs(activations, n) for n in activations.inputs} if activations else {}
     by_scheme: dict[str, dict[str, Any]] = {}

@@ -1,1 +1,1 @@
-"""What comes before any work: checking, pinning the inputs, and planning the jobs."""
+"""Pinning a run's inputs before any work: the model, the data, the tasks and the code."""

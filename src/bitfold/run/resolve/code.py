@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
+from importlib import metadata
 from pathlib import Path
 
 import grimp
@@ -21,13 +21,16 @@ LIBRARIES = {
 }
 
 
+version = cache(metadata.version)  # What a process has imported does not change.
+
+
 @cache
 def _graph() -> grimp.ImportGraph:
     return grimp.build_graph("bitfold", include_external_packages=True, cache_dir=None)
 
 
 def reachable(module: str, unused: Collection[str] = ()) -> set[str]:
-    """The modules and libraries that a module can import, other than through `unused`."""
+    """Return the modules and libraries that a module can import, other than through `unused`."""
     found, waiting = set(), {module}
     while waiting:
         found.add(current := waiting.pop())
@@ -39,7 +42,7 @@ def reachable(module: str, unused: Collection[str] = ()) -> set[str]:
 
 
 def differs_from(sources: Path) -> bool:
-    """Whether a folder has another bitfold than the one that is running."""
+    """Return whether a folder has another bitfold than the one that is running."""
 
     def texts(root: Path) -> dict[Path, bytes]:
         return {f.relative_to(root): f.read_bytes() for f in (root / "bitfold").rglob("*.py")}
@@ -48,11 +51,11 @@ def differs_from(sources: Path) -> bool:
 
 
 def library_versions(module: str, unused: Collection[str] = ()) -> dict[str, str]:
-    """Without a build's label, such as +cpu, so that a GPU and a CPU machine share results."""
+    """Return versions without a label such as +cpu, so that all machines share results."""
     versions = {}
     for imported in sorted(reachable(module, unused) & LIBRARIES.keys()):
         for name in LIBRARIES[imported]:
-            with suppress(PackageNotFoundError):  # an optional one
+            with suppress(metadata.PackageNotFoundError):  # an optional one
                 versions[name] = version(name).partition("+")[0]
     return versions
 

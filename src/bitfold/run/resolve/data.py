@@ -18,7 +18,7 @@ FEWEST_ROWS, FEWEST_TOKENS = 1 << 11, 1 << 19
 
 
 def tokenize_job(params: Params, workspace: Workspace, trains: bool = True) -> jobs.TokenizeJob:
-    """With the data pinned. `for_model` completes it."""
+    """Return the job with its data pinned. `for_model` completes it."""
     data, validation = params.data, None
     train = resolve_sources(data.train, "data.train", "train", workspace) if trains else []
     if data.validation:
@@ -53,7 +53,7 @@ def tokenize_job(params: Params, workspace: Workspace, trains: bool = True) -> j
 
 
 def _enough(params: Params) -> dict[str, jobs.Enough]:
-    """For each split of which the run uses only a part. Steps and samples seldom change it."""
+    """Return how far to read each split. It goes in doublings, so that steps seldom change it."""
     data, train, perplexity = params.data, params.train, params.perplexity
 
     def at_least(rows: float, tokens: float) -> jobs.Enough:
@@ -96,7 +96,7 @@ def for_model(
 def resolve_inputs(
     params: Params, workspace: Workspace, trains: bool = True
 ) -> tuple[jobs.TokenizeJob, Layout]:
-    """The data comes first, since the model may have to be downloaded."""
+    """Pin the data and then the model, which may have to be downloaded."""
     check_columns(params)
     job = tokenize_job(params, workspace, trains)
     ref, layout = resolve_model(params.model, workspace)
@@ -117,9 +117,9 @@ def resolve_windows(params: Params, layout: Layout, add_bos: bool) -> dict[str, 
     main = params.perplexity.model_dump(exclude={"extra"}) | {"add_bos": add_bos}
     windows = {"test": jobs.Windows(**main)}
     for extra in params.perplexity.extra:
-        own = extra.model_dump(include=set(main), exclude_unset=True)
-        own["seq_len"] = extra.seq_len or main["seq_len"]
-        windows[extra.name] = jobs.Windows(**(main | own))
+        stated = extra.model_dump(include=set(main), exclude_unset=True)
+        stated["seq_len"] = extra.seq_len or main["seq_len"]
+        windows[extra.name] = jobs.Windows(**(main | stated))
     for name, cut in windows.items():
         key = "perplexity" if name == "test" else f"perplexity.extra.{name}"
         check_length(f"{key}.seq_len", cut.seq_len, layout)

@@ -69,7 +69,7 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
 
 
 def _vocabulary_files(tokenizer: Any) -> list[str]:
-    """One that reads bytes, as ByT5's does, has none but its config."""
+    """A tokenizer that reads bytes, as ByT5's does, has no file but its config."""
     named = list(tokenizer.vocab_files_names.values())
     return [*named, "tokenizer.json", "tekken.json"] if named else ["config.json"]
 
@@ -90,7 +90,7 @@ def model_outline(ref: ModelRef, export: str, workspace: Workspace) -> Outline:
 
 
 def gpu_memory(workspace: Workspace) -> int:
-    """0 without one."""
+    """Return the first GPU's bytes, or 0 without a GPU."""
 
     def ask() -> int:
         import torch
@@ -106,7 +106,7 @@ def gpu_memory(workspace: Workspace) -> int:
 
 
 def task_names(include_path: str | None, fingerprint: str, workspace: Workspace) -> dict[str, str]:
-    """The harness's own tasks, or those in a folder, each with its kind."""
+    """Return lm-eval's tasks, or those in a folder, each with its kind."""
     ask = partial(_index_tasks, include_path, fingerprint)
     return dict(_remembered(workspace, ask, "tasks", fingerprint))
 

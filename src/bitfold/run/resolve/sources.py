@@ -159,7 +159,7 @@ def _hub_source(entry: str, key: str, usual_split: str) -> Source:
 
 
 def resolve_rows(rows: list[int] | str | None) -> list[int] | None:
-    """`data.rows`: a list, or a file of indices."""
+    """Return the indices of `data.rows`, which is a list or a file."""
     if not isinstance(rows, str):
         return rows
     if not Path(rows).is_file():

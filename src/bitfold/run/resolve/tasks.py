@@ -1,4 +1,4 @@
-"""Checking and pinning the harness's tasks."""
+"""Checking and pinning lm-eval's tasks."""
 
 import glob
 from importlib.metadata import version
@@ -21,13 +21,13 @@ def resolve_harness(
 ) -> Harness:
     files = {task: path for task, path in params.files.items() if task in tasks}
     params = params.model_copy(update={"tasks": tasks, "files": files})
-    own, task_files = _own_tasks(params.include_path, workspace)
-    stock = [task for task in tasks if task != LAST_WORD and task not in own]
+    custom, task_files = _custom_tasks(params.include_path, workspace)
+    stock = [task for task in tasks if task != LAST_WORD and task not in custom]
     if stock:
         known = task_names(None, "stock", workspace)
         for task in stock:
             if task not in known:
-                hint = suggest(task, [LAST_WORD, *own, *known])
+                hint = suggest(task, [LAST_WORD, *custom, *known])
                 raise BitfoldError(f"{key}: the harness has no task {task}.{hint}")
     paths = [Path(path) for path in files.values()]
     data = [file for path in paths for file in (path, *visible_files(path)) if file.is_file()]
@@ -38,14 +38,14 @@ def resolve_harness(
         fingerprint=hash_values(version("lm_eval"), task_files, benchmarks),
         files=hashes,
         # Indexing them takes ten seconds. A user's group may have them as members.
-        needs_stock_tasks=bool(stock) or any(own.get(task) == "group" for task in tasks),
+        needs_stock_tasks=bool(stock) or any(custom.get(task) == "group" for task in tasks),
     )
 
 
-def _own_tasks(
+def _custom_tasks(
     include_path: str | None, workspace: Workspace
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """The user's tasks with their kinds, and their files with their hashes."""
+    """Return the user's tasks with their kinds, and their files with their hashes."""
     if include_path is None:
         return {}, {}
     folder = Path(include_path)
@@ -58,7 +58,7 @@ def _own_tasks(
 
 
 def _data_files(task_file: Path) -> list[str]:
-    """The local files that a task reads, which may lie outside its folder."""
+    """Return the local files that a task reads, which may lie outside its folder."""
     try:
         # The base loader leaves the harness's !function tags as text.
         config = yaml.load(task_file.read_bytes(), yaml.BaseLoader)

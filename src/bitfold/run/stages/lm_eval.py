@@ -24,7 +24,8 @@ def run(job: LmEvalJob, workspace: Workspace) -> Metrics:
             return evaluate_tasks(model, job.model, job.harness, tasks)
 
         scores = scored("ptq")
-        for task, own in scored("fuse").items() if job.tuned else ():
-            scores[task]["tuned"] = {key: own[key] for key in own if isinstance(own[key], float)}
+        if job.tuned:
+            for task, figures in scored("fuse").items():
+                scores[task]["tuned"] = {k: v for k, v in figures.items() if isinstance(v, float)}
     write_json(workspace.output / "scores.json", scores)
     return scores

@@ -34,4 +34,4 @@ def run(job: PerplexityJob, workspace: Workspace) -> Metrics:
     protocols = {test.name: test.protocol(job.model) for test in tests}
     write_json(workspace.output / "protocols.json", protocols)
     write_samples(model, job.model, workspace)
-    return nest({name: own | {"protocol": protocols[name]} for name, own in figures.items()})
+    return nest({name: figures[name] | {"protocol": protocols[name]} for name in figures})

@@ -32,7 +32,7 @@ def run(job: PtqJob, workspace: Workspace) -> Metrics:
 
 
 def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
-    """Bytes of codes, scales, zeros and float tensors, as the checkpoint format stores them."""
+    """Return the bytes of codes, scales, zeros and float tensors, as a checkpoint stores them."""
     stored: dict[str, tuple[int, int]] = {}
     for manifest in manifests:
         stored |= manifest.floats
@@ -48,11 +48,11 @@ def _sizes(job: PtqJob, manifests: list[Manifest]) -> Metrics:
         for name, count in job.block_weights.items()
     )
     schemes = {name: entry.scheme for m in manifests for name, entry in m.layers.items()}.values()
-    widths = Counter(f"{scheme.bits:g}".replace(".", "_") for scheme in schemes)
+    by_bits = Counter(f"{scheme.bits:g}".replace(".", "_") for scheme in schemes)
     types = Counter(scheme.type for scheme in schemes if scheme.type)
     return {
         **({"layers_by_type": dict(sorted(types.items()))} if types else {}),
-        **({"layers_by_bits": dict(sorted(widths.items()))} if len(widths) > 1 else {}),
+        **({"layers_by_bits": dict(sorted(by_bits.items()))} if len(by_bits) > 1 else {}),
         "bits_per_weight": 8 * in_blocks / sum(job.block_weights.values()),
         "bytes": total,
         "original_bytes": job.model.weights * width,

@@ -113,9 +113,8 @@ def _weight_sections(job: ReportJob, workspace: Workspace, metrics: Metrics) -> 
         floats = [[kind, f"{size:,}"] for kind, size in job.floats.items()]
         explanation = "Bytes are those in the source's files."
         yield Section("Left in float", explanation, table=[["Tensors", "Bytes"], *floats])
-    if routes := {
-        k: v for _, own in read_chain(workspace.folder("ptq")) for k, v in own.routes.items()
-    }:
+    chain = read_chain(workspace.folder("ptq"))
+    if routes := {k: v for _, manifest in chain for k, v in manifest.routes.items()}:
         explanation = (
             "The calibration tokens that each expert got. One with fewer than its rows are long "
             "was also calibrated on tokens that went to others."
@@ -157,12 +156,12 @@ def _masks(workspace: Workspace) -> dict[str, Any]:
 
 
 def _samples(workspace: Workspace) -> list[list[str]]:
-    """With their header: graded answers if the test data has questions, or else free ones."""
+    """Return a table of graded answers if the test data has questions, or else of free ones."""
     stage, file = "answers", COMPLETIONS
     if not read_json_lines(workspace.folder(stage) / file):
         stage, file = "perplexity", SAMPLES
-    own = workspace.folder(stage)
-    paths = workspace.folder("baseline") / file, own / f"{TUNED}{file}", own / file
+    folder = workspace.folder(stage)
+    paths = workspace.folder("baseline") / file, folder / f"{TUNED}{file}", folder / file
     said = {
         name: read_json_lines(path)[:SHOWN]
         for name, path in zip(COLUMNS, paths, strict=True)

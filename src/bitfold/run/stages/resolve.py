@@ -38,7 +38,7 @@ def run(_: jobs.Job, workspace: Workspace) -> None:
 
 
 def job_files(params: Params, workspace: Workspace, must_fit: bool = True) -> dict[str, str]:
-    """By stage. `must_fit` says that they are to run on this machine."""
+    """Return each stage's job as JSON. `must_fit` says that they are to run on this machine."""
     with watching(partial(model_files, params.model.name)):
         made, limits = make_jobs(params, workspace, must_fit)
         model = {str(file): workspace.hash(file) for file in model_files(params.model.name)}
@@ -55,7 +55,7 @@ def job_files(params: Params, workspace: Workspace, must_fit: bool = True) -> di
 
 
 def _other_inputs(job: jobs.Job) -> dict[str, str]:
-    """The user's files, besides the model's, that a stage reads. Each has its hash."""
+    """Return the user's files that a stage reads besides the model's, with their hashes."""
     found: dict[str, str] = {}
     if isinstance(job, jobs.TokenizeJob):
         for source in chain(job.train, job.validation or (), *job.tests.values()):
@@ -70,7 +70,7 @@ def _other_inputs(job: jobs.Job) -> dict[str, str]:
 def make_jobs(
     params: Params, workspace: Workspace, must_fit: bool = True
 ) -> tuple[dict[str, jobs.Job], jobs.Limits]:
-    """The quick checks come first."""
+    """Check and plan the run, with the quick checks first."""
     params = without_idle_method(params)
     check_combinations(params)
     if params.train.start_from:

@@ -1,0 +1,165 @@
+"""The store, and the resuming that the solvers get from it."""
+
+import random
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from bitfold.core import allocate, solve
+from bitfold.core.backward import BackwardPass
+from bitfold.formats.scheme import Scheme
+from bitfold.store import JsonStore, Store
+from tests.running import Killed, flip
+from tests.solving import quantized
+
+
+@dataclass
+class Foreign:
+    value: int
+
+
+def never():
+    pytest.fail("it was computed again")
+
+
+def test_a_value_is_computed_once_for_its_inputs(tmp_path):
+    value = {Scheme(3, 32): [torch.arange(4), None, 1.5]}
+    Store(tmp_path).within("costs", 1, "a").get("key", lambda: value)
+    ((scheme, (tensor, *rest)),) = Store(tmp_path).within("costs", 1, "a").get("key", never).items()
+    assert (scheme, tensor.tolist(), rest) == (Scheme(3, 32), [0, 1, 2, 3], [None, 1.5])
+    assert Store(tmp_path).within("costs", 2, "a").get("key", lambda: "other") == "other"
+
+
+def test_an_entry_with_a_foreign_class_is_not_opened(tmp_path):
+    Store(tmp_path).put("key", Foreign(1))
+    assert not Store(tmp_path).has("key")
+
+
+@pytest.mark.parametrize("kind", [Store, JsonStore])
+def test_no_flipped_bit_or_cut_changes_what_is_returned(tmp_path, kind):
+    def compute():
+        return [torch.arange(50.0)] if kind is Store else [list(range(50))]
+
+    kind(tmp_path).get("key", compute)
+    path, rng = kind(tmp_path).path("key"), random.Random(0)
+    whole = path.read_bytes()
+    for place in range(0, len(whole), 1 if kind is JsonStore else 3):
+        flipped = whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :]
+        path.write_bytes(flipped if place % 10 else whole[:place])
+        assert list(map(int, kind(tmp_path).get("key", compute)[0])) == list(range(50)), place
+
+
+def test_a_scan_goes_on_from_its_state_and_repairs_a_lost_result(tmp_path):
+    def scan(dies_at=None):
+        steps = []
+
+        def step(block, total):
+            if block == dies_at:
+                raise Killed
+            steps.append(block)
+            return total + block, total + block
+
+        read = Store(tmp_path).scan("Sums", [4, 3, 2, 1], step, lambda: 10)
+        assert [read(block) for block in (4, 3, 2, 1)] == [14, 17, 19, 20]
+        return steps
+
+    with pytest.raises(Killed):
+        scan(dies_at=2)
+    assert (scan(), scan()) == ([2, 1], [])
+    Store(tmp_path).discard(3)
+    assert scan() == [4, 3, 2, 1]
+
+
+RUNS = {
+    "guided": {"quant.layers": [{"match": "head", "bits": 8}]},
+    "budget": {"quant.target_bits": 4.5},
+    "drift": {"quant.bits": 2},
+    "gptq": {"ptq.method": "gptq"},
+}
+
+
+def result(changes, folder, family="llama"):
+    _, found, metrics = quantized(changes, family, 4, folder)
+    return {name: weight.digest() for name, weight in found.layers.items()}, found.costs, metrics
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [*(("llama", changes) for changes in RUNS.values()), ("t5", {})],
+    ids=[*RUNS, "t5"],
+)
+def test_killed_before_every_write_a_run_still_ends_with_the_same_bytes(
+    tmp_path, monkeypatch, family, changes
+):
+    expected, put, seen = result(changes, None, family), Store.put, set()
+
+    def dying(store, key, value):
+        # Each entry, and each state of a scan, fails the first time.
+        entry = store.path(key), value[0] if key == "state" else None
+        if entry not in seen:
+            seen.add(entry)
+            raise Killed
+        put(store, key, value)
+
+    monkeypatch.setattr(Store, "put", dying)
+    for kills in range(99):
+        try:
+            assert result(changes, tmp_path, family) == expected
+            break
+        except Killed:
+            assert len(seen) == kills + 1
+    assert 8 < kills < 98
+
+
+@pytest.mark.parametrize(
+    ("run", "owner", "step", "dies_at", "again"),
+    [
+        ("guided", BackwardPass, "step", 2, 2),  # the first block, and the embeddings
+        ("guided", solve, "guided", 6, 4 + 1),
+        ("budget", allocate, "sample_costs", 9, 7),
+        ("drift", solve, "guided", 7, 4),
+        ("gptq", solve, "gptq", 6, 4),
+    ],
+)
+def test_a_kill_loses_only_the_block_in_hand(
+    tmp_path, monkeypatch, run, owner, step, dies_at, again
+):
+    calls, original = [], getattr(owner, step)
+
+    def dying(*arguments):
+        calls.append(None)
+        if len(calls) == dies_at:
+            raise Killed
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, step, dying)
+    with pytest.raises(Killed):
+        result(RUNS[run], tmp_path)
+    monkeypatch.setattr(BackwardPass, "start", None)
+    result(RUNS[run], tmp_path)
+    assert len(calls) == dies_at + again
+
+
+@pytest.mark.parametrize("dies_at", [5, 14], ids=["while measuring", "while rounding"])
+def test_whichever_entry_is_damaged_is_done_again(tmp_path, monkeypatch, capsys, dies_at):
+    changes, put, writes = RUNS["budget"], Store.put, []
+    expected = result(changes, None)
+
+    def dying(*arguments):
+        writes.append(None)
+        if len(writes) == dies_at:
+            raise Killed
+        put(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Store, "put", dying)
+        result(changes, tmp_path / "killed")
+    entries = sorted((tmp_path / "killed").rglob("*.zip"))
+    assert len(entries) > 2
+    for index, entry in enumerate(entries):
+        copy = shutil.copytree(tmp_path / "killed", tmp_path / str(index))
+        flip(copy / entry.relative_to(tmp_path / "killed"))
+        assert result(changes, copy) == expected
+    assert "is damaged" in capsys.readouterr().err
