@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Compiling only the modules that are used saves minutes, as long as they are kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup repro test lint bench race floats sizes
+.PHONY: setup repro test test-slow lint bench race floats sizes
 
 setup: .venv/.installed
 
@@ -25,8 +25,14 @@ lint: setup
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+PYTEST = .venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
+
 test: lint
-	.venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+# Downloads five small models, builds the wheel, and starts DVC and torchrun.
+test-slow: setup
+	$(PYTEST) -m slow
 
 PEERS = runs/peers/env
 

@@ -51,9 +51,26 @@ def small(tmp_path_factory, model_folder):
     }
 
 
+@pytest.fixture(scope="session")
+def probes(tmp_path_factory):
+    return tmp_path_factory.mktemp("probes")
+
+
 @pytest.fixture
-def new_project(tmp_path, small):
-    return lambda family="llama", name="project": Project(tmp_path / name, small(family))
+def new_project(tmp_path, small, probes):
+    def make(family="llama", name="project"):
+        project = Project(tmp_path / name, small(family))
+        # What resolve learns about a model goes by the model's hash, so all tests can share it.
+        if not (link := project.workspace.state_folder() / "probes").exists():
+            link.symlink_to(probes)
+        return project
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def _short_samples(monkeypatch):
+    monkeypatch.setattr("bitfold.evaluation.samples.NEW_TOKENS", 3)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from types import ModuleType
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import bitfold
@@ -29,6 +30,14 @@ def examples(page):
 ONE_CALL, CORE, PREPARE, OWN_LOOP, TRAINER = examples("python.md")
 
 
+def test_the_documented_call_runs(tmp_path, model_folder):
+    names = {}
+    with chdir(tmp_path):
+        exec(ONE_CALL.replace("HuggingFaceTB/SmolLM2-135M", str(model_folder("llama"))), names)
+    assert 0 < names["metrics"]["perplexity"]["kl"] < 0.01
+    assert (tmp_path / "smol-8bit/model.safetensors").exists()
+
+
 def test_the_documented_core_measures_once_and_rounds_twice(tmp_path, model_folder, monkeypatch):
     passes, start = [], BackwardPass.start
     monkeypatch.setattr(BackwardPass, "start", lambda self: passes.append(1) or start(self))
@@ -38,8 +47,9 @@ def test_the_documented_core_measures_once_and_rounds_twice(tmp_path, model_fold
         exec(program.replace("max_mb=80", "max_mb=0.075"), names)
     assert len(passes) == 1
     assert 72_000 < (tmp_path / "80-mb/model.gguf").stat().st_size <= 75_000
-    original = sample_logits(make_model())
-    assert sample_logits(names["model"]).equal(original)
+    source = AutoModelForCausalLM.from_pretrained(model_folder("llama"))
+    torch.testing.assert_close(names["model"].state_dict(), source.state_dict(), atol=0, rtol=0)
+    original = sample_logits(source.float())
     shipped = AutoModelForCausalLM.from_pretrained(tmp_path / "four-bits", dtype="float32")
     again, coarser = (names["statistics"].solve(bits=bits).model for bits in (4, 3))
     torch.testing.assert_close(sample_logits(shipped), sample_logits(again), atol=1e-5, rtol=0)
@@ -54,10 +64,9 @@ def test_the_documented_exporter_needs_only_its_module_and_a_row(project, monkey
     monkeypatch.setitem(EXPORTS, "state-dict", "state_dict.StateDict")
     project.run({"train.method": "none", "export.formats": ["state-dict"]}, "export")
     folder = project.artifact("export/state-dict")
-    torch.testing.assert_close(torch.load(folder / "weights.pt"), project.final_weights())
-    assert (
-        project.metrics("export")["state_dict"]["bytes"] == (folder / "weights.pt").stat().st_size
-    )
+    file = folder / "weights.safetensors"
+    torch.testing.assert_close(load_file(file), project.final_weights())
+    assert project.metrics("export")["state_dict"]["bytes"] == file.stat().st_size
     assert "state dict in float32" in (folder / "README.md").read_text()
 
 

@@ -100,7 +100,7 @@ DEEP = WIDE | {"num_hidden_layers": 6}  # so that a step in one layer's width is
     ids=str,
 )
 def test_the_file_fills_its_budget(project_of, family, sizes, changes, mb, keep_last_state):
-    project = project_of(family, **sizes).run(changes | {"quant.max_mb": mb})
+    project = project_of(family, **sizes).run(changes | {"quant.max_mb": mb}, "export")
     assert 0.99e6 * mb <= file_bytes(project) <= 1e6 * mb
     (export,) = project.metrics("export").values()
     assert (export["max_weight_error"], export["widened_layers"]) == (0, 0)
@@ -108,6 +108,11 @@ def test_the_file_fills_its_budget(project_of, family, sizes, changes, mb, keep_
     assert ("model.embed_tokens" in entries) == (changes["export.formats"] == ["gguf"])
     if "model.embed_tokens" not in entries:
         assert len({entries[f"model.layers.1.self_attn.{n}_proj"].scheme for n in "qkv"}) == 1
+
+
+@pytest.mark.parametrize("changes", [BEST, PTQ], ids=["trained", "ptq"])
+def test_the_report_shows_what_a_budget_allocated(project, changes):
+    entries = layer_entries(project.run(GGUF | changes | {"quant.max_mb": 0.075}).artifact("ptq"))
     name, entry = next(iter(entries.items()))
     share = entry.cost / sum(own.cost for own in entries.values())
     cells = name, entry.scheme.label, f"{entry.scheme.nbytes(*entry.shape):,}", f"{share:.2%}"

@@ -296,9 +296,9 @@ def test_an_answer_that_does_not_follow_its_prompt_is_noted():
 def test_renders_grow_in_proportion_to_the_turns(monkeypatch):
     rendered, render = [], ChatEncoder._render
 
-    def counting(self, chat, turns, prompts=False):
+    def counting(self, chat, turns, as_prompt=False):
         rendered.append(len(turns))
-        return render(self, chat, turns, prompts)
+        return render(self, chat, turns, as_prompt)
 
     def work(exchanges, seq_len=10_000):
         rendered.clear()

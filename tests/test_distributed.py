@@ -11,7 +11,10 @@ from bitfold.errors import BitfoldError
 from bitfold.files import hash_file, write_json
 from tests.running import COIN, NO_STEP, at_step, curve, finish, start_train, trained
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs no GPU, or two")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs no GPU, or two"),
+]
 FILE = "train/tensors.safetensors"
 # Rows of unequal length, and a last batch of one row, which leaves a process without any.
 UNEVEN = COIN | {

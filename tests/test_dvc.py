@@ -18,6 +18,7 @@ from bitfold.files import read_json, write_json
 from bitfold.run.runner import STAGES
 from tests.running import at_step, flip, planted
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 CHECKOUT = [
     "src",
@@ -167,6 +168,18 @@ def test_dvc_goes_on_after_all_of_it_was_killed(tmp_path, small):
     Shell(run.folder, **fault)("dvc", "repro", "train", fails=True)
     assert "resuming after step 2" in run("dvc", "repro", "train")
     assert read_json(run.folder / "metrics/train.json")["steps"] == 4
+
+
+def test_another_size_reruns_only_ptq(tmp_path, small):
+    run = checkout(tmp_path / "checkout")
+    run("dvc", "init")
+    run.set(small("llama") | {"train.method": "none", "ptq.method": "guided"})
+    run("dvc", "repro", "ptq")
+    run.commit()
+    said = run("dvc", "exp", "run", "-S", "quant.max_mb=0.1", "ptq")
+    assert re.findall(r"^> python -m stages\.(\w+)", said, re.MULTILINE) == ["resolve", "ptq"]
+    assert "Rounding" in said and "Curvatures" not in said
+    assert len(read_json(run.folder / "metrics/ptq.json")["layers_by_bits"]) > 1
 
 
 def install(run, requirement, target):

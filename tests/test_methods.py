@@ -1,5 +1,7 @@
 """Every method, width and family, from parameters to a reloaded export."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,9 +14,12 @@ from bitfold.errors import BitfoldError
 from bitfold.formats.grid import grouped
 from bitfold.methods.prepared import Prepared
 from bitfold.models.graph import sample_logits
+from tests.tiny import corpus, make_model, make_tokenizer
 
 ROUNDING = ["lr_qat", "qat", "scales", "sparse_qat"]
 FLOAT = ["full", "lora", "qlora", "sparse"]
+BITS = [1, 1.58, 2, 3, 4, 5, 6, 7, 8]
+FAMILIES = ["mistral", "qwen2", "gemma", "gemma2", "gpt2", "gpt_neox", "bloom", "t5"]
 # The last state is kept whatever it scores, so that what is fused has really trained.
 pytestmark = pytest.mark.usefixtures("keep_last_state")
 
@@ -32,34 +37,67 @@ def stock(project, name="compressed-tensors"):
     return model
 
 
-@pytest.mark.parametrize("bits", [1, 1.58, 2, 3, 4, 5, 6, 7, 8])
-def test_fused_equals_trained_and_the_export_equals_fused(project, bits):
-    for method in [*ROUNDING, "lora"]:
-        project.run({"train.method": method, "quant.bits": bits, "train.lr": 0.03}, "export")
-        assert_exact(project)
-        layers, loaded = Changes.read(project.artifact("ptq")).layers, stock(project)
-        assert len(layers) == 14
-        for name, weight in layers.items():
-            values = loaded.get_submodule(name).weight.detach()
-            assert values.equal(weight.dequantize())
-            steps = grouped(values, weight.grid.scheme).sort().values.diff()
-            assert (steps != 0).sum(-1).max() < (3 if bits == 1.58 else 2**bits)
-        # Ternary rows end in a part-filled byte.
-        packed = {1.58: 1.6}.get(bits, bits) + 16 / 32
-        assert project.metrics("ptq")["bits_per_weight"] == pytest.approx(packed, abs=2e-3)
+def fused_after_a_step(family, method, bits=4):
+    """Return the final model, which must compute as the trained one did. No stage runs."""
+    params = {"quant": {"bits": bits, "group_size": 32}, "train": {"method": method, "lr": 0.03}}
+    params |= {"calibrate": {"samples": 2, "init": "gptq", "block_size": 16, "sparsity": 0.75}}
+    params |= {"data": {"seq_len": 16}, "ptq": {"method": "rtn"}}
+    run = bitfold.prepare(make_model(family), make_tokenizer(), corpus(), params)
+    before, tokens = sample_logits(run.model), torch.arange(3, 300, 9)[None]
+    optimizer = torch.optim.AdamW(run.parameter_groups())
+    run.model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    trained, final = sample_logits(run.model), run.fuse().model
+    assert not trained.equal(before)
+    torch.testing.assert_close(sample_logits(final), trained, atol=1e-4, rtol=0)
+    return final
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("method", ROUNDING)
+def test_fused_equals_trained_on_every_grid(method, bits):
+    weight = fused_after_a_step("llama", method, bits).model.layers[1].mlp.up_proj.weight
+    steps = weight.view(-1, 32).sort().values.diff()
+    assert (steps != 0).sum(-1).max() < (3 if bits == 1.58 else 2**bits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("method", ROUNDING + FLOAT)
+def test_every_family_trains_and_fuses_by_every_method(family, method):
+    fused_after_a_step(family, method, 4 if method in ROUNDING else 16)
+
+
+@pytest.mark.parametrize(("bits", "method"), list(zip(BITS, cycle([*ROUNDING, "lora"]))))
+def test_the_export_equals_fused_on_every_grid(project, bits, method):
+    project.run({"train.method": method, "quant.bits": bits, "train.lr": 0.03}, "export")
+    assert_exact(project)
+    layers, loaded = Changes.read(project.artifact("ptq")).layers, stock(project)
+    assert len(layers) == 14
+    for name, weight in layers.items():
+        values = loaded.get_submodule(name).weight.detach()
+        assert values.equal(weight.dequantize())
+        steps = grouped(values, weight.grid.scheme).sort().values.diff()
+        assert (steps != 0).sum(-1).max() < (3 if bits == 1.58 else 2**bits)
+    # Ternary rows end in a part-filled byte.
+    packed = {1.58: 1.6}.get(bits, bits) + 16 / 32
+    assert project.metrics("ptq")["bits_per_weight"] == pytest.approx(packed, abs=2e-3)
 
 
 @pytest.mark.parametrize(
-    "family", ["mistral", "qwen2", "gemma", "gemma2", "gpt2", "gpt_neox", "bloom", "t5"]
+    ("family", "method"),
+    [
+        *zip(FAMILIES, FLOAT + ROUNDING, strict=True),
+        *zip(FAMILIES, ROUNDING + FLOAT, strict=True),
+        ("gpt2", "qat"),  # transposed weights
+        ("t5", "lr_qat"),  # two stacks
+    ],
 )
-def test_every_family_goes_through_every_method(new_project, family):
-    project = new_project(family)
-    for method in ROUNDING + FLOAT:
-        project.run({"train.method": method, "train.lr": 0.03}, "export")
-        assert_exact(project)
-        assert project.metrics("ptq")["bits_per_weight"] == 4.5
-        assert project.metrics("export")["compressed_tensors"]["widened_layers"] == 0
-        assert project.metrics("train")["loss"] != project.metrics("train")["initial_loss"]
+def test_each_family_and_each_method_goes_through_the_pipeline(new_project, family, method):
+    project = new_project(family).run({"train.method": method, "train.lr": 0.03}, "export")
+    assert_exact(project)
+    assert project.metrics("ptq")["bits_per_weight"] == 4.5
+    assert project.metrics("export")["compressed_tensors"]["widened_layers"] == 0
+    assert project.metrics("train")["loss"] != project.metrics("train")["initial_loss"]
 
 
 @pytest.mark.parametrize(

@@ -236,4 +236,5 @@ def test_a_type_that_the_rows_or_the_method_cannot_take_is_refused(project, wide
     ):
         project.run({"quant.type": "Q4_K"}, "resolve")
     with pytest.raises(bitfold.BitfoldError, match="lr_qat moves single codes, and IQ3_S rounds"):
-        project.run({"model.name": wide_model, "quant.type": "IQ3_S"}, "resolve")
+        changes = {"model.name": wide_model, "quant.type": "IQ3_S", "export.formats": ["gguf"]}
+        project.run(changes, "resolve")

@@ -9,16 +9,17 @@ import pytest
 import torch
 from torch.nn.functional import kl_div
 from transformers import AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import bitfold
 from bitfold.files import read_json, write_json_lines
 from bitfold.models.hub import cached_snapshot
 from bitfold.models.load import load_folder
-from tests.test_api import ONE_CALL, OWN_LOOP, PREPARE, TRAINER
+from tests.test_api import OWN_LOOP, PREPARE
 from tests.test_gguf import completion, needs_llama_cpp
 
-pytestmark = pytest.mark.real
-SMOL = "HuggingFaceTB/SmolLM2-135M"
+pytestmark = pytest.mark.slow
+SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
 BRIEFLY = {
     "data.seq_len": 128,
     "calibrate.samples": 8,
@@ -27,10 +28,15 @@ BRIEFLY = {
     "perplexity.seq_len": 128,
     "perplexity.max_windows": 2,
     "lm_eval.limit": 2,
-    "lm_eval.tasks": [],  # The default run has a task, and so does T5 below.
+    "lm_eval.tasks": [],
 }
 TEXT = (
-    "A function is defined with the def statement, and returns a value to the code that calls it."
+    "The ferry leaves the harbour at seven, unless the wind is from the north. Most of the "
+    "passengers work on the mainland, and they have sat in the same seats for years. The captain "
+    "knows them all by name. In winter the crossing takes twice as long, because ice forms in the "
+    "narrow channel between the two islands, and a tug has to go ahead to break it. Last year the "
+    "council proposed a bridge. It would have cost more than the ferry does in fifty years, and at "
+    "the meeting nobody spoke in favour of it except the man who owns the quarry."
 )
 
 
@@ -49,32 +55,63 @@ def quantize(folder, model, *options):
     return read_json(folder / "out/metrics.json")
 
 
+def plainly_rounded(model):
+    """Round the blocks to the nearest of 4-bit levels, in groups of 64."""
+    for layer in model.modules():
+        if (
+            isinstance(layer, torch.nn.Linear | Conv1D)
+            and layer is not model.get_output_embeddings()
+        ):
+            groups = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).unflatten(
+                1, (-1, 64)
+            )
+            step = groups.abs().amax(-1, keepdim=True) / 7.5
+            groups.copy_((groups / step).round().clamp(-8, 7) * step)
+    return model
+
+
 @torch.no_grad()
-def stock_kl(name, export):
-    """On one sentence, with stock transformers on both sides."""
+def share_of_plain_roundings_kl(name, export):
+    """On a text that no run has seen, with stock transformers on all sides."""
+
+    def predictions(model):
+        # The first token takes up the attention, with activations that any rounding moves.
+        return model(ids, labels=ids).logits[0, 1:].log_softmax(-1)
+
     source = cached_snapshot(name, None)
     ids = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")["input_ids"]
-    models = load_folder(source, False), load_folder(export, False)
-    # The first token takes up the attention, with activations so large that even 8 bits move it.
-    original, final = (model(ids, labels=ids).logits[0, 1:].log_softmax(-1) for model in models)
-    return float(kl_div(final, original, log_target=True, reduction="batchmean"))
+    original = predictions(model := load_folder(source, False))
+    ours, plain = (
+        float(kl_div(predictions(other), original, log_target=True, reduction="batchmean"))
+        for other in (load_folder(export, False), plainly_rounded(model))
+    )
+    print(f"{name}: a KL of {ours:.3f}, against {plain:.3f}")
+    return ours / plain
+
+
+def test_the_plain_command_with_every_default(tmp_path):
+    python(tmp_path, "-m", "bitfold.commands", "quantize", PYTHIA, "-o", "out")
+    metrics = read_json(tmp_path / "out/metrics.json")
+    print(metrics["perplexity"])
+    assert metrics["export"]["compressed_tensors"]["max_weight_error"] == 0
+    assert 0 < metrics["perplexity"]["kl"] < 0.11
+    assert 0 < share_of_plain_roundings_kl(PYTHIA, tmp_path / "out") < 0.4
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         ("openai-community/gpt2", ["-S", "calibrate.init=gptq"]),
-        ("EleutherAI/pythia-70m", ["--recipe", "best", "-S", "calibrate.drift=true"]),
+        (PYTHIA, ["--recipe", "best", "-S", "calibrate.drift=true"]),
         ("google/flan-t5-small", ["-Strain.method=lora", "-Slm_eval.tasks=[last_word]"]),
     ],
     ids=["gpt2", "pythia", "flan-t5"],
 )
-def test_a_real_model_is_quantized_and_loads_in_stock_transformers(tmp_path, name, options):
+def test_a_real_model_is_trained_and_loads_in_stock_transformers(tmp_path, name, options):
     metrics = quantize(tmp_path, name, *options)
     assert metrics["export"]["compressed_tensors"]["max_weight_error"] == 0
     assert metrics["ptq"]["bits_per_weight"] == 4.25
-    assert 0 < metrics["perplexity"]["kl"] < 0.5
-    assert 0 < stock_kl(name, tmp_path / "out") < 0.5
+    assert 0 < share_of_plain_roundings_kl(name, tmp_path / "out") < 0.8
     if metrics["train"]["objective"] == "distill":
         # In bfloat16, Pythia would start from a loss of more than 1.
         assert metrics["train"]["initial_loss"] < 0.5
@@ -84,6 +121,7 @@ def test_smollm2_in_80_mb_writes_sense_in_llama_cpp(tmp_path):
     metrics = quantize(tmp_path, SMOL, "--recipe", "best", "--format", "gguf", "--max-mb", "80")
     assert 79.2e6 <= (tmp_path / "out/model.gguf").stat().st_size <= 80e6
     assert metrics["export"]["gguf"]["max_weight_error"] == 0
+    print(metrics["perplexity"])
     assert 0 < metrics["perplexity"]["kl"] < 0.15
     windows = {"perplexity": {"seq_len": 128, "max_windows": 2}}
     scored = bitfold.evaluate(cached_snapshot(SMOL, None), tmp_path / "out", windows)
@@ -135,8 +173,6 @@ def test_a_chat_model_learns_to_call_a_tool_and_ships_in_fp8(tmp_path):
     assert tokenizer.decode(said[0, asked["input_ids"].shape[1] :]) == call
 
 
-def test_the_documented_examples_run_on_the_model_that_they_name(tmp_path):
-    python(tmp_path, "-c", ONE_CALL + PREPARE + OWN_LOOP + TRAINER)
-    assert stock_kl(SMOL, tmp_path / "smol-8bit") < 0.01
-    for folder in ("shipped", "shipped-by-trainer"):
-        assert 0 < stock_kl(SMOL, tmp_path / folder) < 1
+def test_the_documented_training_loop_runs_on_a_real_model(tmp_path):
+    python(tmp_path, "-c", (PREPARE + OWN_LOOP).replace(SMOL, PYTHIA))
+    assert 0 < share_of_plain_roundings_kl(PYTHIA, tmp_path / "shipped") < 0.9

@@ -80,14 +80,25 @@ def test_a_calibration_and_what_trained_on_it_fuse_to_the_same_bytes(runs, name)
         torch.testing.assert_close(ours, theirs, atol=1e-7 if name == "adapter" else 0, rtol=0)
 
 
-@each_run()
-def test_released_parameters_give_every_released_metric_and_file(runs, name):
-    old = runs / name
-    new = Project(runs / "new", read_json(old / "params.yaml")).run().folder
-    # Which widths a budget allots may change.
-    assert not {key for key in figure_keys(old) - figure_keys(new) if "layers_by_bits" not in key}
-    paths = [path.relative_to(old) for path in visible_files(old) if path.parent != old]
-    assert not [path for path in paths if not (new / path).is_file()]
+@pytest.mark.parametrize("name", RUNS)
+def test_released_parameters_give_every_released_metric_and_file(tmp_path, name):
+    made = {}  # by the parameters, which releases may share
+    for release in RELEASES:
+        shutil.unpack_archive(release / "runs.tar.xz", tmp_path / release.name)
+        if not (old := tmp_path / release.name / name).exists():
+            continue
+        params = read_json(old / "params.yaml")
+        if str(params) not in made:
+            made[str(params)] = Project(old.with_name("new"), params).run(until="export").folder
+        new = made[str(params)]
+        # A budget may allocate other bits.
+        gone = {key for key in figure_keys(old) - figure_keys(new) if "layers_by_bits" not in key}
+        paths = [path.relative_to(old) for path in visible_files(old) if path.parent != old]
+        gone |= {str(path) for path in paths if not (new / path).is_file()}
+        # There, ptq held a copy of the embeddings that calibrate had rounded.
+        copied = {"ptq.sample_sha256", "artifacts/ptq/tensors.safetensors"}
+        assert gone == (copied if name == "equalized" else set())
+    assert made
 
 
 @each_release
@@ -117,6 +128,7 @@ def test_the_stages_and_their_outputs_stay(release):
             assert all(entry in new[name][key] for entry in stage.get(key, [])), name
 
 
+@pytest.mark.slow
 @each_release
 def test_a_project_from_init_runs_under_dvc(release, tmp_path, small):
     run = Shell(shutil.copytree(release / "project", tmp_path / "project"))

@@ -23,6 +23,7 @@ from bitfold.files import read_json
 from bitfold.models.load import load_folder
 from bitfold.run.resolve import code
 from bitfold.run.resolve.probe import gpu_memory
+from bitfold.run.workspace import Workspace
 from tests.tiny import CHAT_TEMPLATE, corpus, make_model, make_tokenizer, save_model
 
 NEAREST = {"train.method": "none", "ptq.method": "rtn"}
@@ -134,11 +135,11 @@ def test_an_upgraded_library_reruns_the_stages_that_use_it(project, monkeypatch,
     assert ("ptq" in ran) == (library != "compressed-tensors")
 
 
-def test_a_gpu_is_whatever_torch_sees(project, monkeypatch):
+def test_a_gpu_is_whatever_torch_sees(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     card = SimpleNamespace(total_memory=12 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    assert gpu_memory(project.workspace) == 12 << 30
+    assert gpu_memory(Workspace(tmp_path, tmp_path)) == 12 << 30
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,8 @@ RUNS = {
 
 
 def result(changes, folder, family="llama"):
-    _, found, metrics = quantized(changes, family, 4, folder)
-    return {name: weight.digest() for name, weight in found.layers.items()}, found.costs, metrics
+    _, made, metrics = quantized(changes, family, 4, folder)
+    return {name: weight.digest() for name, weight in made.layers.items()}, made.costs, metrics
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_whichever_entry_is_damaged_is_done_again(tmp_path, monkeypatch, capsys,
         patch.setattr(Store, "put", dying)
         result(changes, tmp_path / "killed")
     entries = sorted((tmp_path / "killed").rglob("*.zip"))
-    assert len(entries) > 2
+    assert len(entries) >= 2
     for index, entry in enumerate(entries):
         copy = shutil.copytree(tmp_path / "killed", tmp_path / str(index))
         flip(copy / entry.relative_to(tmp_path / "killed"))

@@ -210,6 +210,7 @@ def test_an_edit_of_params_during_a_stage_stops_the_run_and_loses_no_step(projec
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays(project, capsys):
     save = torch.save
+    project.run(until="calibrate")
 
     def filling(state, stream):
         with open("/dev/full", "wb", buffering=0) as full:

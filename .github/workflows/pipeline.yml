@@ -9,6 +9,22 @@ permissions:
   contents: read
 
 jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11.7"
+          cache: pip
+          cache-dependency-path: requirements.lock
+      - name: Install llama.cpp, for the tests of GGUF
+        run: |
+          "$CONDA/bin/conda" create --quiet --yes --prefix "$RUNNER_TEMP/llama" --override-channels -c conda-forge 'llama.cpp=*=cpu*'
+          echo "$RUNNER_TEMP/llama/bin" >> "$GITHUB_PATH"
+      - run: make --keep-going test test-slow
+
   reproduce:
     runs-on: ubuntu-latest
     timeout-minutes: 45

@@ -107,7 +107,10 @@ class Store:
             return torch.load(self.path(key), device, weights_only=True, mmap=True)
 
     def _is_intact(self, path: Path) -> bool:
-        return _checksums_agree(path) and all(map(dataclasses.is_dataclass, _classes_in(path)))
+        try:
+            return _checksums_agree(path) and all(map(dataclasses.is_dataclass, _classes_in(path)))
+        except RuntimeError:  # torch reads parts of the headers that zipfile does not.
+            return False
 
 
 class JsonStore(Store):

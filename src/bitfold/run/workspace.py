@@ -32,6 +32,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
 FINISHED = "finished"
 LIMITS = "limits"  # beside the jobs
+QUICKLY_HASHED = 1 << 18  # bytes, which take less time than looking up their hash
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,9 @@ class Workspace:
         return JsonStore(self.state_folder(name))
 
     def hash(self, path: Path) -> str:
-        """Return a file's SHA-256. The file is read again only when it has been touched."""
+        """Return a file's SHA-256. A large one is read again only when it has been touched."""
+        if path.stat().st_size < QUICKLY_HASHED:
+            return hash_file(path)
         key = hash_values(str(path.resolve()), *file_stamp(path))
         return self.memo("hashes").get(key, partial(hash_file, path))
 
@@ -129,8 +132,8 @@ class Workspace:
             return set(map(Path, job.inputs))
 
         with watching(files):
-            found = {str(file): self.hash(file) for file in files() if file.is_file()}
-            if changed := {path for path, _ in found.items() ^ job.inputs.items()}:
+            hashes = {str(file): self.hash(file) for file in files() if file.is_file()}
+            if changed := {path for path, _ in hashes.items() ^ job.inputs.items()}:
                 raise changed_inputs(changed)
             yield
 

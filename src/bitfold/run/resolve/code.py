@@ -1,7 +1,6 @@
 """A fingerprint of the code behind a stage, so that an edit or an upgrade makes it stale."""
 
 import hashlib
-from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -12,6 +11,8 @@ import grimp
 SOURCES = Path(__file__).parents[3]
 # These import by name, from a table, so they may reach anything in their package.
 LOADERS = ("bitfold.formats.grid", "bitfold.methods.prepared", "bitfold.export.table")
+# It imports torch only to store tensors, for callers that import torch themselves.
+STORE = "bitfold.store"
 # By the module that we import: the libraries whose version can change a result.
 LIBRARIES = {
     "transformers": ("transformers", "tokenizers"),
@@ -29,16 +30,18 @@ def _graph() -> grimp.ImportGraph:
     return grimp.build_graph("bitfold", include_external_packages=True, cache_dir=None)
 
 
-def reachable(module: str, unused: Collection[str] = ()) -> set[str]:
+@cache
+def reachable(module: str, unused: tuple[str, ...] = ()) -> frozenset[str]:
     """Return the modules and libraries that a module can import, other than through `unused`."""
-    found, waiting = set(), {module}
+    reached, waiting = set(), {module}
     while waiting:
-        found.add(current := waiting.pop())
-        waiting |= _graph().find_modules_directly_imported_by(current)
+        reached.add(current := waiting.pop())
+        imported = _graph().find_modules_directly_imported_by(current)
+        waiting |= imported - {"torch"} if current == STORE else imported
         if current in LOADERS:
             waiting |= _graph().find_descendants(current.rpartition(".")[0])
-        waiting -= {*found, *unused}
-    return found
+        waiting -= {*reached, *unused}
+    return frozenset(reached)
 
 
 def differs_from(sources: Path) -> bool:
@@ -50,7 +53,7 @@ def differs_from(sources: Path) -> bool:
     return (sources / "bitfold").is_dir() and texts(sources) != texts(SOURCES)
 
 
-def library_versions(module: str, unused: Collection[str] = ()) -> dict[str, str]:
+def library_versions(module: str, unused: tuple[str, ...] = ()) -> dict[str, str]:
     """Return versions without a label such as +cpu, so that all machines share results."""
     versions = {}
     for imported in sorted(reachable(module, unused) & LIBRARIES.keys()):
@@ -60,7 +63,8 @@ def library_versions(module: str, unused: Collection[str] = ()) -> dict[str, str
     return versions
 
 
-def code_fingerprint(module: str, unused: Collection[str] = ()) -> str:
+@cache
+def code_fingerprint(module: str, unused: tuple[str, ...] = ()) -> str:
     digest = hashlib.sha256()
     for name in sorted(n for n in reachable(module, unused) if n.split(".")[0] == "bitfold"):
         path = SOURCES.joinpath(*name.split("."))

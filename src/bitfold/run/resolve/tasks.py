@@ -28,7 +28,7 @@ def resolve_harness(
         for task in stock:
             if task not in known:
                 hint = suggest(task, [LAST_WORD, *custom, *known])
-                raise BitfoldError(f"{key}: the harness has no task {task}.{hint}")
+                raise BitfoldError(f"{key}: lm-eval has no task {task}.{hint}")
     paths = [Path(path) for path in files.values()]
     data = [file for path in paths for file in (path, *visible_files(path)) if file.is_file()]
     hashes = task_files | {str(file): workspace.hash(file) for file in data}
@@ -60,7 +60,7 @@ def _custom_tasks(
 def _data_files(task_file: Path) -> list[str]:
     """Return the local files that a task reads, which may lie outside its folder."""
     try:
-        # The base loader leaves the harness's !function tags as text.
+        # The base loader leaves lm-eval's !function tags as text.
         config = yaml.load(task_file.read_bytes(), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise BitfoldError(
