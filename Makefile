@@ -30,7 +30,7 @@ PYTEST = .venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 test: lint
 	$(PYTEST) -m "not slow"
 
-# Downloads five small models, builds the wheel, and starts DVC and torchrun.
+# Downloads five small models, builds the wheel, starts DVC and torchrun, and sweeps whole runs.
 test-slow: setup
 	$(PYTEST) -m slow
 

@@ -163,6 +163,7 @@ def test_the_api_refuses_what_the_pipeline_refuses(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_api_needs_no_dvc_datasets_or_harness_and_help_needs_no_torch():
     program = """if True:
         import sys, bitfold.commands.main

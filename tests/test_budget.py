@@ -79,6 +79,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.04}
 DEEP = WIDE | {"num_hidden_layers": 6}  # so that a step in one layer's width is under 1%
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "sizes", "changes", "mb"),
     [

@@ -32,7 +32,8 @@ def test_a_damaged_training_state_is_done_again(new_project, capsys):
 
 
 @pytest.mark.parametrize("pattern", ["stages/*", "hashes/*", "probes/*", "statistics/**/*.zip"])
-def test_whatever_a_run_remembers_may_be_cut_short(project, pattern):
+def test_whatever_a_run_remembers_may_be_cut_short(project, pattern, monkeypatch):
+    monkeypatch.setattr("bitfold.run.workspace.QUICKLY_HASHED", 0)
     changes, file = {"quant.target_bits": 4}, "calibrate/tensors.safetensors"
     expected = hash_file(project.run(changes, "calibrate").artifact(file))
     found = [path for path in project.folder.glob(f".bitfold/{pattern}") if path.is_file()]

@@ -196,6 +196,7 @@ print(peak_memory())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 @pytest.mark.parametrize("name", ["turn.jsonl", "cell.csv"])
 def test_a_huge_row_takes_little_more_memory_than_reading_it(tmp_path, model_folder, name):

@@ -55,7 +55,7 @@ def two(folder, kind, **more):
 def test_two_processes_give_the_result_of_one(new_project, kind, train):
     changes = UNEVEN | {f"train.{key}": value for key, value in train.items()}
     one, both = new_project(name="one"), new_project(name="two")
-    start = trained(one, changes | NO_STEP)
+    start = trained(one, changes | NO_STEP | {"train.select_by": "loss"})
     expected = trained(one, changes)
     found = trained(both, changes | two(both.folder, kind))
 

@@ -161,6 +161,7 @@ def test_a_users_own_task_runs_with_few_shots_and_its_data_is_watched(project):
     ]
 
 
+@pytest.mark.slow
 def test_benchmarks_run_from_their_original_files_with_the_harnesss_prompts(project, tmp_path):
     choices = [{"text": text, "label": label} for text, label in (("red", "1"), ("blue", "2"))]
     contents = {
@@ -302,6 +303,7 @@ def test_metric_keys():
     assert metric_key("exact_match_stderr,strict-match") == "exact_match_strict_match_stderr"
 
 
+@pytest.mark.slow
 def test_mmlu_scores_every_subject_and_weights_them_by_size(project, tmp_path):
     sizes = {"anatomy": 4, "virology": 2}
     (tmp_path / "mmlu").mkdir()

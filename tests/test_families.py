@@ -25,6 +25,7 @@ def documented():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "cells"), documented().items(), ids=list(documented()))
 def test_each_cell_of_the_table_holds(new_project, family, cells):
     project, written = new_project(family), [name for name in FORMATS if cells[name] != "no"]

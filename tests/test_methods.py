@@ -39,7 +39,8 @@ def stock(project, name="compressed-tensors"):
 
 def fused_after_a_step(family, method, bits=4):
     """Return the final model, which must compute as the trained one did. No stage runs."""
-    params = {"quant": {"bits": bits, "group_size": 32}, "train": {"method": method, "lr": 0.03}}
+    lr = 1.0 if method in ("lr_qat", "sparse_qat") else 0.03  # enough to move a code
+    params = {"quant": {"bits": bits, "group_size": 32}, "train": {"method": method, "lr": lr}}
     params |= {"calibrate": {"samples": 2, "init": "gptq", "block_size": 16, "sparsity": 0.75}}
     params |= {"data": {"seq_len": 16}, "ptq": {"method": "rtn"}}
     run = bitfold.prepare(make_model(family), make_tokenizer(), corpus(), params)

@@ -160,6 +160,7 @@ def test_a_folder_that_fills_during_the_run_is_kept_and_so_is_the_work(
     assert "model.safetensors" in names(here / "out")
 
 
+@pytest.mark.slow
 def test_killed_and_run_again_it_goes_on_to_the_same_bytes(
     here, arguments, capsys, monkeypatch, tmp_path
 ):

@@ -30,6 +30,7 @@ BRIEFLY = {
     "lm_eval.limit": 2,
     "lm_eval.tasks": [],
 }
+BARELY_TUNED = "-Strain.method=lora", "-Strain.lr=1e-6"  # so that the KL is that of rounding
 TEXT = (
     "The ferry leaves the harbour at seven, unless the wind is from the north. Most of the "
     "passengers work on the mainland, and they have sat in the same seats for years. The captain "
@@ -85,17 +86,15 @@ def share_of_plain_roundings_kl(name, export):
         float(kl_div(predictions(other), original, log_target=True, reduction="batchmean"))
         for other in (load_folder(export, False), plainly_rounded(model))
     )
-    print(f"{name}: a KL of {ours:.3f}, against {plain:.3f}")
     return ours / plain
 
 
 def test_the_plain_command_with_every_default(tmp_path):
     python(tmp_path, "-m", "bitfold.commands", "quantize", PYTHIA, "-o", "out")
     metrics = read_json(tmp_path / "out/metrics.json")
-    print(metrics["perplexity"])
     assert metrics["export"]["compressed_tensors"]["max_weight_error"] == 0
-    assert 0 < metrics["perplexity"]["kl"] < 0.11
-    assert 0 < share_of_plain_roundings_kl(PYTHIA, tmp_path / "out") < 0.4
+    assert 0 < metrics["perplexity"]["kl"] < 0.07
+    assert 0 < share_of_plain_roundings_kl(PYTHIA, tmp_path / "out") < 0.2
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_the_plain_command_with_every_default(tmp_path):
     [
         ("openai-community/gpt2", ["-S", "calibrate.init=gptq"]),
         (PYTHIA, ["--recipe", "best", "-S", "calibrate.drift=true"]),
-        ("google/flan-t5-small", ["-Strain.method=lora", "-Slm_eval.tasks=[last_word]"]),
+        ("google/flan-t5-small", [*BARELY_TUNED, "-Slm_eval.tasks=[last_word]"]),
     ],
     ids=["gpt2", "pythia", "flan-t5"],
 )
@@ -121,8 +120,7 @@ def test_smollm2_in_80_mb_writes_sense_in_llama_cpp(tmp_path):
     metrics = quantize(tmp_path, SMOL, "--recipe", "best", "--format", "gguf", "--max-mb", "80")
     assert 79.2e6 <= (tmp_path / "out/model.gguf").stat().st_size <= 80e6
     assert metrics["export"]["gguf"]["max_weight_error"] == 0
-    print(metrics["perplexity"])
-    assert 0 < metrics["perplexity"]["kl"] < 0.15
+    assert 0 < metrics["perplexity"]["kl"] < 0.1
     windows = {"perplexity": {"seq_len": 128, "max_windows": 2}}
     scored = bitfold.evaluate(cached_snapshot(SMOL, None), tmp_path / "out", windows)
     assert scored["kl"] == pytest.approx(metrics["perplexity"]["kl"], rel=1e-3)
@@ -175,4 +173,4 @@ def test_a_chat_model_learns_to_call_a_tool_and_ships_in_fp8(tmp_path):
 
 def test_the_documented_training_loop_runs_on_a_real_model(tmp_path):
     python(tmp_path, "-c", (PREPARE + OWN_LOOP).replace(SMOL, PYTHIA))
-    assert 0 < share_of_plain_roundings_kl(PYTHIA, tmp_path / "shipped") < 0.9
+    assert 0 < share_of_plain_roundings_kl(PYTHIA, tmp_path / "shipped") < 0.6

@@ -17,6 +17,7 @@ SIZED = ("model.", "data.", "perplexity.", "lm_eval.", "answers.", "calibrate.bl
 SIZED += tuple(f"train.{key}" for key in ("steps", "epochs", "grad_accum", "valid", "select_by"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("keep_last_state")
 @pytest.mark.parametrize("paper", ["lr-qat", "paretoq", "sylva", "cot", "nso"])
 def test_a_papers_recipe_trains_with_its_own_optimizer(new_project, paper, monkeypatch, tmp_path):

@@ -135,7 +135,7 @@ def test_a_project_from_init_runs_under_dvc(release, tmp_path, small):
     assert read_params(run.folder / "params.yaml").train.method == "lr_qat"
     run("git", "init")
     run("dvc", "init")
-    run.set(small("llama"))
+    run.set(small("llama") | {"train.method": "none"})
     stages = set(yaml.safe_load((run.folder / "dvc.yaml").read_text())["stages"])
     assert run.stages_run("repro") == stages - {"resolve"}
     assert "KL from the original" in run("bitfold", "summary")

@@ -136,7 +136,10 @@ def test_a_space_that_only_llama_cpp_adds_is_noted(project, tmp_path):
     assert "space after a special token" in project.artifact("export/gguf/README.md").read_text()
 
 
-def test_a_tuned_chat_stops_and_the_report_parts_tuning_from_rounding(project, tmp_path, capsys):
+def test_a_tuned_chat_stops_and_the_report_parts_tuning_from_rounding(
+    project, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("bitfold.evaluation.samples.NEW_TOKENS", 8)
     data, answer = tmp_path / "chats.jsonl", {"role": "assistant", "content": "Pong."}
     chats = ([{"role": "user", "content": f"Ping {n}"}, answer] for n in range(24))
     data.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))

@@ -98,6 +98,7 @@ DURING_A_WRITE = """
 """
 
 
+@pytest.mark.slow
 def test_real_signals_and_a_kill_during_a_write_change_no_byte(new_project):
     changes = TWO_EPOCHS | {"train.method": "lora", "train.dropout": 0.3, "train.rule": "nso"}
     undisturbed = new_project(name="a").run(changes, "train")

@@ -122,6 +122,7 @@ EFFECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", EFFECTS)
 def test_each_parameter_changes_what_is_trained(project, keep_last_state, method):
     project.settings["train"] |= {"method": method, "lr": 0.03}

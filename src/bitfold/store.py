@@ -109,7 +109,10 @@ class Store:
     def _is_intact(self, path: Path) -> bool:
         try:
             return _checksums_agree(path) and all(map(dataclasses.is_dataclass, _classes_in(path)))
-        except RuntimeError:  # torch reads parts of the headers that zipfile does not.
+        except (
+            RuntimeError,
+            ValueError,
+        ):  # torch reads parts of the headers that zipfile does not.
             return False
 
 

@@ -81,7 +81,7 @@ def _measured(export: Path, project: Path | None) -> str | None:
         else:
             return None
         return str(by_format[export.name.replace("-", "_")]["sha256"])
-    except (ValueError, KeyError, TypeError, StopIteration):
+    except (ValueError, KeyError, TypeError, AttributeError, StopIteration):
         raise BitfoldError(f"the metrics beside {export} are damaged, or of another run") from None
 
 

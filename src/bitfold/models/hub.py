@@ -33,7 +33,7 @@ def model_files(name: str) -> list[Path]:
     """Return the files that a run reads from a model's folder. For a hub id there are none."""
     if not (folder := Path(name).expanduser()).is_dir():
         return []
-    patterns = *TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.index.json", "README.md"
+    patterns = *TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.index.json", "README.md", "*.py"
     small_files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     return sorted({*small_files, *weight_files(folder)})
 

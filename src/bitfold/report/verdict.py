@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bitfold.config.jobs import Source
 from bitfold.errors import some
 from bitfold.files import Metrics
-from bitfold.report.summary import Value, scores
+from bitfold.report.summary import scores
 
 NOISE = 2  # A change of at most this many standard errors counts as noise.
 
@@ -56,7 +56,10 @@ def _text(final: Metrics, test: list[Source]) -> Iterator[str]:
 
 def _tasks(metrics: dict[str, Metrics]) -> Iterator[str]:
     for figure in scores(metrics):
-        before, after = figure.original or Value(0), figure.final
+        before, after = figure.original, figure.final
+        if before is None:
+            yield f"{figure.label} is {figure.show(after.number)}."
+            continue
         said = (
             f"{figure.label} went from {figure.show(before.number)} to {figure.show(after.number)}"
         )
