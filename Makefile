@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Compiling only the modules that are used saves minutes, as long as they are kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup repro test test-slow lint bench race floats sizes
+.PHONY: setup repro test test-slow lint bench race floats sizes blocks chats
 
 setup: .venv/.installed
 
@@ -54,3 +54,7 @@ race floats: setup $(PEERS)/any_maker.so
 # Needs llama.cpp on the path.
 sizes: setup $(PEERS)/.installed
 	.venv/bin/python -m benchmarks.sizes --peer-python $(PEERS)/bin/python $(ARGS)
+
+# These need llama.cpp too, and texts in ARGS: see docs/results.md.
+blocks chats: setup
+	.venv/bin/python -m benchmarks.$@ $(ARGS)

@@ -34,6 +34,7 @@ stages:
     deps:
       - artifacts/resolve/calibrate.json
       - artifacts/tokenize/train.arrow
+      - artifacts/tokenize/calibration.arrow
     outs:
       - artifacts/calibrate
     metrics:
@@ -71,6 +72,7 @@ stages:
     deps:
       - artifacts/resolve/ptq.json
       - artifacts/tokenize/train.arrow
+      - artifacts/tokenize/calibration.arrow
       - artifacts/fuse
     outs:
       - artifacts/ptq

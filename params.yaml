@@ -1,4 +1,4 @@
-# Every key, at its default. docs/parameters.md explains them; `bitfold use` lists recipes.
+# Every key. docs/parameters.md explains them; `bitfold use` lists recipes.
 seed: 0
 
 model:
@@ -34,7 +34,7 @@ data:
   quoting: auto                # of tables: csv, or none if quotes are part of the text
 
 quant:
-  bits: 4                      # 1, 1.58, 2 to 8; 16 leaves the model in float
+  bits: null                   # 1, 1.58, 2 to 8, or 16 for float; null: 4, or for gguf the size of Q4_K_M
   type: null                   # in place of bits, such as IQ4_XS or Q4_K for gguf, or FP8 or NVFP4
   target_bits: null            # such as 3.5: a mean, under which each layer gets its own bits
   max_mb: null                 # the size of the first export, under which each matrix gets its type
@@ -53,9 +53,11 @@ quant:
   act_range: dynamic           # dynamic | static | learned
 
 calibrate:
-  samples: 32                  # rows; auto: as many as there are, up to 64
+  samples: auto                # or a count: only so many rows of data.train
+  tokens: 8192                 # the default, null, goes by the model's width, and on a CPU by the cost too
+  own_text: true               # add built-in text and the model's own to data.train
   init: guided                 # rtn | gptq | guided
-  damping: null                # null: 0.05 for guided, 0.01 for gptq
+  damping: null                # null: 0.01 for gptq, and by the evidence for guided
   drift: auto                  # true | false; auto: guided corrects it below 3.5 bits
   precision: auto              # float32; of the backward pass for guided and for budgets
   storage: auto                # fixed | integer | float32 | float16 | bfloat16
@@ -65,7 +67,7 @@ calibrate:
   importance: sylva            # sylva | magnitude | random
 
 train:
-  method: lr_qat               # none | full | lora | qlora | sparse | qat | lr_qat | sparse_qat | scales
+  method: auto                 # none | full | lora | qlora | sparse | qat | lr_qat | sparse_qat | scales
   loss: auto                   # ce learns from the data; distill stays like the original
   rule: plain                  # plain | sam | nso
   also: null                   # any of head, norms, embeddings; null: the method's own choice
@@ -131,6 +133,11 @@ perplexity:
   max_windows: 8               # null: the whole split
   stride: null
   extra: []                    # such as [{name: long, seq_len: 2048}]
+  chat:                        # for a model with a chat template
+    answers: 32                # 0 leaves these figures out
+    max_new_tokens: null       # null: 256, or 2048 for a model that thinks
+    long_len: 4096
+    must_end: true             # fail if its answers have stopped ending
 
 lm_eval:
   tasks: [last_word]           # any of lm-eval's; [] skips the stage

@@ -29,7 +29,10 @@ PEER_PYTHON = Path("runs/peers/env/bin/python")
 
 
 def recipe(name: str) -> Settings:
-    return dict(yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_text()))
+    """Return a recipe that keeps to the protocol's calibration rows, which the peers get too."""
+    settings = dict(yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_text()))
+    settings.get("calibrate", {}).pop("samples", None)
+    return settings
 
 
 class Contest:

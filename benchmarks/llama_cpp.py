@@ -27,6 +27,14 @@ def llama(program: str, *arguments: object) -> str:
     return (done.stdout + done.stderr * (program == "perplexity")).decode(errors="replace")
 
 
+def quantize_like(file: Path, listing: Path) -> tuple[str, list[object]]:
+    """Return llama-quantize's preset and options for the type that each tensor has in `file`."""
+    types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(file).tensors if len(t.shape) > 1}
+    embeddings = types.pop("token_embd.weight")
+    listing.write_text("\n".join(f"^{re.escape(name)}$={kind}" for name, kind in types.items()))
+    return "Q4_K_S", ["--token-embedding-type", embeddings, "--tensor-type-file", listing]
+
+
 def windows(text: str) -> int:
     return 16 if text == PROSE else 4
 
@@ -77,12 +85,8 @@ class Runtime:
 
     def quantize_like(self, name: str, other: str) -> dict[str, float]:
         """With the type that each tensor has in another file."""
-        tensors = gguf.GGUFReader(self.file(other)).tensors
-        types = {t.name: t.tensor_type.name for t in tensors if len(t.shape) > 1}
-        embeddings, listing = types.pop("token_embd.weight"), self.work / "types.txt"
-        listing.write_text("\n".join(f"^{re.escape(own)}$={kind}" for own, kind in types.items()))
-        options = ["--token-embedding-type", embeddings, "--tensor-type-file", listing]
-        return self.quantize(name, "Q4_K_S", *options)
+        preset, options = quantize_like(self.file(other), self.work / "types.txt")
+        return self.quantize(name, preset, *options)
 
     def auto_round(self, name: str, bits: float, python: Path) -> dict[str, float]:
         def make() -> dict[str, float]:

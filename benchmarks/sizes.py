@@ -1,12 +1,10 @@
 """KL against bytes in llama.cpp, beside llama-quantize and AutoRound: make sizes"""
 
 import argparse
-import math
 import shutil
 import time
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import matplotlib
@@ -15,8 +13,7 @@ from matplotlib.ticker import LogLocator
 
 from benchmarks.llama_cpp import CODE, PROSE, Runtime
 from benchmarks.project import ROOT, Project
-from benchmarks.tables import publish, standard_parser, standard_protocol
-from bitfold.config.reading import read_yaml
+from benchmarks.tables import best_at_size, publish, standard_parser, standard_protocol
 from bitfold.machine import prepare_process
 from bitfold.report.charts import BLUE, GREY, STYLE
 
@@ -61,7 +58,7 @@ class File:
 def make_ours(runtime: Runtime, name: str, mb: float) -> dict[str, float]:
     def make() -> dict[str, float]:
         started, settings = time.perf_counter(), {"quant.max_mb": mb, "export.formats": ["gguf"]}
-        project = runtime.project.run(read_yaml(ROOT / "recipes/best.yaml") | settings, "export")
+        project = runtime.project.run(settings, "export")
         seconds = time.perf_counter() - started
         shutil.copy(project.artifact("export/gguf/model.gguf"), runtime.file(name))
         own = runtime.kl_in_transformers(project.final_model(), CODE)
@@ -92,14 +89,7 @@ def measure(runtime: Runtime, entry: Entry, peer_python: Path) -> list[File]:
 
 
 def best_peer(files: list[File], mb: float, text: str) -> float:
-    """The least KL on a line between any two peers' files, on a log scale."""
-    peers = [(f.mb, math.log(f.kl[text])) for f in files if f.maker != OURS]
-    # llama-quantize adds a few hundred bytes about its importance matrix.
-    found = [kl for size, kl in peers if size <= mb + 0.001]
-    for (left, low), (right, high) in product(peers, peers):
-        if left < mb < right:
-            found.append(low + (high - low) * (mb - left) / (right - left))
-    return math.exp(min(found))
+    return best_at_size([(f.mb, f.kl[text]) for f in files if f.maker != OURS], mb)
 
 
 def draw(results: dict[str, list[File]]) -> Figure:

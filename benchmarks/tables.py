@@ -1,8 +1,10 @@
 """Keeping measured rows, and writing them into docs/results.md."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,17 @@ def publish(name: str, header: list[str], rows: Table) -> None:
     if not found:
         raise SystemExit(f"{RESULTS} has no place marked {marker}")
     write_text(RESULTS, text)
+
+
+def best_at_size(files: list[tuple[float, float]], mb: float) -> float:
+    """Return the least KL on a line between any two of these (MB, KL), on a log scale."""
+    points = [(size, math.log(kl)) for size, kl in files]
+    # llama-quantize adds a few hundred bytes about its importance matrix.
+    found = [kl for size, kl in points if size <= mb + 0.005]
+    for (left, low), (right, high) in product(points, points):
+        if left < mb < right:
+            found.append(low + (high - low) * (mb - left) / (right - left))
+    return math.exp(min(found))
 
 
 def source(entry: str) -> str:

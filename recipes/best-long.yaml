@@ -1,8 +1,6 @@
-# For 4 bits and more, where calibration buys more than steps do: `best` on four times the rows.
-calibrate: {init: guided, samples: 256}
+# `best` on as much text as a GPU takes for a model of a few billion weights.
+calibrate: {init: guided, samples: auto, tokens: 262144, own_text: true, damping: null}
 train:
   method: scales
   also: [norms]
-  steps: 16
-  validate_every: 16
-  validation_rows: 4
+  steps: null                  # by the bits

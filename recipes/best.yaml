@@ -1,8 +1,6 @@
-# The least KL for the time: the guided solver, and at few bits a distillation of scales and norms.
-calibrate: {init: guided, samples: auto, damping: 0.05}
+# The defaults, for a params.yaml that has other values: the least KL for the time.
+calibrate: {init: guided, samples: auto, tokens: null, own_text: true, damping: null}
 train:
   method: scales
   also: [norms]
   steps: null                  # by the bits
-  validate_every: 48
-  validation_rows: 4

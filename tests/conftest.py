@@ -45,7 +45,7 @@ def small(tmp_path_factory, model_folder):
         "calibrate.init": "gptq",
         "ptq.method": "gptq",
         "train": {"steps": 4, "batch_size": 4, "validate_every": 4, "precision": "float32"},
-        "perplexity": {"seq_len": 48, "max_windows": 3},
+        "perplexity": {"seq_len": 48, "max_windows": 3, "chat": {"answers": 0}},
         "lm_eval": {"tasks": [], "limit": 6},
         "answers": {"limit": 6, "max_new_tokens": 4},
     }
@@ -66,6 +66,15 @@ def new_project(tmp_path, small, probes):
         return project
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def samples_folder(tmp_path_factory, monkeypatch):
+    """No test meets the text that another one, or the user, has sampled."""
+    folder = tmp_path_factory.mktemp("assets")
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder)
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -93,8 +93,9 @@ def test_chats_tune_only_under_a_tuning_method_or_loss(project, tmp_path, train,
 
 def test_chats_with_no_word_about_training_take_no_step(tmp_path, model_folder):
     params = {"data": {"train": chats(tmp_path / "a.jsonl", 40)}, "lm_eval": {"tasks": []}}
+    params["perplexity"] = {"chat": {"answers": 0}}
     metrics = bitfold.quantize(model_folder("llama"), tmp_path / "out", params)
-    assert (metrics["train"]["steps"], metrics["calibrate"]["samples"]) == (0, 32)
+    assert metrics["train"]["steps"] == 0 < metrics["tokenize"]["calibration"]["tokens_from_train"]
 
 
 @pytest.mark.parametrize("train", [{"method": "lora"}, {"method": "scales", "loss": "ce"}], ids=str)

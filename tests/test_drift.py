@@ -58,7 +58,8 @@ def test_each_correction_is_the_ridge_regression_from_the_rounded_model(room, mo
     original, rounded, done = deepcopy(model), deepcopy(model), {}
     layout, tokens = describe(model, make_tokenizer()), torch.randint(VOCABULARY, (2, 8, 32))
     stream = BlockStream(model, layout.block_groups, [{"input_ids": row} for row in tokens], CPU)
-    run, streams = drift.DriftPass(model, stream, 0.0, 0, False), drift.Streams({}, {})
+    settings = plan_of({"calibrate.damping": 0}).ptq.rounding.solver
+    run, streams = drift.DriftPass(model, stream, settings, 0, False), drift.Streams({}, {})
     readers = {  # of the residual stream, after each layer that adds to it
         "model.layers.0.self_attn.o_proj": "model.layers.0.post_attention_layernorm",
         "model.layers.0.mlp.down_proj": "model.layers.1.input_layernorm",
@@ -76,7 +77,7 @@ def test_each_correction_is_the_ridge_regression_from_the_rounded_model(room, mo
         )
         missed = (wanted - found) / 0.6 if after else (wanted - found) @ weight.double().T
         sizes = sum(batch[:, 1:].square().sum((0, 1)) for batch in inputs)
-        ridge = (sizes + sizes.median()) / 2 * drift.RIDGE / len(x) ** 0.5
+        ridge = (sizes + sizes.median()) / 2 * drift.RIDGE * (x.shape[1] / len(x)) ** 0.5
         shift = torch.linalg.solve(x.T @ x + ridge.diag(), x.T @ missed).T
         assert (correction.apply(weight) - weight - shift).norm() <= 2e-3 * shift.norm() + 1e-6
         assert (correction.hessian - x.T @ x).norm() < 1e-3 * correction.hessian.norm()

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from bitfold.commands.project import write_recipe
-from bitfold.config.reading import nested
+from bitfold.config.params import Params
+from bitfold.config.reading import nested, read_params
 from bitfold.files import read_json, write_json
 from bitfold.run.runner import STAGES
 from tests.running import at_step, flip, planted
@@ -248,6 +249,7 @@ def test_a_git_url_installs_and_init_joins_an_existing_repository(tmp_path, smal
     assert outer("git", "rev-list", "--count", "HEAD") == "1\n"
     assert "already has dvc.yaml" in outer("bitfold", "init", "models/small one", fails=True)
     run = Shell(outer.folder / "models/small one", **environment)
+    assert read_params(run.folder / "params.yaml") == Params()
     run.set(small("llama"))
     outer.commit()
     assert run.stages_run("exp", "run", "-S", "data.seq_len=16", "tokenize") == {"tokenize"}

@@ -284,7 +284,7 @@ def test_the_harness_forks_no_pool_and_shows_only_our_bar(project, monkeypatch, 
     assert scores["lm_eval"]["last_word"]["perplexity_stderr"] > 0
     said = capfd.readouterr()
     assert not said.out
-    lines = [line for line in said.err.splitlines() if line.strip() and "run needs" not in line]
+    lines = [line for line in said.err.splitlines() if line.strip() and " run " not in line]
     labels = {line.partition(":")[0] for line in lines}
     assert labels == {"note", "data.train", "data.test", "Perplexity", "Tasks"}
 

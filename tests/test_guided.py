@@ -9,16 +9,19 @@ from bitfold.checkpoint.manifest import layer_entries, read_manifest
 from bitfold.checkpoint.tensors import load_named
 from bitfold.config.reading import nested
 from bitfold.core import guided, rounder
+from bitfold.core.curvature import probe_gradient
 from bitfold.core.equalize import Equalization, best_gains
 from bitfold.core.folds import find_folds
 from bitfold.core.gptq import compensate, factorize
 from bitfold.formats import uniform
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import Scheme, Search
+from bitfold.models.experts import split_experts
 from bitfold.models.graph import block_layers, matrix_of, sample_logits
+from bitfold.models.head import Head
 from tests.running import NO_STEP
 from tests.solving import curvatures_of, kl_after, moments, quantized
-from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
+from tests.tiny import corpus, make_model, make_tokenizer
 
 GUIDED = {"train.method": "none", "ptq.method": "guided"}
 
@@ -45,15 +48,16 @@ def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme, monkeyp
 
     monkeypatch.setattr(rounder, "fit", choose)
     by_column = rounder.Rounder(inputs, 0.01, Search(), guided=True)
-    grid, positions = guided.guided({"w": weight}, {"w": scheme}, by_column, outputs)["w"]
-    error = grid.decode(round_to_codes(positions, scheme)) - weight
     costs = outputs.diagonal()
-    damped = outputs + (guided.OUTPUT_DAMPING * (costs + costs.mean())).diag()
-    order = (costs * weight.square().mean(1)).argsort(descending=True)
+    damped = outputs + (0.6 * (costs + costs.mean())).diag()
+    grid, positions = guided.guided({"w": weight}, {"w": scheme}, by_column, damped)["w"]
+    error = grid.decode(round_to_codes(positions, scheme)) - weight
+    order = (damped.diagonal() * weight.square().mean(1)).argsort(descending=True)
+    assert (len(targets), sum(map(len, targets))) == (guided.BANDS, 32)
     for band, target in enumerate(targets):
-        done, free = order[: 4 * band], order[4 * band :]
+        done, free = order.tensor_split([sum(map(len, targets[:band]))])
         best = weight[free] - damped[free][:, free].inverse() @ damped[free][:, done] @ error[done]
-        torch.testing.assert_close(target, best[:4], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(target, best[: len(target)], atol=1e-4, rtol=1e-4)
 
     plain = uniform.lp_search(weight, scheme, 2)
     other = (
@@ -65,7 +69,11 @@ def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme, monkeyp
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "qwen3_5", "gemma4_text"])
 def test_block_by_block_the_moments_are_those_of_one_backward_pass(family, monkeypatch):
-    monkeypatch.setattr("bitfold.core.curvature.draw_tokens", lambda p, _: torch.full((len(p),), 5))
+    def of_token_5(hidden, head, *_):
+        hidden = hidden.detach().requires_grad_()
+        return torch.autograd.grad(-head(hidden).log_softmax(-1)[..., 5].sum(), hidden)[0]
+
+    monkeypatch.setattr("bitfold.core.backward.probe_gradient", of_token_5)
     model, calls = make_model(family), {}
     curvatures, (batch,) = curvatures_of(model)
     for name, layer in block_layers(model).items():
@@ -82,10 +90,39 @@ def test_block_by_block_the_moments_are_those_of_one_backward_pass(family, monke
     for curvature in curvatures:
         inputs = calls[next(iter(curvature.heights))][0].detach().flatten(0, -2)
         squares = torch.cat([grads[name].flatten(0, -2) for name in curvature.heights], 1).square()
-        costs = inputs.square().sum(1) @ squares
-        expected = inputs.T * squares.sum(1) @ inputs / costs.sum()
+        expected = inputs.T * squares.sum(1) @ inputs
+        sizes = expected.diagonal()
+        costs = (inputs.square() / (sizes + sizes.median())).sum(1) @ squares
+        costs, expected = costs * expected.trace() / costs.sum(), expected / expected.trace()
         assert (curvature.costs - costs).norm() < 1e-3 * costs.norm()
         assert (curvature.inputs - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_the_probes_covariance_is_the_fisher_matrix_and_tokens_are_uncorrelated():
+    logits, generator = (
+        torch.tensor([2.0, 1.0, 0.0, 0.5, -1.0, -3.0]),
+        torch.Generator().manual_seed(0),
+    )
+    head, hidden, p = Head(torch.eye(6), None, 1.0, None), logits.expand(40, -1), logits.softmax(0)
+    probes = torch.cat([probe_gradient(hidden, head, generator, None) for _ in range(400)])
+    torch.testing.assert_close(
+        probes.T @ probes / len(probes), p.diag() - p.outer(p), atol=6e-3, rtol=0
+    )
+    # Two tokens share their signs once in a vocabulary's size.
+    assert (probes[1:].T @ probes[:-1]).abs().max() / len(probes) < 0.3 * (p * (1 - p)).max()
+
+
+def test_with_little_text_damping_by_the_evidence_beats_a_constant():
+    by_evidence, constant = (kl_after({"calibrate.damping": d}, samples=3) for d in (None, 0.02))
+    assert by_evidence < 0.95 * constant
+
+
+def test_each_expert_is_damped_by_its_own_tokens():
+    curvatures, _ = curvatures_of(split_experts(make_model("mixtral")))
+    tokens = {next(iter(c.heights)): c.tokens for c in curvatures}
+    assert {count for name, count in tokens.items() if "experts" not in name} == {256}
+    experts = [count for name, count in tokens.items() if "experts" in name]
+    assert len(set(experts)) > 2 and max(experts) < 256
 
 
 def test_curvature_predicts_the_kl_of_small_errors():
@@ -134,8 +171,6 @@ def test_curvature_predicts_the_kl_of_errors_in_the_embeddings_and_the_head(fami
 
 def test_statistics_in_bfloat16_are_those_in_float32(monkeypatch):
     monkeypatch.setattr("bitfold.core.measure.has_bfloat16", lambda _: True)
-    # Both must draw the same tokens.
-    monkeypatch.setattr("bitfold.core.curvature.draw_tokens", lambda _, u: (VOCABULARY * u).long())
     both = (curvatures_of(make_model(), 2, use_bfloat16=asked)[0] for asked in (False, True))
     for expected, found in zip(*both, strict=True):
         assert 0 < (found.inputs - expected.inputs).norm() < 0.05 * expected.inputs.norm()

@@ -1,9 +1,6 @@
 """Every row of the table of types, against the gguf package and ggml's own encoder."""
 
-import ctypes
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bitfold
+from benchmarks.ggml import ggml_rounds, library
 from bitfold.core.gptq import compensate, factorize, importance
 from bitfold.core.grouped import factorize_groups, solve_groups
 from bitfold.formats.grid import fit, grouped, quantize, round_to_codes
@@ -93,21 +91,7 @@ def test_codes_that_no_codebook_holds_are_never_written(name):
         weight.grid.ggml(torch.full_like(weight.codes(), weight.grid.scheme.hi))
 
 
-def ggml_rounds(weight, name, importance):
-    folder = Path(shutil.which("llama-quantize")).resolve().parents[1] / "lib"
-    if not (found := sorted(folder.glob("libggml-base.*"))):
-        pytest.skip("this llama.cpp has no shared library")
-    kind, (rows, columns) = gguf.GGMLQuantizationType[name], weight.shape
-    data = np.zeros((rows, Scheme.named(name).nbytes(1, columns)), np.uint8)
-    source, target, costs = map(
-        ctypes.c_void_p, (weight.data_ptr(), data.ctypes.data, importance.data_ptr())
-    )
-    sizes = map(ctypes.c_int64, (0, rows, columns))
-    ctypes.CDLL(str(found[0])).ggml_quantize_chunk(int(kind), source, target, *sizes, costs)
-    return torch.tensor(gguf.quants.dequantize(data, kind))
-
-
-@needs_llama_cpp
+@pytest.mark.skipif(not library(), reason="needs llama.cpp with its shared libraries")
 @every_type
 @pytest.mark.parametrize("spread", [0, 1], ids=["flat", "uneven"])
 def test_our_error_is_no_more_than_that_of_ggmls_encoder(name, spread):

@@ -27,6 +27,7 @@ BRIEFLY = {
     "train.validation_rows": 1,
     "perplexity.seq_len": 128,
     "perplexity.max_windows": 2,
+    "perplexity.chat.answers": 0,
     "lm_eval.limit": 2,
     "lm_eval.tasks": [],
 }
@@ -89,8 +90,17 @@ def share_of_plain_roundings_kl(name, export):
     return ours / plain
 
 
-def test_the_plain_command_with_every_default(tmp_path):
-    python(tmp_path, "-m", "bitfold.commands", "quantize", PYTHIA, "-o", "out")
+def test_the_plain_command_with_every_default_but_the_amount_of_text(tmp_path):
+    python(
+        tmp_path,
+        "-m",
+        "bitfold.commands",
+        "quantize",
+        PYTHIA,
+        "-o",
+        "out",
+        "-Scalibrate.tokens=4096",
+    )
     metrics = read_json(tmp_path / "out/metrics.json")
     assert metrics["export"]["compressed_tensors"]["max_weight_error"] == 0
     assert 0 < metrics["perplexity"]["kl"] < 0.07
@@ -101,7 +111,7 @@ def test_the_plain_command_with_every_default(tmp_path):
     ("name", "options"),
     [
         ("openai-community/gpt2", ["-S", "calibrate.init=gptq"]),
-        (PYTHIA, ["--recipe", "best", "-S", "calibrate.drift=true"]),
+        (PYTHIA, ["-Strain.method=scales", "-S", "calibrate.drift=true"]),
         ("google/flan-t5-small", [*BARELY_TUNED, "-Slm_eval.tasks=[last_word]"]),
     ],
     ids=["gpt2", "pythia", "flan-t5"],
@@ -116,18 +126,25 @@ def test_a_real_model_is_trained_and_loads_in_stock_transformers(tmp_path, name,
         assert metrics["train"]["initial_loss"] < 0.5
 
 
-def test_smollm2_in_80_mb_writes_sense_in_llama_cpp(tmp_path):
-    metrics = quantize(tmp_path, SMOL, "--recipe", "best", "--format", "gguf", "--max-mb", "80")
-    assert 79.2e6 <= (tmp_path / "out/model.gguf").stat().st_size <= 80e6
+def test_a_chat_model_in_84_mb_still_chats_in_llama_cpp(tmp_path):
+    chat = {"answers": 4, "max_new_tokens": 32, "long_len": None}
+    settings = [f"-Sperplexity.chat.{key}={value or 'null'}" for key, value in chat.items()]
+    settings += ["-Scalibrate.samples=auto", "-Scalibrate.tokens=2048"]
+    metrics = quantize(
+        tmp_path, f"{SMOL}-Instruct", "--format", "gguf", "--max-mb", "84", *settings
+    )
+    assert 83.2e6 <= (tmp_path / "out/model.gguf").stat().st_size <= 84e6
     assert metrics["export"]["gguf"]["max_weight_error"] == 0
-    assert 0 < metrics["perplexity"]["kl"] < 0.1
-    windows = {"perplexity": {"seq_len": 128, "max_windows": 2}}
-    scored = bitfold.evaluate(cached_snapshot(SMOL, None), tmp_path / "out", windows)
+    assert metrics["tokenize"]["calibration"]["tokens_of_chats"] == 1024
+    # llama-quantize has about 0.1 at this size, with an importance matrix.
+    assert 0 < metrics["perplexity"]["chat"]["kl"] < 0.08
+    windows = {"perplexity": {"seq_len": 128, "max_windows": 2, "chat": {"answers": 0}}}
+    scored = bitfold.evaluate(cached_snapshot(f"{SMOL}-Instruct", None), tmp_path / "out", windows)
     assert scored["kl"] == pytest.approx(metrics["perplexity"]["kl"], rel=1e-3)
     if needs_llama_cpp.args[0]:
         pytest.skip(needs_llama_cpp.kwargs["reason"])
-    said = completion(tmp_path / "out/model.gguf", "Monday, Tuesday, Wednesday,", 4)
-    assert "Thursday, Friday" in said
+    asked = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    assert "Paris" in completion(tmp_path / "out/model.gguf", asked, 10)
 
 
 def test_mxfp4_bears_the_block_that_cancels_smollm2s_huge_activations(tmp_path):

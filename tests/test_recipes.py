@@ -46,9 +46,9 @@ def test_a_papers_recipe_trains_with_its_own_optimizer(new_project, paper, monke
     ("changes", "steps", "centring"),
     [
         ({"quant.bits": 3, "train.method": "scales"}, 24, None),
-        ({"quant.bits": 2}, 48, 0.5),
-        ({"quant.target_bits": 4.5}, 24, 0.5),
-        ({"quant.act_bits": 8}, 12, 0.5),
+        ({"quant.bits": 2, "train.method": "lr_qat"}, 48, 0.5),
+        ({"quant.target_bits": 3}, 24, None),
+        ({"quant.act_bits": 8}, 12, None),
         ({"train.rule": "sam"}, 12, 0.5),
         ({"train.method": "sparse_qat"}, 12, None),
         ({"train.loss": "ce", "train.steps": 2}, 2, None),

@@ -178,7 +178,7 @@ def test_use_writes_a_recipe_and_keeps_the_comments(tmp_path, capsys):
             main(["use", "gtpq"])
     after = params.read_text()
     assert all(line[line.index("#") :] in after for line in before if "#" in line)
-    assert len(set(before) - set(after.splitlines())) == 3
+    assert len(set(before) - set(after.splitlines())) == 4
     assert (read_params(params).quant.layers[0].bits, read_params(params).export.formats) == (
         8,
         ["gguf"],

@@ -16,7 +16,6 @@ from transformers import GenerationConfig
 
 import bitfold
 from bitfold.commands.main import main
-from bitfold.config.params import Params
 from bitfold.errors import BitfoldError
 from bitfold.export.gguf.ollama import modelfile
 from bitfold.files import read_json
@@ -199,7 +198,7 @@ def test_bitfolds_own_settings_get_no_note(command, capsys, typed, tmp_path):
     main([*command, "--data", "few.txt", *typed.split()])
     assert "note:" not in capsys.readouterr().err
     metrics = read_json(tmp_path / "out/metrics.json")
-    assert metrics["tokenize"]["train"]["rows"] < Params().calibrate.samples
+    assert metrics["tokenize"]["train"]["rows"] < 32
     assert metrics["train"]["steps"] == 0
 
 

@@ -36,7 +36,7 @@ ROOT = Path(__file__).parents[1]
         ({"quant.bits": 9}, r"quant\.bits is 9, but should be 1, 1\.58"),
         ({"quant.bits": True}, r"quant\.bits is True"),
         ({"train.steps": "8"}, r"train\.steps is '8', but should be a valid integer"),
-        ({"train.method": "qta"}, "should be 'none', 'full'"),
+        ({"train.method": "qta"}, "should be 'auto', 'none', 'full'"),
         (
             {"quant.group_size": 48},
             r"48 does not divide .*q_proj \(64\).* fit: 1, 2, 4, 8, 16, 32, 64",

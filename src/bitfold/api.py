@@ -25,6 +25,7 @@ from bitfold.config.reading import flatten, overlay, parse_params
 from bitfold.config.solver import Measurement
 from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenRow
+from bitfold.devices import best_device, traits
 from bitfold.errors import BitfoldError, explaining_limits, some
 from bitfold.export.card import Origin, model_card
 from bitfold.export.checked import export
@@ -40,9 +41,11 @@ from bitfold.models.experts import join_experts, split_experts
 from bitfold.models.graph import distinct_tensors, is_tied
 from bitfold.models.hub import cached_snapshot, weight_files, with_stored_rules
 from bitfold.models.lazy import materialize
+from bitfold.plan.budget import takes_default_size
 from bitfold.plan.checks import check_combinations
-from bitfold.plan.defaults import measurement, without_idle_method
+from bitfold.plan.defaults import measurement, with_method
 from bitfold.plan.plan import make_plan
+from bitfold.plan.text import wanted_tokens
 from bitfold.report.public import public_params
 from bitfold.run import quantize as one_process
 from bitfold.run.judge import judge
@@ -54,7 +57,7 @@ from bitfold.train.lr import Rates, choose_rates, parameter_groups
 
 MEASURE_KEYS = (
     *("seed", "data.seq_len", "model.add_bos"),
-    *(f"calibrate.{key}" for key in ("samples", "damping", "drift", "precision")),
+    *(f"calibrate.{key}" for key in ("samples", "tokens", "damping", "drift", "precision")),
 )
 PREPARE_KEYS = (
     *("seed", "quant", "calibrate", "ptq", "data.seq_len", "model.add_bos"),
@@ -129,7 +132,7 @@ class Statistics:
         layout, sized = _layout(source.final, source.layout.dtype), exporter(format)
         check_formats([format], Contents(params, layout))
         outline = None
-        if params.quant.max_mb and isinstance(sized, SizedExporter):
+        if (params.quant.max_mb or takes_default_size(params)) and isinstance(sized, SizedExporter):
             outline = sized.outline(source.final)
         job = make_plan(params, source.final.ref, layout, outline).ptq
         if job.rounding:  # The statistics may cover more layers than this run rounds.
@@ -206,8 +209,15 @@ def prepare(
     `params` is laid out as params.yaml, and may hold the keys that decide the weights.
     """
     given = dict(params or {})
-    settings = without_idle_method(parse_params(given, "params"))
+    settings = parse_params(given, "params")
+    if settings.train.method == "auto":  # The caller's loop will take steps.
+        settings = parse_params(overlay(deepcopy(given), {"train": {"method": "lr_qat"}}))
+    settings = with_method(settings)
     _check_keys(given, PREPARE_KEYS)
+    if "own_text" in settings.calibrate.model_fields_set:
+        raise BitfoldError(
+            "params: calibrate.own_text belongs to the pipeline, and does nothing here"
+        )
     if settings.quant.max_mb:
         raise BitfoldError("params: quant.max_mb is the size of an export; use bitfold.quantize")
     check_combinations(settings)
@@ -313,7 +323,10 @@ def _open(model: Any, tokenizer: Any, texts: Iterable[str], params: Params) -> _
         reader = with_stored_rules(deepcopy(tokenizer), folder)
     length = min(params.data.text_len, layout.max_positions or params.data.text_len)
     encoder = Encoder(reader, ref.add_bos, layout.seq2seq)
-    rows = _windows(texts, encoder, length, params.calibrate.rows)
+    count = params.calibrate.samples
+    if count == "auto":
+        count = -(-wanted_tokens(params, layout, traits(best_device()).is_gpu) // length)
+    rows = _windows(texts, encoder, length, count)
     changes = Changes()
     if folder and weight_files(folder):
         changes.carried = SourceFiles(folder, ref.trust_remote_code).carried()

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
+# For sampling. It is the same on every machine, since the size of a batch changes its last bits.
+KV_CACHE_BYTES = 4e9
+
 
 @dataclass(frozen=True)
 class Device:

@@ -15,7 +15,7 @@ def main(name: str) -> None:
     try:
         job = read_job(name, workspace)
         prepare_process(job.model.weights if isinstance(job, ModelJob) else 0)
-        if isinstance(job, TokenizeJob) and not (job.self_tokens or job.model.trust_remote_code):
+        if isinstance(job, TokenizeJob) and not (job.samples or job.model.trust_remote_code):
             do_without_torch()
         run_stage(name, workspace)
     except BitfoldError as error:

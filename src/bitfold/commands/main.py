@@ -48,19 +48,23 @@ def make_parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write"
     )
-    repeatable("--recipe", metavar="NAME", help="such as best; `bitfold use` lists them")
+    repeatable("--recipe", metavar="NAME", help="such as quick; `bitfold use` lists them")
     repeatable("--format", help="compressed-tensors (the default), gguf, dense, peft or bitfold")
     size = quantize.add_mutually_exclusive_group()
-    size.add_argument("--bits", type=_number, metavar="N", help="1, 1.58, or 2 to 8; default: 4")
+    size.add_argument("--bits", type=_number, metavar="N", help="1, 1.58, or 2 to 8")
     size.add_argument("--type", type=str.upper, help="such as IQ4_XS, Q4_K, FP8 or NVFP4")
     size.add_argument(
-        "--max-mb", type=_number, metavar="MB", help="the best file of this many million bytes"
+        "--max-mb",
+        type=_number,
+        metavar="MB",
+        help="the best file of this many million bytes; for gguf, by default, the size of Q4_K_M",
     )
     repeatable(
         "--data",
         metavar="SOURCE",
-        help="text to calibrate on: a file, a folder, hub:NAME or self",
+        help="your text, to calibrate on too: a file, a folder or hub:NAME",
     )
+    quantize.add_argument("--only-data", action="store_true", help="calibrate on nothing else")
     repeatable("-S", "--set-param", metavar="KEY=VALUE", help="set any key of params.yaml")
     quantize.add_argument("--overwrite", action="store_true", help="replace an earlier result")
 

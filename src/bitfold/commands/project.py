@@ -4,6 +4,7 @@ import io
 import shlex
 import shutil
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
 
@@ -17,6 +18,8 @@ from bitfold.run.runner import STAGES
 from bitfold.run.workspace import TEMPLATE, Workspace
 
 COPIED = ("dvc.yaml", "params.yaml", "stages")
+# The checkout's params.yaml has less calibration than this, so that `make repro` is quick.
+DEFAULTS = {"calibrate": {"tokens": None}}
 CURVES = ("metrics/train_loss.csv", "metrics/validation_loss.csv")
 IGNORED = {
     ".gitignore": ["/artifacts/", "/dvc_plots/", "__pycache__/"],
@@ -46,6 +49,7 @@ def init(folder: Path, recipe: str | None) -> None:
     )
     for name in ("dvc.yaml", "params.yaml"):
         shutil.copyfile(TEMPLATE / name, folder / name)
+    _write_changes(DEFAULTS, folder / "params.yaml")
     if chosen:
         write_recipe(chosen, folder / "params.yaml")
     if not (folder / ".dvc").is_dir():
@@ -89,6 +93,11 @@ def write_recipe(recipe: Path, params: Path) -> dict[str, object]:
     before = flatten(read_yaml(params))
     parse_params(overlay(read_yaml(params), changes), f"{params} with {recipe.stem}")
 
+    _write_changes(changes, params)
+    return {key: value for key, value in flatten(changes).items() if before.get(key, ...) != value}
+
+
+def _write_changes(changes: dict[str, Any], params: Path) -> None:
     editor = YAML()
     editor.width = 4096
     editor.default_flow_style = None
@@ -98,7 +107,6 @@ def write_recipe(recipe: Path, params: Path) -> dict[str, object]:
     out = io.StringIO()
     editor.dump(overlay(editor.load(params.read_bytes()) or {}, changes), out)
     write_text(params, out.getvalue())
-    return {key: value for key, value in flatten(changes).items() if before.get(key, ...) != value}
 
 
 def recipes() -> dict[str, Path]:

@@ -12,7 +12,7 @@ from bitfold.config.reading import flatten, nested, overlay, parse_params, read_
 from bitfold.errors import BitfoldError, first_line
 from bitfold.machine import prepare_process
 from bitfold.plan.checks import idle_settings
-from bitfold.plan.defaults import without_idle_method
+from bitfold.plan.defaults import with_method
 from bitfold.report.summary import summary_table
 from bitfold.run import quantize as one_process
 from bitfold.run.runner import read_job
@@ -28,6 +28,7 @@ def quantize(
     type: str | None,
     max_mb: float | None,
     data: list[str],
+    only_data: bool,
     set_param: list[str],
     overwrite: bool,
 ) -> None:
@@ -45,6 +46,7 @@ def quantize(
         "quant.type": type,
         "quant.max_mb": max_mb,
         "data.train": data[0] if len(data) == 1 else data or None,
+        "calibrate.own_text": False if only_data else None,
     }
     typed = settings_from(flags, set_param)
     _drop_idle(overlay(params, deepcopy(typed)), flatten(typed))
@@ -56,7 +58,7 @@ def quantize(
             if rows < samples:
                 raise BitfoldError(
                     f"calibrate.samples is {samples}, but data.train has only {rows} rows. Add "
-                    "text, such as with --data self, or ask for fewer."
+                    "text, or set calibrate.tokens instead."
                 )
         if isinstance(job := read_job(stage, workspace), ModelJob):
             prepare_process(job.model.weights)  # The model's size is known only after resolve.
@@ -87,7 +89,7 @@ def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]
 
 def _drop_idle(params: dict[str, Any], typed: Container[str]) -> None:
     """Remove a recipe's settings that have no effect, and refuse any such that the user typed."""
-    for key, reason in idle_settings(without_idle_method(parse_params(params))).items():
+    for key, reason in idle_settings(with_method(parse_params(params))).items():
         if key in typed:
             raise BitfoldError(f"{key} has no effect {reason}. Leave it out.")
         remove_key(params, key)

@@ -149,10 +149,40 @@ class Enough(Strict):
     tokens: int
 
 
+class OwnText(Strict):
+    """How to make calibration text from the built-in mix and the model's own writing."""
+
+    seq_len: int
+    long_len: int  # of a few windows; 0 for none
+    chat_len: int  # of the windows in which the model answers prompts; 0 for none
+    use_bfloat16: bool
+
+
+class CalibrationText(Strict):
+    """The text for `calibrate.samples: auto`, which tokenize writes."""
+
+    tokens: int | None  # None: as many as `Limits` says
+    from_train: bool  # whether rows of data.train are part of it
+    own: OwnText | None
+
+
+Samples = int | CalibrationText  # or so many rows of data.train
+
+
+class ChatTests(Strict):
+    """What a chat model is scored on, besides data.test."""
+
+    answers: int
+    max_new_tokens: int
+    long_len: int  # 0 for no long window
+    positions: int  # the longest row that the model takes
+
+
 class Limits(Strict):
     """What this machine allows. No stage depends on it, so machines share their results."""
 
     row_len: int | None = None  # the longest row that fits in memory, if data.seq_len is null
+    calibration_tokens: int | None = None  # if calibrate.tokens is null
 
 
 class Job(Strict):
@@ -190,6 +220,14 @@ class TokenizeJob(ModelJob):
     encoding: str | None = None
     quoting: Literal["auto", "csv", "none"] = "auto"
     self_tokens: int  # how many the model samples; 0 without the source `self`
+    calibration: CalibrationText | None = None
+    chat: ChatTests | None = None
+    texts: str = ""  # a hash of the built-in texts and prompts, if the model writes from them
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model itself writes some of the text."""
+        return bool(self.self_tokens or self.chat or (self.calibration and self.calibration.own))
 
 
 class BaselineJob(ScoringJob):
@@ -200,7 +238,7 @@ class BaselineJob(ScoringJob):
 
 class CalibrateJob(ModelJob):
     seed: int = 0
-    samples: int = 0
+    samples: Samples = 0
     measurement: Measurement | None = None  # for the start, or for ptq if nothing trains
     start: Start | None = None
     masking: Masking | None = None
@@ -224,7 +262,7 @@ class TrainJob(ModelJob):
 
 
 class PtqJob(ModelJob):
-    samples: int
+    samples: Samples
     rounding: Rounding | None
     activations: Activations | None
     weights: int  # more than the source has, if training untied the head
@@ -256,6 +294,7 @@ class ExportJob(ModelJob):
     formats: list[ExportFormat]
     quantized: bool
     most_bytes: int | None = None  # of the first format
+    must_end: bool = False  # whether to fail if a chat model's answers have stopped ending
     params: dict[str, Any]
     data: dict[str, list[Source]]
 

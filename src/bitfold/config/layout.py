@@ -55,6 +55,8 @@ class Layout(Strict):
     tied: bool
     has_bos: bool
     adds_bos: bool
+    chats: bool = False  # whether a chat template marks the end of an answer
+    thinks: bool = False  # whether it has a place for reasoning
     chosen_experts: float = 1.0  # the share of a block's experts that a token goes to
     own_linear: bool = False  # whether the family has a class of its own for linear layers
     packs_experts: bool = False  # whether transformers reads them from compressed-tensors
@@ -82,6 +84,13 @@ class Layout(Strict):
         return sum(
             (t.rows + t.columns) * (1 if t.expert is None else self.chosen_experts) for t in layers
         )
+
+    @property
+    def active_weights(self) -> float:
+        """The weights that a token is multiplied by."""
+        reached = (t for t in self.layers.values() if t.block not in self.idle_blocks)
+        sizes = (t.size * (1 if t.expert is None else self.chosen_experts) for t in reached)
+        return sum(sizes) + self.head.size
 
     @property
     def drift_obstacle(self) -> str | None:

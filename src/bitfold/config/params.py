@@ -14,7 +14,8 @@ from bitfold.formats.scheme import FLOAT_TYPES, TERNARY, TYPES, RangeRule
 
 FLOAT_BITS = 16
 FEWEST_ALLOCATED_BITS, MOST_ALLOCATED_BITS = 2, 6  # under quant.target_bits
-TEXT_LEN, AUTO_SAMPLES = 256, 64
+USUAL_BITS, TEXT_LEN = 4, 256
+MIX = "builtin:mix"
 SELF = "self"  # as a source: text that the model samples
 # The values of export.formats, each with its class in the package `export`.
 EXPORTS = {
@@ -61,7 +62,7 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1)]
 GroupSize = Count | Literal["tensor"] | None
 
-MethodName = Annotated[str, _one_of(METHODS)]
+MethodName = Annotated[str, _one_of(["auto", *METHODS])]
 TypeName = Annotated[str, _one_of(TYPES)]
 RowFormat = Literal["text", "completion", "chat", "cot"]
 ExportFormat = Annotated[str, _one_of(EXPORTS)]
@@ -89,7 +90,7 @@ class Columns(Strict):
 
 
 class DataParams(Strict):
-    train: Text | Texts = "builtin:mix"
+    train: Text | Texts = MIX
     validation: Text | Texts | None = None
     test: Text | Texts = "builtin:python-docs"
     format: Literal["auto"] | RowFormat = "auto"
@@ -124,7 +125,7 @@ class LayerRule(Strict):
 
 
 class QuantParams(Strict):
-    bits: Bits = 4
+    bits: Bits | None = None
     type: TypeName | None = None
     target_bits: (
         Annotated[float, Field(ge=FEWEST_ALLOCATED_BITS, le=MOST_ALLOCATED_BITS)] | None
@@ -159,7 +160,9 @@ class QuantParams(Strict):
 
 
 class CalibrateParams(Strict):
-    samples: Count | Literal["auto"] = 32
+    samples: Count | Literal["auto"] = "auto"
+    tokens: Count | None = None
+    own_text: bool = True
     init: Solver = "guided"
     damping: NonNegative | None = None
     drift: bool | Literal["auto"] = "auto"
@@ -169,11 +172,6 @@ class CalibrateParams(Strict):
     block_size: Count = 64
     partitions: NonNegativeInt = 8
     importance: Literal["sylva", "magnitude", "random"] = "sylva"
-
-    @property
-    def rows(self) -> int:
-        """The most rows to calibrate on."""
-        return AUTO_SAMPLES if self.samples == "auto" else self.samples
 
 
 class SamParams(Strict):
@@ -189,7 +187,7 @@ class NsoParams(Strict):
 
 
 class TrainParams(Strict):
-    method: MethodName = "lr_qat"
+    method: MethodName = "auto"
     loss: Literal["auto", "ce", "distill"] = "auto"
     rule: Literal["plain", "sam", "nso"] = "plain"
     also: list[Part] | None = None
@@ -242,7 +240,8 @@ class TrainParams(Strict):
 
     @property
     def traits(self) -> Method:
-        return METHODS[self.method]
+        # Both methods that `auto` may become train through the quantizer.
+        return METHODS["lr_qat" if self.method == "auto" else self.method]
 
     @property
     def parts(self) -> set[Part]:
@@ -296,11 +295,19 @@ class ExtraPerplexity(Strict):
     stride: Count | None = None
 
 
+class ChatParams(Strict):
+    answers: NonNegativeInt = 32
+    max_new_tokens: Count | None = None
+    long_len: Annotated[int, Field(ge=16)] | None = 4096
+    must_end: bool = True
+
+
 class PerplexityParams(Strict):
     seq_len: Length = 512
     max_windows: Count | None = 8
     stride: Count | None = None
     extra: list[ExtraPerplexity] = []
+    chat: ChatParams = ChatParams()
 
 
 class LmEvalParams(Strict):

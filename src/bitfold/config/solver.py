@@ -1,5 +1,6 @@
 """What the core is told. No torch import, so that a run is planned without it."""
 
+import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Literal
@@ -11,6 +12,7 @@ from bitfold.formats.scheme import Scheme, Search
 Solver = Literal["rtn", "gptq", "guided"]
 Schemes = dict[str, Scheme]  # by layer. A layer that stays in float has no entry.
 
+DAMPING_PER_NOISE = 0.6
 MOST_CACHED_OUTPUTS = 1 << 29  # bytes of layers' outputs that drift correction keeps, to save time
 
 
@@ -33,9 +35,18 @@ class Measurement(Strict):
 class SolverSettings(Strict):
     method: Solver
     search: Search
-    damping: float
+    damping: float | None  # None: by the evidence
     drift_below: float  # Drift is corrected if the blocks' mean bits are below this.
     dtype: StoredDtype  # in which the norms that equalization changes will be stored
+
+    def damping_for(self, width: int, tokens: int) -> float:
+        """Return the damping of a second moment of this width, from so many tokens."""
+        return DAMPING_PER_NOISE * noise(width, tokens) if self.damping is None else self.damping
+
+
+def noise(width: int, tokens: int) -> float:
+    """Return the relative error of a second moment's spectrum, by Marchenko and Pastur's law."""
+    return math.sqrt(width / max(tokens, 1))
 
 
 class Unit(Strict):

@@ -20,6 +20,9 @@ from bitfold.store import Store
 SAMPLED_WEIGHTS = 1 << 14  # of a matrix, which are rounded to each scheme
 FEWEST_SAMPLED_ROWS = 16
 STEPS = 1 << 16  # into which the knapsack divides the spare size
+# The true KL over the estimate, which knows neither that G halves the errors of these layers nor
+# that a value's error reaches many tokens at once.
+ATTENTION_COSTS = {"query": 0.5, "key": 0.55, "value": 1.5, "qkv": 0.75}
 
 Costs = dict[str, dict[Scheme, float]]  # the KL that each layer would add in each scheme
 
@@ -28,7 +31,6 @@ def estimate_costs(problem: Problem, budget: Budget, store: Store) -> Costs:
     """Return the cost of each scheme that a layer may get. It is the same for every total."""
     statistics, settings = problem.statistics, problem.settings
     choices = {name: [scheme] for name, scheme in problem.schemes.items()} | budget.choices
-    tokens = sum(batch["input_ids"].numel() for batch in statistics.stream.batches)
 
     def costs_at(position: int) -> Costs:
         costs = {}
@@ -39,8 +41,12 @@ def estimate_costs(problem: Problem, budget: Budget, store: Store) -> Costs:
                     columns = curvature.inputs.diagonal()
                 else:
                     columns = rounder.feedback(problem.schemes[name]).variances
-                rows = curvature.costs[curvature.rows(name)] / tokens
+                # Damping guides the solver, but is no cost.
+                columns = (columns - curvature.damping).clamp(min=0)
+                rows = curvature.costs[curvature.rows(name)] / statistics.stream.tokens
                 rows *= statistics.routed_shares.get(name.rpartition(".")[0], 1.0)
+                if settings.method == "guided":
+                    rows *= ATTENTION_COSTS.get(statistics.measurement.targets[name].role, 1.0)
                 weight = problem.weight(name)
                 costs[name] = sample_costs(weight, rows, columns, choices[name], settings.search)
         return costs

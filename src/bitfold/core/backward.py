@@ -21,7 +21,7 @@ from bitfold.core.curvature import (
     PackedCurvature,
     VocabularySums,
     embedding_modules,
-    sampled_gradient,
+    probe_gradient,
 )
 from bitfold.core.hessians import check_reached
 from bitfold.models.graph import Model, is_tied
@@ -75,7 +75,7 @@ class BackwardPass:
             for batch in progress(range(len(stream.batches)), "Predictions", "batch"):
                 with self._precision():
                     hidden = run(batch)
-                    gradient = sampled_gradient(hidden, head, generator, head_sums)
+                    gradient = probe_gradient(hidden, head, generator, head_sums)
                 hidden.backward(gradient)
         state.add_gradients(inputs)
         return state
@@ -85,7 +85,7 @@ class BackwardPass:
         """Return the curvatures at a position. Those outside the blocks are complete last."""
         model, stream = self.model, self.stream
         if position == len(stream.block_groups):
-            return [sums.finish() for sums in state.vocabulary.values()], state
+            return [sums.finish(stream.tokens) for sums in state.vocabulary.values()], state
 
         blocks = stream.block_groups[position]
         targets = {n: t for n, t in self.measurement.targets.items() if t.block in blocks}
@@ -98,7 +98,7 @@ class BackwardPass:
         ]
         inputs = self._inputs_with_gradients(position)
         reads_embeddings = stack_of(blocks[-1]) not in map(stack_of, inputs)
-        with stream.at(position, inputs) as run, ExitStack() as hooks:
+        with stream.at(position, inputs, self._dtype) as run, ExitStack() as hooks:
             for sums in groups:
                 for name in sums.names:
                     watch = partial(sums.watch, name)
@@ -116,6 +116,10 @@ class BackwardPass:
         check_reached(targets, {name for sums in groups if sums.was_reached for name in sums.names})
         return [sums.finish() for sums in groups], state
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.use_bfloat16 else torch.float32
+
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.stream.device.type, torch.bfloat16, self.use_bfloat16)
 
@@ -126,7 +130,7 @@ class BackwardPass:
             position = [group[-1] for group in self.stream.block_groups].index(block)
             inputs = {name: self._outputs(name) for name in self.stream.needs(position)}
             with self._precision():
-                return self.stream.advance(position, inputs)[block]
+                return self.stream.advance(position, inputs, self._dtype)[block]
 
         return self.activations.get(block, compute, self.stream.device)
 

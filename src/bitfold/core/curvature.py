@@ -1,10 +1,12 @@
 """What an error in each layer costs the model's predictions, as in YAQA (Tseng et al. 2025).
 
 Let x be a layer's input, and g the gradient at its output for a token that the model samples
-itself. An error E in the layer's weights then adds a KL of about ½ Σ (gᵀEx)². The nearest
-Kronecker form of that is ½ tr(G E H Eᵀ), with H ∝ Σ ‖g‖² xxᵀ and G ∝ Σ ‖x‖² ggᵀ.
+itself. An error E in the layer's weights then adds a KL of about ½ Σ (gᵀEx)². We use the Kronecker
+form ½ tr(G E H Eᵀ), with H ∝ Σ ‖g‖² xxᵀ and G ∝ Σ u ggᵀ. Here u is ‖x‖² with each column in units
+of its own size, since the solver leaves little error along the large columns.
 """
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
@@ -17,10 +19,11 @@ from bitfold.config.layout import Target
 from bitfold.core.hessians import Gram, Triangle
 from bitfold.errors import BitfoldError
 from bitfold.models.graph import Model, stored_matrix_of
-from bitfold.models.head import Head, draw_tokens, log_softmax_
+from bitfold.models.head import Head, log_softmax_
 
-# G costs more to compute than H, and a few tokens make up most of it. It uses one in this many.
-TOKENS_PER_KEPT = 3
+# G of a tall matrix would cost more than the passes themselves. So it uses only the tokens that
+# weigh most: this many times the share that the columns are of the rows.
+KEPT_TOKENS = 3
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Curvature:
     inputs: Tensor  # H, scaled to a trace of 1
     costs: Tensor  # the diagonal of G, over all tokens
     outputs: Tensor | None  # G, over the tokens that weigh most
+    tokens: int  # that it was measured on
+    damping: Tensor | float = 0.0  # the part of H's diagonal that was added to it
 
     def rows(self, name: str) -> slice:
         names = list(self.heights)
@@ -45,7 +50,7 @@ class Curvature:
         every = torch.arange(len(self.costs), device=self.costs.device)
         kept = torch.cat([every[self.rows(name)] for name in heights])
         outputs = None if self.outputs is None else self.outputs[kept][:, kept]
-        return Curvature(heights, self.inputs, self.costs[kept], outputs)
+        return Curvature(heights, self.inputs, self.costs[kept], outputs, self.tokens)
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,12 @@ class PackedCurvature:
     inputs: Triangle
     costs: Tensor
     outputs: Triangle | None
+    tokens: int
 
     def unpack(self, device: torch.device, with_outputs: bool = True) -> Curvature:
         outputs = self.outputs.matrix(device) if self.outputs and with_outputs else None
         costs = self.costs.to(device, copy=True)
-        return Curvature(self.heights, self.inputs.matrix(device), costs, outputs)
+        return Curvature(self.heights, self.inputs.matrix(device), costs, outputs, self.tokens)
 
 
 class GroupSums:
@@ -68,7 +74,7 @@ class GroupSums:
 
     def __init__(self, names: list[str], with_outputs: bool) -> None:
         self.names, self._with_outputs = names, with_outputs
-        self.was_reached = False
+        self.was_reached, self._tokens = False, 0
         self._grads: dict[str, Tensor] = {}  # of the current call
 
     def watch(self, name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
@@ -95,22 +101,33 @@ class GroupSums:
             self._costs = torch.zeros(height, device=device)
             self._outputs = Gram.zeros(height, device) if self._with_outputs else None
         inputs = inputs.to(stacked.dtype)
-        input_norms, grad_norms = (t.norm(dim=1, keepdim=True) for t in (inputs, stacked))
+        grad_norms = stacked.norm(dim=1, keepdim=True)
         self._inputs.add(inputs * grad_norms)
+        self._tokens += len(inputs)
+        sizes = self._inputs.upper.diagonal() / self._tokens  # of the columns, so far
+        sizes = (sizes + sizes.median()).clamp(min=1e-30)
+        input_norms = (inputs.square() / sizes).sum(1, keepdim=True).sqrt_().to(stacked.dtype)
         stacked *= input_norms
         if self._outputs:
-            kept = (input_norms * grad_norms)[:, 0].topk(-(-len(inputs) // TOKENS_PER_KEPT))
-            self._outputs.add(stacked[kept.indices])
+            count = math.ceil(len(inputs) * KEPT_TOKENS * inputs.shape[1] / stacked.shape[1])
+            kept = (input_norms * grad_norms)[:, 0].topk(min(count, len(inputs))).indices
+            self._outputs.add(stacked[kept])
         self._costs += stacked.square_().sum(0)
 
     def finish(self) -> PackedCurvature:
-        """Return the curvature, and free the sums."""
-        if not (total := self._costs.sum()).isfinite():
+        """Return the curvature, and free the sums. The costs add up to Σ ‖x‖²‖g‖²."""
+        total, costs = self._inputs.upper.trace(), self._costs.sum()
+        if not (total + costs).isfinite():
             raise BitfoldError(f"{self.names[0]} got no finite gradient")
         self._inputs.upper.div_(float(total) or 1.0)
+        scale = float(total) / (float(costs) or 1.0)
+        if self._outputs:
+            self._outputs.upper.mul_(scale)
         inputs, outputs = self._inputs.packed(), self._outputs.packed() if self._outputs else None
         del self._inputs, self._outputs
-        return PackedCurvature(self._heights, inputs, self._costs.cpu(), outputs)
+        return PackedCurvature(
+            self._heights, inputs, scale * self._costs.cpu(), outputs, self._tokens
+        )
 
 
 @dataclass(frozen=True)
@@ -151,9 +168,9 @@ class VocabularySums:
         costs = tokens.cpu().bincount(grad.square().sum(-1).flatten().cpu(), len(self.costs))
         self.costs.add_(costs.to(self.costs))
 
-    def finish(self) -> PackedCurvature:
+    def finish(self, tokens: int) -> PackedCurvature:
         inputs = Gram(self.inputs.upper / (float(self.costs.sum()) or 1.0)).packed()
-        return PackedCurvature({self.name: len(self.costs)}, inputs, self.costs.cpu(), None)
+        return PackedCurvature({self.name: len(self.costs)}, inputs, self.costs.cpu(), None, tokens)
 
 
 def embedding_modules(model: Model) -> list[nn.Module]:
@@ -164,17 +181,24 @@ def embedding_modules(model: Model) -> list[nn.Module]:
     return [main, *(module for module in others if matrix & set(map(id, module.parameters())))]
 
 
-def sampled_gradient(
+def probe_gradient(
     hidden: Tensor, head: Head, generator: torch.Generator, head_sums: VocabularySums | None
 ) -> Tensor:
-    """Return the gradient at each hidden state of the cross-entropy with a sampled token."""
-    gradients = []
+    """Return a random gradient at each hidden state, whose covariance is the Fisher matrix.
+
+    At the logits it is s - p·Σs, where s is √p with random signs. The cross-entropy with a drawn
+    token has the same covariance, but is near 0 for most tokens and large for a few.
+    """
+    gradients, vocabulary = [], len(head.weight)
+    # Each token's signs are a run of one table, since drawing them all would take longer.
+    table = torch.randint(2, (2 * vocabulary,), generator=generator).to(hidden.device) * 2.0 - 1
     for chunk in hidden.detach().flatten(0, -2).split(head.tokens_per_chunk):
         logits = head(chunk.requires_grad_())
         probabilities = log_softmax_(logits.detach()).exp_()
         if head_sums:
             head_sums.add_predictions(chunk.detach().float() * head.gain, probabilities)
-        drawn = draw_tokens(probabilities, torch.rand(len(chunk), generator=generator))
-        probabilities[torch.arange(len(chunk), device=chunk.device), drawn] -= 1
-        gradients += torch.autograd.grad(logits, chunk, probabilities)
+        starts = torch.randint(vocabulary, (len(chunk),), generator=generator).to(hidden.device)
+        probe = table.unfold(0, vocabulary, 1)[starts].mul_(probabilities.sqrt())
+        probe.addcmul_(probabilities, probe.sum(1, keepdim=True), value=-1)
+        gradients += torch.autograd.grad(logits, chunk, probe)
     return torch.cat(gradients).view_as(hidden)

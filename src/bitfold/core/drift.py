@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.config.solver import MOST_CACHED_OUTPUTS
+from bitfold.config.solver import MOST_CACHED_OUTPUTS, SolverSettings, noise
 from bitfold.core.hessians import Gram
 from bitfold.layers.product import affine, product
 from bitfold.models.graph import Model
@@ -26,7 +26,7 @@ from bitfold.models.stream import Batches, BlockStream, Outputs
 TOKENS_PER_OPENING = 32
 RANDOM_TOKENS = 0.2
 DAMPING_FACTOR = 3
-RIDGE = 64.0  # over the root of the count of tokens, as a share of a column's own size
+RIDGE = 2.0  # times the noise, as a share of a column's own size
 LARGEST_DRIFT = 4.0  # times a batch's median
 
 Run = Callable[[int], Any]  # a block, on the batch of this index
@@ -79,15 +79,16 @@ class _Regression:
         self._cross += product(drift.to(inputs.dtype).T, inputs)
         self._tokens += len(inputs)
 
-    def correction(self, gain: float | None, damping: float) -> Correction:
+    def correction(self, gain: float | None, settings: SolverSettings) -> Correction:
         hessian = self._gram.matrix()
         # First tokens are left out of the sizes, since some of their columns dwarf all others.
         sizes = (self._sizes + self._sizes.median()).clamp(min=1e-12) / 2
         hessian.diagonal().mul_(1 + 1e-4)  # Float32 holds those no closer.
         lower = hessian.clone().T
-        lower.diagonal().add_(sizes, alpha=RIDGE / self._tokens**0.5)
+        lower.diagonal().add_(sizes, alpha=RIDGE * noise(len(hessian), self._tokens))
         torch.linalg.cholesky(lower, out=lower)
         shift = torch.cholesky_solve(self._cross.T, lower).T / (gain or 1.0)
+        damping = settings.damping_for(len(hessian), self._tokens)
         hessian.diagonal().add_(sizes, alpha=DAMPING_FACTOR * damping)
         return Correction(hessian, shift, gain is not None)
 
@@ -114,9 +115,14 @@ def varied(batches: Batches, vocabulary: int, seed: int) -> Batches:
 
 class DriftPass:
     def __init__(
-        self, model: Model, stream: BlockStream, damping: float, seed: int, use_bfloat16: bool
+        self,
+        model: Model,
+        stream: BlockStream,
+        settings: SolverSettings,
+        seed: int,
+        use_bfloat16: bool,
     ) -> None:
-        self._model, self._damping, self._use_bfloat16 = model, damping, use_bfloat16
+        self._model, self._settings, self._use_bfloat16 = model, settings, use_bfloat16
         batches = varied(stream.batches, len(Head.of(model).weight), seed)
         self.stream = BlockStream(model, stream.block_groups, batches, stream.device)
         self._batches = range(len(batches))
@@ -198,4 +204,4 @@ class DriftPass:
                 sums = sums or _Regression(inputs, found)
                 sums.add(inputs.bfloat16() if self._use_bfloat16 else inputs, original - found)
         assert sums
-        return sums.correction(gains.get(first), self._damping)
+        return sums.correction(gains.get(first), self._settings)

@@ -4,6 +4,9 @@ GPTQ lowers tr(E H Eáµ€). After YAQA (Tseng et al. 2025) this lowers tr(G E H Eá
 errors in the outputs cost.
 """
 
+import math
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -12,8 +15,8 @@ from bitfold.formats.grid import round_to_codes, stack
 from bitfold.formats.scheme import Scheme
 from bitfold.layers.product import product
 
-OUTPUT_DAMPING = 0.6
 BANDS = 8
+GROWTH = 1.25  # of each band over the one before. The costly rows come first, and gain most.
 
 
 def guided(
@@ -21,7 +24,7 @@ def guided(
 ) -> Solved:
     """Run GPTQ on one band of rows after another, each moved to offset the errors before it.
 
-    `outputs` is G, of the `weights` one below the other. Without it the rows are independent.
+    `outputs` is G, damped, of the `weights` one below the other. Without it rows are independent.
     """
     if outputs is None:
         return gptq(weights, schemes, rounder)
@@ -31,7 +34,6 @@ def guided(
     backwards = torch.cat([band for _, bands in plan for band in bands]).flip(0)
     # Column-major, so that it is factored in place.
     lower = outputs[backwards[:, None], backwards].T
-    lower.diagonal().add_(OUTPUT_DAMPING * (costs[backwards] + (float(costs.mean()) or 1.0)))
     torch.linalg.cholesky(lower, out=lower)
 
     errors, start, solved = torch.empty_like(stacked), 0, Solved()
@@ -71,5 +73,7 @@ def _bands(
         indices = torch.cat([rows[name] for name in names])
         order = indices[sensitivity[indices].argsort(descending=True, stable=True)]
         count = min(-(-BANDS * len(indices) // len(sensitivity)), len(indices))
-        plan.append((names, order.tensor_split(count)))
+        ends = list(accumulate(GROWTH**band for band in range(count)))
+        cuts = {math.ceil(len(order) * end / ends[-1]) for end in ends[:-1]} - {len(order)}
+        plan.append((names, order.tensor_split(sorted(cuts))))
     return plan

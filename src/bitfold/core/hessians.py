@@ -110,6 +110,6 @@ def _head_hessians(
 def check_reached(names: Collection[str], reached: Collection[str]) -> None:
     if silent := [name for name in names if name not in reached]:
         raise BitfoldError(
-            f"no calibration input reached {some(silent)}. Raise calibrate.samples, use rtn, "
+            f"no calibration input reached {some(silent)}. Calibrate on more text, use rtn, "
             "or leave these layers in float with quant.layers."
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitfold.config.layout import input_groups
-from bitfold.config.solver import Schemes, SolverSettings
+from bitfold.config.solver import Schemes, SolverSettings, noise
 from bitfold.console import progress
 from bitfold.core.curvature import Curvature, PackedCurvature
 from bitfold.core.equalize import Equalization, aligned_gains, best_gains
@@ -25,6 +25,9 @@ from bitfold.store import Store
 DAMPING_FACTOR = 5
 # The H of the embeddings and the head is nearly the same on any text, and needs less.
 VOCABULARY_DAMPING_FACTOR = 0.4
+OUTPUT_DAMPING = 1.1  # of G, times its noise
+# The heads give G of queries, keys and values a strong structure, which stands out of the noise.
+ATTENTION_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,23 @@ class Problem:
     ) -> Curvature:
         """Return the damped curvature of those of the equalized layers that are in `names`."""
         curvature = packed.unpack(self.statistics.stream.device, with_outputs).only(names)
-        in_block = self.statistics.measurement.targets[next(iter(curvature.heights))].block
-        damping = self.settings.damping * (
-            DAMPING_FACTOR if in_block else VOCABULARY_DAMPING_FACTOR
-        )
+        first = self.statistics.measurement.targets[next(iter(curvature.heights))]
+        damping = self.settings.damping_for(len(curvature.inputs), curvature.tokens)
+        damping *= DAMPING_FACTOR if first.block else VOCABULARY_DAMPING_FACTOR
         # By each column's own size, since a few huge columns would make the mean swamp the rest.
         diagonal = curvature.inputs.diagonal()
-        diagonal += damping * (diagonal + diagonal.median()) / 2
-        return self.equalization.rescale_(curvature)
+        added = damping * (diagonal + diagonal.median()) / 2
+        share = (added / (diagonal + added)).nan_to_num_(0.0)
+        diagonal += added
+        self.equalization.rescale_(curvature)
+        curvature.damping = share * diagonal  # which is now that of the equalized layers
+        if curvature.outputs is not None:
+            damping = OUTPUT_DAMPING * noise(len(curvature.outputs), curvature.tokens)
+            if first.role in ("query", "key", "value", "qkv"):
+                damping *= ATTENTION_SHARE
+            diagonal = curvature.outputs.diagonal()
+            diagonal += damping * (diagonal + (float(diagonal.mean()) or 1.0))
+        return curvature
 
     def curvatures(
         self, position: int, names: Container[str], with_outputs: bool = True

@@ -83,11 +83,11 @@ def _by_gptq(
         if names[0] not in hessians:  # embeddings that are only looked up
             solution.add(_nearest(problem, schemes, names), keep)
             continue
-        damping = problem.settings.damping
+        hessian = hessians[names[0]].matrix(statistics.stream.device)
+        damping = problem.settings.damping_for(len(hessian), statistics.stream.tokens)
         if statistics.measurement.targets[names[0]].role == "embedding":
             damping = max(damping, TIED_DAMPING)
         weights = {name: problem.weight(name) for name in names}
-        hessian = hessians[names[0]].matrix(statistics.stream.device)
         rounder = Rounder(hessian, damping, _search(problem, weights), guided=False)
         solved = gptq(weights, {name: schemes[name] for name in names}, rounder)
         solution.add(solved, keep, rounder.retries)
@@ -119,9 +119,7 @@ def _solve_with_drift(
     """Run the guided solver from the first block to the last, each on the rounded ones' outputs."""
     statistics, equalization = problem.statistics, problem.equalization
     seed, use_bfloat16 = statistics.measurement.seed, statistics.uses_bfloat16()
-    drift = DriftPass(
-        statistics.model, statistics.stream, problem.settings.damping, seed, use_bfloat16
-    )
+    drift = DriftPass(statistics.model, statistics.stream, problem.settings, seed, use_bfloat16)
 
     def step(position: int, streams: Streams) -> tuple[Solution[Layer], Streams]:
         solution: Solution[Layer] = Solution()

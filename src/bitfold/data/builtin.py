@@ -6,6 +6,7 @@ from importlib.resources import files
 from pydoc_data.topics import topics
 
 from bitfold.errors import BitfoldError
+from bitfold.files import hash_values
 
 Records = list[dict[str, str]]
 
@@ -18,13 +19,21 @@ NAMES = """
 """.split()  # noqa: SIM905
 
 
+def mix_file(name: str) -> str:
+    return (files(__package__) / "mix" / name).read_text("utf-8")
+
+
+def texts_fingerprint() -> str:
+    names = sorted(file.name for file in (files(__package__) / "mix").iterdir())
+    return hash_values(list(map(mix_file, names)))[:16]
+
+
 def mixed_documents(kind: str) -> list[str]:
     """Return the documents of one kind from the built-in mix.
 
     A model wrote them, for their variety. What they say has not been checked.
     """
-    text = (files(__package__) / "mix" / f"{kind}.txt").read_text("utf-8")
-    return text.rstrip("\n").split("\n%%\n")
+    return mix_file(f"{kind}.txt").rstrip("\n").split("\n%%\n")
 
 
 def _mix(split: str) -> Records:

@@ -114,7 +114,7 @@ class Encoder:
 
     def asked(self, question: str) -> list[int]:
         """Return the tokens of a chat that opens with the question, up to the model's answer."""
-        text = render_turns(self.tokenizer, {"user": question}, add_generation_prompt=True)
+        text = render_turns(self.tokenizer, [("user", question)], add_generation_prompt=True)
         return self.plain([text])[0]
 
     def start_of(self, text: str, tokens: int) -> str:

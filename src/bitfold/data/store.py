@@ -11,8 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bitfold.config.jobs import Samples
+
 IGNORED = -100
 MAIN_TEST = "test"
+# A chat model's tests. The name of one in perplexity.extra has no hyphen.
+CHAT_TESTS = "chat-answers", "chat-code", "chat-languages", "chat-long"
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
 ROWS_PER_BATCH = 1024
 
@@ -68,6 +72,10 @@ class TokenFiles:
         return self.folder / "train.arrow"
 
     @property
+    def calibration(self) -> Path:
+        return self.folder / "calibration.arrow"
+
+    @property
     def validation(self) -> Path:
         return self.folder / "validation.arrow"
 
@@ -83,6 +91,11 @@ class TokenFiles:
         return self.folder / "test" / "questions.jsonl"
 
     @property
+    def chat(self) -> Path:
+        """The prompts of a chat model's held-out answers, and which of those ended."""
+        return self.folder / "test" / "chat.json"
+
+    @property
     def last_word(self) -> Path:
         return self.folder / "test" / "last_word.jsonl"
 
@@ -90,9 +103,30 @@ class TokenFiles:
     def preview(self) -> Path:
         return self.folder / "preview.json"
 
-    def calibration_rows(self, samples: int) -> list[TokenRow]:
-        """Return the first rows of the training split, which tokenize has shuffled by the seed."""
-        return TokenRows(self.train).first(samples) if samples else []
+    def calibration_file(self, samples: Samples) -> Path:
+        return self.train if isinstance(samples, int) else self.calibration
+
+    def calibration_rows(self, samples: Samples) -> list[TokenRow]:
+        """A count means the first rows of the training split, which is shuffled by the seed."""
+        if not samples:
+            return []
+        count = samples if isinstance(samples, int) else None
+        return TokenRows(self.calibration_file(samples)).first(count)
+
+
+def tokens_in(rows: Iterable[TokenRow]) -> int:
+    return sum(len(ids) for ids, _ in rows)
+
+
+def first_tokens(rows: Iterable[TokenRow], tokens: int) -> list[TokenRow]:
+    """Return the fewest rows from the start that have `tokens` tokens, or else all of them."""
+    taken = []
+    for row in rows:
+        taken.append(row)
+        tokens -= len(row[0])
+        if tokens <= 0:
+            break
+    return taken
 
 
 class Spool:

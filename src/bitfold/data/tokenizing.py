@@ -1,9 +1,9 @@
 """Tokenize the sources of every split, and write the token files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ PREVIEWED = 3
 
 Questions = dict[str, dict[str, Any]]  # by the example's identity
 Marked = list[tuple[str, bool]]  # a row's text in parts, each with whether it is learnt
+# Is shown the shuffled training rows, once they have passed all checks. Returns more to train on.
+Calibrate = Callable[[Iterator[TokenRow]], Sequence[TokenRow]]
 
 
 @dataclass
@@ -53,7 +55,11 @@ class _Test:
 
 
 def write_splits(
-    job: TokenizeJob, tokenizer: Any, sampled: Iterable[str], files: TokenFiles
+    job: TokenizeJob,
+    tokenizer: Any,
+    sampled: Iterable[str],
+    files: TokenFiles,
+    calibrate: Calibrate | None = None,
 ) -> Metrics:
     """Write the token files of every split, and return their metrics.
 
@@ -88,7 +94,7 @@ def write_splits(
             sampled,
             job.enough.get("train"),
         )
-        metrics, trained_on = _write_training(job, train, list(splits.values()), files)
+        metrics, trained_on = _write_training(job, train, list(splits.values()), files, calibrate)
         write_json(files.preview, marked_rows(files, encoder, PREVIEWED))
     else:
         _check_columns(list(splits.values()))
@@ -167,7 +173,11 @@ def _spool(split: Split, spool: Spool, keeps_tail: bool = False) -> tuple[list[s
 
 
 def _write_training(
-    job: TokenizeJob, train: Split, tests: list[Split], files: TokenFiles
+    job: TokenizeJob,
+    train: Split,
+    tests: list[Split],
+    files: TokenFiles,
+    calibrate: Calibrate | None,
 ) -> tuple[Metrics, set[str]]:
     """Write the training and validation files. Return metrics, and data.train's identities."""
     rng = np.random.default_rng(job.seed)
@@ -198,7 +208,8 @@ def _write_training(
         else:
             held = rng.permutation(len(validation_spool))
             held_spool = validation_spool
-        write_rows(files.train, spool.read(order))
+        more = calibrate(spool.read(order)) if calibrate else ()
+        write_rows(files.train, chain(spool.read(order), more))
         write_rows(files.validation, held_spool.read(held))
     asked = dict.fromkeys(held_identities[index] for index in held) if questions else {}
     write_json_lines(files.validation_questions, (questions[key] for key in asked))

@@ -6,7 +6,7 @@ from bitfold.data.encoding import Encoder
 from bitfold.data.store import IGNORED, TokenFiles, TokenRows
 from bitfold.evaluation.answers import Record, generate
 from bitfold.files import read_json_lines
-from bitfold.models.chat import end_of_turn
+from bitfold.models.chat import chats
 from bitfold.models.graph import Model
 
 SAMPLES = 4
@@ -34,7 +34,7 @@ def answer_samples(model: Model, encoder: Encoder, files: TokenFiles) -> list[Re
 
 def _text_prompts(encoder: Encoder, files: TokenFiles) -> list[Prompt]:
     """Return the starts of passages of the test text, after some questions if the model chats."""
-    is_chat = not encoder.seq2seq and end_of_turn(encoder.tokenizer) is not None
+    is_chat = not encoder.seq2seq and chats(encoder.tokenizer)
     prompts = [(question, encoder.asked(question)) for question in QUESTIONS] if is_chat else []
     passages = read_json_lines(files.last_word)
     count = SAMPLES - len(prompts)

@@ -13,9 +13,9 @@ from torch import Tensor
 from bitfold.config.jobs import ModelRef, Windows
 from bitfold.console import progress
 from bitfold.data.batches import inference_batches
-from bitfold.data.store import IGNORED, MAIN_TEST, TokenFiles, TokenRow, TokenRows
+from bitfold.data.store import CHAT_TESTS, IGNORED, MAIN_TEST, TokenFiles, TokenRow, TokenRows
 from bitfold.errors import BitfoldError
-from bitfold.files import Metrics, hash_file
+from bitfold.files import Metrics, hash_file, hash_values, read_json
 from bitfold.models.graph import Model, device_of
 from bitfold.models.head import Head, hidden_states, log_softmax_
 
@@ -28,7 +28,7 @@ class TestSet:
     def __init__(self, files: TokenFiles, name: str, windows: Windows) -> None:
         self._path = files.test(name) if files.test(name).exists() else files.test()
         self._rows = TokenRows(self._path)
-        self._windows = windows
+        self._windows, self._files = windows, files
         self.name = name
         self._stride = windows.stride or windows.seq_len
         available = len(self._rows)
@@ -68,9 +68,12 @@ class TestSet:
         windowing = {"seq_len": self._windows.seq_len, "stride": self._stride}
         if self._windows.add_bos:
             windowing["bos_in_each_window"] = True
+        text = {"tokens_sha256": hash_file(self._path)[:16]}
+        if self.name == CHAT_TESTS[0]:  # Another CPU may draw a few other tokens.
+            text = {"prompts_sha256": hash_values(read_json(self._files.chat)["scripts"])[:16]}
         return {
             "model": ref.name,
-            "tokens_sha256": hash_file(self._path)[:16],
+            **text,
             "scored": "windows" if self._rows.is_text else "targets",
             **(windowing if self._rows.is_text else {}),
             "windows": self._count,
@@ -205,6 +208,9 @@ def score_against(
 
 
 def nest(by_name: dict[str, Metrics]) -> Metrics:
-    """Return the main test set's figures, with those of the other sets under `extra`."""
-    extra = {name: figures for name, figures in by_name.items() if name != MAIN_TEST}
-    return by_name[MAIN_TEST] | ({"extra": extra} if extra else {})
+    """Return the main test set's figures, with those of the others under `chat` and `extra`."""
+    others = {name: figures for name, figures in by_name.items() if name != MAIN_TEST}
+    chat = others.pop(CHAT_TESTS[0], {})
+    chat = chat | {n.removeprefix("chat-"): others.pop(n) for n in CHAT_TESTS if n in others}
+    sections = {"chat": chat, "extra": others}
+    return by_name[MAIN_TEST] | {name: figures for name, figures in sections.items() if figures}

@@ -148,5 +148,9 @@ class SizedExporter(Exporter):
     @abstractmethod
     def float_bytes(self, contents: Contents, key: str, shape: list[int], itemsize: int) -> int: ...
 
+    def usual_scheme(self, layout: Layout, target: Target, tied: bool) -> Scheme:
+        """Return a matrix's scheme in the file whose size is the default, under `budget_types`."""
+        raise NotImplementedError
+
     def activation_bytes(self, contents: Contents) -> int:
         return 0

@@ -98,10 +98,12 @@ class _UpcastProduct(torch.autograd.Function):
 
 def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `torch.nn.functional.linear`. A weight in 16 bits acts as its float32 copy would."""
-    if not (inputs.requires_grad or weight.requires_grad) and inputs.dtype == torch.float32:
+    is_autocast = torch.is_autocast_enabled(device := inputs.device.type)
+    has_gradient = inputs.requires_grad or weight.requires_grad
+    if inputs.dtype == torch.float32 and not (has_gradient or is_autocast):
         weight = weight.float()
     if weight.dtype != torch.float32 and not weight.requires_grad:
-        if torch.is_autocast_enabled(device := inputs.device.type):
+        if is_autocast:
             inputs = inputs.to(torch.get_autocast_dtype(device))
         rows = _UpcastProduct.apply(inputs.reshape(-1, inputs.shape[-1]), weight)
         outputs: Tensor = rows.view(*inputs.shape[:-1], -1)

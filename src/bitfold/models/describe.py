@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bitfold.config.layout import Layout, Role, StoredDtype, Target
 from bitfold.errors import BitfoldError
 from bitfold.models.activations import find_attention
+from bitfold.models.chat import chats, thinks
 from bitfold.models.experts import PROJECTIONS, Fused, chosen_in, expert_modules, fused_parameters
 from bitfold.models.graph import (
     Call,
@@ -211,4 +212,6 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         tied=is_tied(model),
         has_bos=bos is not None,
         adds_bos=bos is not None and tokenizer("a")["input_ids"][0] == bos,
+        chats=not model.config.is_encoder_decoder and chats(tokenizer),
+        thinks=thinks(tokenizer),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -137,14 +138,36 @@ def hold(model: nn.Module) -> None:
             layer.source = nn.Parameter(layer.stored.contiguous(), requires_grad=False)
 
 
+def with_bfloat16_products(model: Any) -> Any:
+    """Make the lazy linear layers and the head multiply in bfloat16, and leave all else in float32.
+
+    Autocast would take attention along, which a CPU is ten times slower at for a single token.
+    """
+    head = model.get_output_embeddings()
+    for layer in model.modules():
+        if isinstance(layer, LazyLinear):
+            layer.forward = partial(_bfloat16_product, layer.stored.bfloat16(), layer.bias)  # type: ignore[method-assign]
+    if type(head) is nn.Linear:
+        head.forward = partial(_bfloat16_product, head.weight.bfloat16(), head.bias)  # type: ignore[method-assign]
+    return model
+
+
+def _bfloat16_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    # For few rows, a CPU is faster with the weight on the left.
+    outputs = (weight @ inputs.reshape(-1, inputs.shape[-1]).bfloat16().T).T
+    outputs = outputs.to(inputs.dtype, memory_format=torch.contiguous_format)
+    outputs = outputs.view(*inputs.shape[:-1], len(weight))
+    return outputs if bias is None else outputs + bias
+
+
 @contextmanager
-def cached_weights(block: nn.Module) -> Iterator[None]:
+def cached_weights(block: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     """Read each lazy matrix once, for many uses. Experts are too many to hold in float32."""
     layers = lazy_layers(block)
     sources = {layer: layer.source for layer in layers.values()}
     experts = tuple(f"{name}." for name in expert_modules(block))
     for name, layer in layers.items():
-        layer.source = layer.stored if name.startswith(experts) else layer.weight
+        layer.source = layer.stored if name.startswith(experts) else layer.stored.to(dtype)
     try:
         yield
     finally:

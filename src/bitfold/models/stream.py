@@ -61,13 +61,19 @@ class BlockStream:
     def __exit__(self, *_: object) -> None:
         self._model.cpu()
 
+    @property
+    def tokens(self) -> int:
+        return sum(batch["input_ids"].numel() for batch in self.batches)
+
     def needs(self, position: int) -> list[str]:
         """Return the blocks whose outputs a position reads: the latest of each stack."""
         latest = {stack_of(group[-1]): group[-1] for group in self.block_groups[:position]}
         return list(latest.values())
 
     @contextmanager
-    def at(self, position: int, given: Outputs) -> Iterator[Callable[[int], Any]]:
+    def at(
+        self, position: int, given: Outputs, dtype: torch.dtype = torch.float32
+    ) -> Iterator[Callable[[int], Any]]:
         """Yield a function from a batch's index to the group's output, or to the head's input."""
         model = self._model
         recalled: dict[str, Any] = {}
@@ -94,15 +100,17 @@ class BlockStream:
                 undo.callback(delattr, block, "forward")
             for block in group:
                 undo.callback(block.cpu)
-                undo.enter_context(cached_weights(block.to(self.device)))
+                undo.enter_context(cached_weights(block.to(self.device), dtype))
             if group:
                 undo.enter_context(group[-1].register_forward_hook(stop))
             yield run
 
     @torch.no_grad()
-    def advance(self, position: int, given: Outputs) -> dict[str, Sequence[Any]]:
+    def advance(
+        self, position: int, given: Outputs, dtype: torch.dtype = torch.float32
+    ) -> dict[str, Sequence[Any]]:
         """Run a group on every batch, and return the outputs that the next position needs."""
-        with self.at(position, given) as run:
+        with self.at(position, given, dtype) as run:
             return self.following(position, given, list(map(run, range(len(self.batches)))))
 
     def following(

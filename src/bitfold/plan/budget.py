@@ -3,15 +3,15 @@
 import math
 from dataclasses import replace
 
-from bitfold.config.layout import Outline
-from bitfold.config.params import FEWEST_ALLOCATED_BITS, MOST_ALLOCATED_BITS
+from bitfold.config.layout import Layout, Outline
+from bitfold.config.params import FEWEST_ALLOCATED_BITS, MOST_ALLOCATED_BITS, Params
 from bitfold.config.solver import Budget, Unit
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
 from bitfold.export.exporter import Contents, SizedExporter
 from bitfold.export.table import expert_stacks, exporter
 from bitfold.formats.scheme import TYPES, Scheme
-from bitfold.plan.schemes import allocated_layers
+from bitfold.plan.schemes import allocated_layers, choose_schemes
 
 Choices = dict[tuple[str, ...], dict[Scheme, int]]  # layers that share a scheme: their size in each
 HEAD_ENTRY = 64  # bytes of the header, for a head that training unties
@@ -40,6 +40,35 @@ def bit_budget(contents: Contents) -> Budget:
         for names in _units(contents, free, fuses=not params.train.start_from)
     }
     return _budget(choices, math.floor(mean * sum(sizes.values()) - fixed))
+
+
+def takes_default_size(params: Params) -> bool:
+    """Return whether nothing says how to round, and the first export has a usual size."""
+    quant, formats = params.quant, list(map(exporter, params.export.formats))
+    if quant.model_dump(exclude_defaults=True).keys() - {"layers"} or not formats:
+        return False
+    if not all(rule.bits or rule.type for rule in quant.layers):
+        return False
+    types = formats[0].budget_types if isinstance(formats[0], SizedExporter) else ()
+    return bool(types) and all(kind in other.types for kind in types for other in formats)
+
+
+def with_default_size(params: Params, layout: Layout, outline: Outline, tied: bool) -> Params:
+    """Set `quant.max_mb` to the size of the first export's usual mix of types."""
+
+    def with_size(mb: float) -> Params:
+        return params.model_copy(update={"quant": params.quant.model_copy(update={"max_mb": mb})})
+
+    sized, schemes = exporter(params.export.formats[0]), choose_schemes(with_size(1), layout, tied)
+    assert isinstance(sized, SizedExporter)
+    if not (free := allocated_layers(params.quant, layout, schemes)):
+        return params
+    schemes |= {name: sized.usual_scheme(layout, layout.targets[name], tied) for name in free}
+    contents = Contents(with_size(1), layout, schemes)
+    total = sum(sized.quantized_bytes(contents, layout.targets[n], s) for n, s in schemes.items())
+    return with_size(
+        math.ceil((total + _unquantized_bytes(sized, contents, outline, tied)) / 100) / 1e4
+    )
 
 
 def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from bitfold.config.cluster import read_cluster
 from bitfold.config.methods import METHODS
-from bitfold.config.params import EXPORTS, FLOAT_BITS, Params, TrainParams
+from bitfold.config.params import EXPORTS, FLOAT_BITS, USUAL_BITS, Params, TrainParams
 from bitfold.config.reading import flatten
 from bitfold.console import notice
 from bitfold.errors import BitfoldError
@@ -28,6 +28,8 @@ def idle_settings(params: Params) -> dict[str, str]:
     """Return the keys that differ from their defaults and do nothing, each with the reason."""
     defaults = flatten(Params().model_dump())
     changed = [k for k, value in flatten(params.model_dump()).items() if value != defaults.get(k)]
+    if params.quant.bits == USUAL_BITS:
+        changed.remove("quant.bits")
     return {
         key: reason
         for prefix, reason in _without_effect(params)
@@ -142,6 +144,12 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
         yield "ptq.method", f"{with_method}, which leaves nothing in float; see calibrate.init"
     if "guided" not in (params.calibrate.init if traits.rounds else None, params.ptq.method):
         yield "calibrate.drift", "without the guided solver"
+    if params.calibrate.samples != "auto":
+        for key in ("tokens", "own_text"):
+            yield f"calibrate.{key}", "unless calibrate.samples is auto"
+    if not params.perplexity.chat.answers:
+        for key in ("max_new_tokens", "long_len", "must_end"):
+            yield f"perplexity.chat.{key}", "when perplexity.chat.answers is 0"
     for rule in ("sam", "nso"):
         if train.rule != rule:
             yield f"train.{rule}", f"unless train.rule is {rule}"

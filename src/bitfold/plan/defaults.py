@@ -13,16 +13,17 @@ from bitfold.checkpoint.manifest import Manifest, read_manifest
 from bitfold.config.jobs import TrainJob
 from bitfold.config.layout import Layout, Target
 from bitfold.config.methods import MOST_DEFAULT_STEPS, STEPS
-from bitfold.config.params import FLOAT_BITS, Params, TrainParams
+from bitfold.config.params import FLOAT_BITS, USUAL_BITS, Params, TrainParams
 from bitfold.config.solver import Measurement, Schemes, Solver, SolverSettings, mean_block_bits
 from bitfold.errors import BitfoldError
 from bitfold.formats.scheme import Search
 from bitfold.machine import LARGE_MODEL
 
-DAMPING = {"rtn": 0.01, "gptq": 0.01, "guided": 0.05}
+DAMPING = {"rtn": 0.01, "gptq": 0.01, "guided": None}
 DRIFT_BELOW = 3.5  # bits. From there on, correcting drift gains nothing on unseen text.
 # To distil a guided start, below each mean of bits. Above them, steps gain too little.
 STEPS_BELOW = {2.5: MOST_DEFAULT_STEPS, 3.5: 24}
+BITS_OF_SCALES = 0.5  # a weight
 # Whoever sets any other key of `train` expects steps.
 PASSIVE_KEYS = {
     *("method", "also", "precision", "gradient_checkpointing"),
@@ -33,10 +34,22 @@ CENTRING = 0.5
 MOST_KEPT_ACTIVATIONS = 1e9  # bytes, under `gradient_checkpointing: auto`
 
 
-def without_idle_method(params: Params) -> Params:
-    """Drop a quantization-aware method that has no rounded weight to train."""
-    quant = params.quant
-    choices = [(quant.type, quant.bits), *((rule.type, rule.bits) for rule in quant.layers)]
+def with_method(params: Params) -> Params:
+    """Settle `train.method: auto`, and drop a method that has no rounded weight to train."""
+    train, quant, calibrate = params.train, params.quant, params.calibrate
+    if train.method == "auto":
+        # After the guided solver, a short distillation gains nothing by moving codes.
+        is_plain = not _shaping_keys(train) and (calibrate.init, calibrate.storage) == (
+            "guided",
+            "auto",
+        )
+        scales = {"method": "scales", "also": ["norms"] if train.also is None else train.also}
+        train = train.model_copy(update=scales if is_plain else {"method": "lr_qat"})
+        params = params.model_copy(update={"train": train})
+    choices = [
+        (quant.type, quant.bits or USUAL_BITS),
+        *((rule.type, rule.bits) for rule in quant.layers),
+    ]
     quantizes = any(named or bits not in (None, FLOAT_BITS) for named, bits in choices)
     if not params.train.traits.rounds or quant.has_budget or quantizes:
         return params
@@ -57,7 +70,8 @@ def without_idle_training(params: Params, layout: Layout, schemes: Schemes) -> P
     has_activations = bool(quant.act_bits or quant.kv_bits or quant.kv_type)
     steps = train.steps
     if steps is None and train.distils and solver == "guided":
-        steps = _steps_after_guided(train, bits, quant.has_budget, has_activations)
+        bits = quant.target_bits or _bits_within(quant.max_bytes, layout, schemes) or bits
+        steps = _steps_after_guided(train, bits, has_activations)
     # Each of these has a use for the train stage even if it takes no step.
     uses = train.start_from, train.hessian_draws, train.tensorboard, train.parts - {"norms"}
     needs_stage = any(uses) or has_activations
@@ -65,6 +79,15 @@ def without_idle_training(params: Params, layout: Layout, schemes: Schemes) -> P
     if steps != 0 or needs_stage or has_two_solvers:
         return params
     return _without_training(params, solver)
+
+
+def _bits_within(size: int | None, layout: Layout, schemes: Schemes) -> float | None:
+    """Estimate the mean bits of a code in a file of `size` bytes, before they are allocated."""
+    if not size:
+        return None
+    quantized = sum(layout.targets[name].size for name in schemes)
+    floats = max(layout.weights - quantized, 0) * (4 if layout.dtype == "float32" else 2)
+    return 8 * (size - floats) / quantized - BITS_OF_SCALES
 
 
 def _without_training(params: Params, solver: Solver) -> Params:
@@ -145,8 +168,7 @@ def settle_training(job: TrainJob, start: Manifest, row_lengths: Sequence[int]) 
             layers = [start.layers[name] for name in job.targets]
             sizes = [math.prod(layer.shape) for layer in layers]
             bits = fmean([layer.scheme.bits for layer in layers], sizes)
-            had_budget = any(layer.cost is not None for layer in layers)
-            settled["steps"] = _steps_after_guided(train, bits, had_budget, bool(job.activations))
+            settled["steps"] = _steps_after_guided(train, bits, bool(job.activations))
     if train.gradient_checkpointing == "auto":
         settled["gradient_checkpointing"] = max(row_lengths) > job.longest_row_kept
     if job.earlier:  # What trained is relative to its centring.
@@ -156,14 +178,13 @@ def settle_training(job: TrainJob, start: Manifest, row_lengths: Sequence[int]) 
     return train.model_copy(update=settled)
 
 
-def _steps_after_guided(
-    train: TrainParams, bits: float, has_budget: bool, has_activations: bool
-) -> int:
+def _shaping_keys(train: TrainParams) -> set[str]:
+    return train.model_dump(exclude_defaults=True).keys() - PASSIVE_KEYS
+
+
+def _steps_after_guided(train: TrainParams, bits: float, has_activations: bool) -> int:
     steps = [count for limit, count in STEPS_BELOW.items() if bits < limit]
-    if has_budget:  # Beside a budget's time, they are cheap.
-        steps.append(min(STEPS_BELOW.values()))
-    changed = train.model_dump(exclude_defaults=True).keys() - PASSIVE_KEYS
     # The solver knows nothing of rounded activations.
-    if changed or train.method not in ("lr_qat", "scales") or has_activations:
+    if _shaping_keys(train) or train.method not in ("lr_qat", "scales") or has_activations:
         steps.append(STEPS)
     return max(steps, default=0)

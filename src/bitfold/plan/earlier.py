@@ -16,12 +16,13 @@ from bitfold.files import hash_file, missing
 KEY = "train.start_from"
 # The parameters that decide each half of a calibration.
 ROUNDING_KEYS = (
-    *(f"calibrate.{key}" for key in ("samples", "init", "damping", "drift")),
-    *(f"calibrate.{key}" for key in ("precision", "storage")),
+    *(f"calibrate.{key}" for key in ("samples", "tokens", "own_text", "init", "damping")),
+    *(f"calibrate.{key}" for key in ("drift", "precision", "storage")),
     *(f"quant.{key}" for key in ("range", "range_p", "percentile")),
 )
-MASKING_KEYS = tuple(
-    f"calibrate.{key}" for key in ("samples", "sparsity", "block_size", "partitions", "importance")
+MASKING_KEYS = (
+    *(f"calibrate.{key}" for key in ("samples", "tokens", "own_text")),
+    *(f"calibrate.{key}" for key in ("sparsity", "block_size", "partitions", "importance")),
 )
 
 
@@ -29,7 +30,7 @@ def calibration_settings(params: Params) -> dict[str, Any]:
     """Return the parameters that a calibration records, by key."""
     traits = params.train.traits
     keys = [*(ROUNDING_KEYS if traits.rounds else ()), *(MASKING_KEYS if traits.masks else ())]
-    values = flatten(params.model_dump()) | {"calibrate.samples": params.calibrate.rows}
+    values = flatten(params.model_dump())
     return {key: values[key] for key in keys}
 
 

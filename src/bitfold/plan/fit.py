@@ -13,8 +13,10 @@ from bitfold.console import say
 from bitfold.devices import CPU, CUDA
 from bitfold.errors import BitfoldError
 from bitfold.plan.memory import Estimate
+from bitfold.plan.text import wanted_tokens
 
 GB = 1e9
+FEWEST_TOKENS = 8192  # to which the default calibration shrinks, on a machine that is short of room
 Settings = dict[str, Any]
 
 
@@ -53,7 +55,12 @@ def _savings(params: Params) -> Iterator[Settings]:
             yield {section: {key: "gptq"}}
     yield {"quant": {"target_bits": None, "max_mb": None}}
     yield {"data": {"seq_len": params.data.seq_len and min(params.data.seq_len, 256)}}
-    yield {"calibrate": {"samples": min(params.calibrate.rows, 32)}}
+    if params.calibrate.samples == "auto":
+        yield {
+            "calibrate": {"tokens": min(params.calibrate.tokens or FEWEST_TOKENS, FEWEST_TOKENS)}
+        }
+    else:
+        yield {"calibrate": {"samples": min(params.calibrate.samples, 32)}}
     if not train.traits.rounds and not train.accelerate_config:
         yield {"train": {"method": "qlora"}}
     if params.quant.bits != FLOAT_BITS:
@@ -102,6 +109,22 @@ def check_fit(params: Params, layout: Layout, schemes: Schemes, room: Room) -> N
     peaks = {what: needed for _, what, needed, _ in sorted(amounts, key=lambda row: row[2])}
     listed = ", ".join(f"{peaks[what] / GB:.1f} GB of {what}" for what in sorted(peaks))
     say(f"This run needs about {listed}.")
+
+
+def with_fitting_tokens(params: Params, layout: Layout, schemes: Schemes, room: Room) -> Params:
+    """Settle `calibrate.tokens: null`. It goes down in halves until this machine has room."""
+    if params.calibrate.samples != "auto" or params.calibrate.tokens:
+        return params
+    tokens = wanted_tokens(params, layout, bool(room.gpu))
+    while True:
+        calibrate = params.calibrate.model_copy(update={"tokens": tokens})
+        settled = params.model_copy(update={"calibrate": calibrate})
+        fits = all(
+            needed <= there for *_, needed, there in _amounts(settled, layout, schemes, room)
+        )
+        if fits or tokens <= FEWEST_TOKENS:
+            return settled
+        tokens = max(tokens // 2, FEWEST_TOKENS)
 
 
 def longest_row(params: Params, layout: Layout, schemes: Schemes, most: int, room: Room) -> int:

@@ -11,10 +11,10 @@ from bitfold.config.layout import Layout, Target, input_groups
 from bitfold.config.methods import LARGEST_AUTOMATIC_CACHE, STEPS
 from bitfold.config.params import Params
 from bitfold.config.solver import MOST_CACHED_OUTPUTS, Schemes, mean_block_bits
-from bitfold.devices import Device
+from bitfold.devices import KV_CACHE_BYTES, Device
 from bitfold.export.table import exporter
 from bitfold.machine import LARGE_MODEL
-from bitfold.plan import defaults
+from bitfold.plan import defaults, text
 
 PROCESS = 0.6e9  # Python, torch and transformers
 HOLES = 1.4  # For a small model, freed memory is kept for its speed. See machine.py.
@@ -28,6 +28,7 @@ class Need:
 
 class Estimate:
     def __init__(self, params: Params, layout: Layout, schemes: Schemes, device: Device) -> None:
+        params = defaults.with_method(params)
         self._params = params = defaults.without_idle_training(params, layout, schemes)
         self._layout, self._schemes, self._device = layout, schemes, device
         train, traits, layers = params.train, params.train.traits, layout.layers.values()
@@ -44,8 +45,10 @@ class Estimate:
         shapes = [(scheme, targets[n].rows, targets[n].columns) for n, scheme in schemes.items()]
         self._packed = sum(scheme.nbytes(*shape) for scheme, *shape in shapes)
         scales = sum(math.prod(scheme.scale_shape(*shape)) for scheme, *shape in shapes)
+        samples = text.samples(params, layout)
+        self._own = None if isinstance(samples, int) else samples.own
         # The hidden states of all calibration tokens, between two blocks.
-        self._states = 4 * params.calibrate.rows * params.data.text_len * layout.head.columns
+        self._states = 4 * text.all_tokens(params, layout, device.is_gpu) * layout.head.columns
 
         self._frozen = {
             "source": self._itemsize * self._weights,
@@ -90,7 +93,8 @@ class Estimate:
         peaks: list[float] = [20 * max([self._largest, *outside])]
         if self._solver == "rtn" and not has_budget:
             return peaks[0]
-        tokens = max(self._device.tokens_per_batch, params.data.text_len)
+        longest = max(self._own.seq_len, self._own.long_len, self._own.chat_len) if self._own else 0
+        tokens = max(self._device.tokens_per_batch, params.data.text_len, longest)
         for group in layout.block_groups:
             layers = {name: t for name, t in layout.layers.items() if t.block in group}
             moments = self._moments(layers)
@@ -139,6 +143,11 @@ class Estimate:
     def stages(self) -> dict[str, Need]:
         params, train, layout, needs = self._params, self._params.train, self._layout, {}
         layer = self._held + 16 * self._largest  # while one layer is decoded
+        if self._own and self._schemes and not layout.seq2seq:
+            # The model writes about half of the text, and keeps its keys and values meanwhile.
+            keys = (t for t in layout.layers.values() if t.role in ("key", "value", "qkv"))
+            cache = self._states / layout.head.columns * sum(t.rows for t in keys)
+            needs["tokenize"] = Need(0, layer + min(cache / 2, KV_CACHE_BYTES))
         if train.traits.masks and params.calibrate.importance == "sylva":
             activations = 6 * params.data.text_len * layout.activations(layout.layers.values())
             needs["calibrate"] = Need(0, self._held + 8 * self._weights + activations)

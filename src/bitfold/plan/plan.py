@@ -11,6 +11,7 @@ from bitfold.config.cluster import read_cluster
 from bitfold.config.jobs import (
     Activations,
     CalibrateJob,
+    CalibrationText,
     Masking,
     ModelRef,
     PtqJob,
@@ -27,8 +28,8 @@ from bitfold.errors import BitfoldError, some
 from bitfold.export.exporter import Contents
 from bitfold.export.table import check_formats, exporter
 from bitfold.formats.scheme import needs_bfloat16
-from bitfold.plan import defaults
-from bitfold.plan.budget import bit_budget, byte_budget
+from bitfold.plan import defaults, text
+from bitfold.plan.budget import bit_budget, byte_budget, takes_default_size, with_default_size
 from bitfold.plan.checks import idle_settings
 from bitfold.plan.earlier import calibration_settings, continuing
 from bitfold.plan.schemes import (
@@ -59,11 +60,28 @@ class Plan:
     def quantizes(self) -> bool:
         return bool(self.schemes or self.activations)
 
+    @property
+    def calibration(self) -> CalibrationText | None:
+        """The text that tokenize must write for the solvers, the masks or the ranges."""
+        measurements = (
+            self.calibrate.measurement,
+            self.ptq.rounding and self.ptq.rounding.measurement,
+        )
+        needs_text = any(measurement and measurement.needs_text for measurement in measurements)
+        observes = self.activations and self.activations.observes
+        if not (needs_text or observes or self.calibrate.masking):
+            return None
+        samples = self.calibrate.samples or self.ptq.samples
+        return None if isinstance(samples, int) else samples
 
-def make_plan(asked: Params, ref: ModelRef, layout: Layout, outline: Outline | None = None) -> Plan:
-    """`quant.max_mb` needs the `outline` of the model in the first export."""
+
+def make_plan(given: Params, ref: ModelRef, layout: Layout, outline: Outline | None = None) -> Plan:
+    """A size, given or by default, needs the `outline` of the model in the first export."""
+    asked = defaults.with_method(given)
     parts = asked.train.parts
     tied = layout.tied and ("head" in parts) == ("embeddings" in parts)
+    if outline and takes_default_size(asked):
+        asked = with_default_size(asked, layout, outline, tied)
     schemes = choose_schemes(asked, layout, tied)
     floats = left_in_float(layout, schemes, tied)
     _note_floats(layout, schemes, floats)
@@ -82,7 +100,7 @@ def make_plan(asked: Params, ref: ModelRef, layout: Layout, outline: Outline | N
         for sentence in exporter(name).notes(contents, budget):
             notice(f"{name}: {sentence}")
 
-    stated = asked.model_dump(include=SECTIONS_THAT_MAKE_WEIGHTS, exclude_unset=True)
+    stated = given.model_dump(include=SECTIONS_THAT_MAKE_WEIGHTS, exclude_unset=True)
     for key in idle_settings(asked):
         remove_key(stated, key)
     jobs = _Jobs(contents, ref, budget, tied)
@@ -126,7 +144,7 @@ class _Jobs:
 
     def calibrate(self) -> CalibrateJob:
         params, start, masking = self._params, self._start(), self._masking()
-        common: dict[str, Any] = {"model": self._ref, "samples": params.calibrate.rows}
+        common: dict[str, Any] = {"model": self._ref, "samples": text.samples(params, self._layout)}
         if start or masking:
             observes = start and self._activations and self._activations.observes
             return CalibrateJob(
@@ -168,7 +186,7 @@ class _Jobs:
         float_type = self._float_type()
         return PtqJob(
             model=self._ref,
-            samples=params.calibrate.rows if rest or activations else 0,
+            samples=text.samples(params, layout) if rest or activations else 0,
             rounding=self._rounding(rest, params.ptq.method) if rest else None,
             activations=activations,
             weights=layout.weights + (layout.head.size if layout.tied != self._tied else 0),

@@ -10,7 +10,7 @@ from typing import Any
 
 from bitfold.config.jobs import Activations
 from bitfold.config.layout import Layout, Target
-from bitfold.config.params import FLOAT_BITS, LayerRule, Params, QuantParams
+from bitfold.config.params import FLOAT_BITS, USUAL_BITS, LayerRule, Params, QuantParams
 from bitfold.config.solver import Schemes
 from bitfold.errors import BitfoldError, some
 from bitfold.export.compressed.config import is_int8
@@ -171,7 +171,7 @@ def _scheme(params: Params, rule: LayerRule | None, name: str) -> Scheme | None:
             return getattr(rule, key)
         return getattr(quant, key)
 
-    bits, symmetric = setting("bits"), setting("symmetric")
+    bits, symmetric = setting("bits") or USUAL_BITS, setting("symmetric")
     if quant.target_bits and _is_allocated(rule):
         bits = max(math.ceil(quant.target_bits), 3)
     if quant.max_mb and _is_allocated(rule):

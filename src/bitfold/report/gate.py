@@ -13,10 +13,11 @@ from bitfold.report.text import markdown_table
 LOWER_IS_BETTER = ("*perplexity", "kl", "*loss", "*bytes", "bits_per_*", "max_*_error")
 HIGHER_IS_BETTER = (
     *("acc*", "exact_match*", "f1*", "bleu*", "rouge*", "mcc"),
-    *("top1_agreement", "contains_answer", "well_formed", "stopped", "score"),
+    *("top1_agreement", "contains_answer", "well_formed", "stopped", "ended", "score"),
 )
 # Defaults for the final model's figures that gate.tolerances does not name. The first match counts.
 USUAL = {
+    "perplexity.chat.ended": Tolerance(absolute=0.2),  # of a few answers, so it is noisy
     "perplexity.*perplexity": Tolerance(relative=0.03),
     "perplexity.*kl": Tolerance(relative=0.1, absolute=1e-6),
     "perplexity.*top1_agreement": Tolerance(absolute=0.03),

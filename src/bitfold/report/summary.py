@@ -8,6 +8,11 @@ from bitfold.report.text import plain_table
 
 SUMMARIZED = ("baseline", "ptq", "perplexity", "lm_eval", "answers", "export")
 COLUMNS = "Original", "Tuned, in float", "Final"
+CHAT_LABELS = {
+    "code": "KL on code",
+    "languages": "KL on other languages",
+    "long": "KL in a long context",
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,14 @@ def summary(metrics: dict[str, Metrics]) -> list[Figure]:
 
 
 def on_text(baseline: Metrics, final: Metrics) -> Iterator[Figure]:
-    """Yield the figures that are measured on text: perplexity, KL and top-1 agreement."""
+    """Yield the figures that are measured on text. A chat model's answers come first."""
+    if chat := final.get("chat"):
+        yield from _pair("KL on chat answers", {"kl": 0}, chat, "kl", "{:.3f}")
+        agreement = "top1_agreement"
+        yield from _pair("Top-1 agreement on them", {agreement: 1}, chat, agreement, "{:.1%}")
+        yield from _pair("Answers that end", baseline["chat"], chat, "ended", "{:.0%}")
+        for name, label in CHAT_LABELS.items():
+            yield from _pair(label, {"kl": 0}, chat.get(name, {}), "kl", "{:.3f}")
     yield from _pair("Perplexity", baseline, final, "perplexity", "{:.2f}")
     yield from _pair("KL from the original", {"kl": 0}, final, "kl", "{:.3f}")
     if "rounding" in final:

@@ -4,15 +4,44 @@ import math
 from collections.abc import Iterator
 
 from bitfold.config.jobs import Source
-from bitfold.errors import some
+from bitfold.errors import BitfoldError, some
 from bitfold.files import Metrics
 from bitfold.report.summary import scores
 
 NOISE = 2  # A change of at most this many standard errors counts as noise.
+FAR = 3  # standard errors, by which fewer answers must end for the run to fail
 
 
 def verdict(metrics: dict[str, Metrics], test: list[Source]) -> list[str]:
-    return [_size(metrics), *_text(metrics["perplexity"], test), *_tasks(metrics)]
+    return [_size(metrics), *_chat(metrics), *_text(metrics["perplexity"], test), *_tasks(metrics)]
+
+
+def check_endings(metrics: dict[str, Metrics]) -> None:
+    """Raise if far fewer of a chat model's answers end than did before it was rounded."""
+    if not (chat := metrics["perplexity"].get("chat")):
+        return
+    before, after = chat.get("tuned", metrics["baseline"]["chat"])["ended"], chat["ended"]
+    pooled = (before + after) / 2
+    stderr = math.sqrt(2 * pooled * (1 - pooled) / chat["protocol"]["windows"])
+    if before - after > FAR * stderr:
+        raise BitfoldError(
+            f"only {after:.0%} of the final model's answers end, and {before:.0%} did before it "
+            "was rounded. Give it more bits or a larger size. To export it all the same, set "
+            "perplexity.chat.must_end to false."
+        )
+
+
+def _chat(metrics: dict[str, Metrics]) -> Iterator[str]:
+    if not (chat := metrics["perplexity"].get("chat")):
+        return
+    yield (
+        f"In {chat['protocol']['windows']} held-out answers of the original, it picks the same "
+        f"next token {chat['top1_agreement']:.1%} of the time, with a KL of {chat['kl']:.3f}."
+    )
+    yield (
+        f"Of its own answers to those questions {chat['ended']:.0%} end, and of the original's "
+        f"{metrics['baseline']['chat']['ended']:.0%}."
+    )
 
 
 def _size(metrics: dict[str, Metrics]) -> str:

@@ -10,12 +10,15 @@ from typing import Any
 from bitfold.config.params import Params
 from bitfold.config.reading import flatten, parse_params
 from bitfold.console import say
+from bitfold.data.chat_tests import write_chat_tests
+from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenFiles
 from bitfold.data.tokenizing import write_splits
 from bitfold.devices import best_device
 from bitfold.errors import BitfoldError, explaining_limits, some
+from bitfold.evaluation.chat import add_endings, all_tests
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
-from bitfold.evaluation.scoring import TestSet, nest, score_against, score_recording
+from bitfold.evaluation.scoring import nest, score_against, score_recording
 from bitfold.files import Metrics, publishable, watching
 from bitfold.models.graph import Model
 from bitfold.models.head import Head
@@ -26,6 +29,7 @@ from bitfold.run.candidates import find_candidate
 from bitfold.run.resolve.data import resolve_inputs, resolve_windows
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.workspace import Workspace
+from bitfold.run.writing import open_sampler
 
 # The keys, and the sections, that decide a score.
 READ = (
@@ -80,8 +84,12 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
     candidates = [find_candidate(name, ref) for name in names]
     files, states = TokenFiles(workspace.root), workspace.root / "states"
-    write_splits(job, load_tokenizer(ref), (), files)
-    tests = [TestSet(files, name, cut) for name, cut in windows.items()]
+    tokenizer = load_tokenizer(ref)
+    write_splits(job, tokenizer, (), files)
+    if job.chat:
+        encoder = Encoder(tokenizer, ref.add_bos, job.seq2seq)
+        write_chat_tests(job.chat, encoder, open_sampler(ref, tokenizer, workspace), files)
+    tests = all_tests(files, windows)
     tasks = load_tasks(harness, files.last_word) if harness.params.tasks else None
 
     def placed(model: Model) -> Model:
@@ -96,12 +104,16 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
     say(f"Scoring {ref.name}")
     model = placed(open_model(ref, workspace.models))
     head = Head.of(model).frozen_copy()
-    before = record(model, weight_files(model_folder(ref)), score_recording(model, tests, states))
+    figures = score_recording(model, tests, states)
+    add_endings(figures, files, None)
+    before = record(model, weight_files(model_folder(ref)), figures)
     found = []
     for candidate in candidates:
         del model
         say(f"Scoring {candidate.name}")
         model = placed(candidate.open())
-        figures = record(model, candidate.files, score_against(model, tests, head, states))
-        found.append(publishable({"candidate": candidate.name, **figures}, candidate.name))
+        figures = score_against(model, tests, head, states)
+        add_endings(figures, files, model, tokenizer)
+        after = record(model, candidate.files, figures)
+        found.append(publishable({"candidate": candidate.name, **after}, candidate.name))
     return Judgement(publishable(before, ref.name), found)

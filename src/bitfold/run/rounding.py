@@ -36,6 +36,7 @@ from bitfold.store import Store
 
 # The modules that decide the statistics. An edit of the solver alone leaves those as they are.
 MEASURING = "bitfold.core.measure", "bitfold.data.batches", "bitfold.models.load"
+ROWS_FOR_MASKS = 32  # under `calibrate.samples: auto`. Each takes a backward pass of its own.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def open_stores(
     job: CalibrateJob | PtqJob, measurement: Measurement | None, workspace: Workspace
 ) -> Iterator[Stores]:
     """Where nothing trains, `ptq` finds the statistics that `calibrate` stored."""
-    inputs, fused = [TokenFiles(workspace.folder("tokenize")).train], workspace.folder("fuse")
+    inputs = [TokenFiles(workspace.folder("tokenize")).calibration_file(job.samples)]
+    fused = workspace.folder("fuse")
     tuned = isinstance(job, PtqJob) and not read_manifest(fused).changes_nothing
     if tuned:
         inputs.append(fused / MANIFEST)
@@ -129,7 +131,8 @@ def calibrate(
         calibration.solver = job.start.rounding.solver.method
         metrics |= rounded.metrics
     if job.masking:
-        choose = partial(choose_masks, model, job.masking, rows, job.seed, device)
+        most = job.samples if isinstance(job.samples, int) else ROWS_FOR_MASKS
+        choose = partial(choose_masks, model, job.masking, rows[:most], job.seed, device)
         calibration.masks = stores.work.get("masks", choose)
         calibration.block_size = job.masking.block_size
         metrics["blocks"] = sum(int(mask.sum()) for mask in calibration.masks.values())

@@ -11,7 +11,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bitfold.config import jobs
-from bitfold.config.params import CalibrateParams
 from bitfold.config.reading import read_params, read_yaml
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, explaining_limits
@@ -106,8 +105,7 @@ def _check_rows(stage: str, workspace: Workspace) -> None:
             "`resources`."
         )
     asked = read_params(workspace.params_file).calibrate.samples
-    is_users = asked not in ("auto", CalibrateParams().samples)
-    if stage == "calibrate" and is_users and rows["rows"] < int(asked):
+    if stage == "calibrate" and asked != "auto" and rows["rows"] < asked:
         notice(f"calibrate.samples is {asked}, but data.train has only {rows['rows']} rows")
 
 

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bitfold.config.layout import Outline, Target
+from bitfold.config.layout import Layout, Outline, Target
 from bitfold.config.solver import Budget
 from bitfold.errors import BitfoldError, some
 from bitfold.export.exporter import Contents, ExportInput, SizedExporter, Written
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 BLOCK = 32  # weights in the smallest block of any type
 ALIGNMENT = 32  # of each tensor in the file
+# What llama-quantize takes where a type's blocks of 256 do not divide the rows.
+FOR_OTHER_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 class Gguf(SizedExporter):
@@ -92,6 +94,19 @@ class Gguf(SizedExporter):
 
         shapes = {key: list(tensor.shape) for key, tensor in text_tensors(final.model).items()}
         return Outline(shapes=shapes, header_bytes=header_bytes(final))
+
+    def usual_scheme(self, layout: Layout, target: Target, tied: bool) -> Scheme:
+        """Return the type in llama-quantize's Q4_K_M, without its rules for single families."""
+        blocks = [block for group in layout.block_groups for block in group]
+        kind = "Q5_K" if target.role == "qkv" else "Q4_K"
+        if target.role == "head" or (target.role == "embedding" and tied):
+            kind = "Q6_K"
+        elif target.role in ("value", "down") and target.block in blocks:
+            index, eighth = blocks.index(target.block), len(blocks) // 8
+            is_outer = index < eighth or index >= 7 * len(blocks) // 8
+            kind = "Q6_K" if is_outer or (index - eighth) % 3 == 2 else kind
+        fits = target.columns % GGML_TYPES[kind].block == 0
+        return Scheme.named(kind if fits else FOR_OTHER_ROWS[kind])
 
     def quantized_bytes(self, contents: Contents, target: Target, scheme: Scheme) -> int:
         block, block_bytes = GGML_SIZES[scheme.ggml_type(target.columns)]

@@ -9,6 +9,7 @@ from bitfold.config.methods import MOST_DEFAULT_STEPS
 from bitfold.config.params import Params
 from bitfold.errors import BitfoldError
 from bitfold.plan.checks import check_columns
+from bitfold.plan.text import MOST_TOKENS, chat_tests
 from bitfold.run.resolve.sources import resolve_model, resolve_rows, resolve_sources
 from bitfold.run.workspace import Workspace
 
@@ -63,7 +64,10 @@ def _enough(params: Params) -> dict[str, jobs.Enough]:
     found = {}
     if not (data.rows or train.epochs or (train.tunes and train.steps is None)):
         trained = (train.steps or MOST_DEFAULT_STEPS) * train.batch_size * train.grad_accum
-        rows = max(params.calibrate.rows, trained) / (1 - data.validation_fraction)
+        samples = params.calibrate.samples
+        if samples == "auto":
+            samples = (params.calibrate.tokens or MOST_TOKENS) // data.text_len
+        rows = max(samples, trained) / (1 - data.validation_fraction)
         found["train"] = at_least(rows, rows * data.text_len)
     if train.validation_rows:
         found["validation"] = at_least(train.validation_rows, train.validation_rows * data.text_len)
@@ -104,7 +108,8 @@ def resolve_inputs(
         raise BitfoldError("data.train: self is for decoder-only models")
     check_model_fits(params, layout)
     shape = layout.seq2seq, layout.max_positions, layout.embeddings.rows
-    return for_model(job, params, ref, *shape), layout
+    job = for_model(job, params, ref, *shape)
+    return job.model_copy(update={"chat": chat_tests(params, layout)}), layout
 
 
 def check_model_fits(params: Params, layout: Layout) -> None:
@@ -114,7 +119,7 @@ def check_model_fits(params: Params, layout: Layout) -> None:
 
 
 def resolve_windows(params: Params, layout: Layout, add_bos: bool) -> dict[str, jobs.Windows]:
-    main = params.perplexity.model_dump(exclude={"extra"}) | {"add_bos": add_bos}
+    main = params.perplexity.model_dump(exclude={"extra", "chat"}) | {"add_bos": add_bos}
     windows = {"test": jobs.Windows(**main)}
     for extra in params.perplexity.extra:
         stated = extra.model_dump(include=set(main), exclude_unset=True)

@@ -3,10 +3,12 @@
 import json
 import os
 import platform
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from bitfold.config.jobs import ModelRef
@@ -27,7 +29,8 @@ def _remembered(workspace: Workspace, ask: Callable[[], Any], *key: Any) -> Any:
 
 def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
     ask = partial(_inspect, ref, workspace)
-    found = _remembered(workspace, ask, "model", ref.fingerprint, ref.trust_remote_code)
+    key = ref.fingerprint, ref.trust_remote_code, ref.chat_template
+    found = _remembered(workspace, ask, "model", *key)
     return Layout.model_validate_json(json.dumps(found))
 
 
@@ -97,12 +100,38 @@ def gpu_memory(workspace: Workspace) -> int:
 
         return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
 
-    # Only torch can tell. The devices' names say when to ask it again.
+    return int(_remembered(workspace, ask, "gpu", _machine()))
+
+
+def product_speeds(workspace: Workspace) -> list[float]:
+    """Return the operations a second of a large product, in float32 and at its fastest."""
+
+    def ask() -> list[float]:
+        import torch
+
+        from bitfold.devices import best_device, has_bfloat16, traits
+        from bitfold.layers.product import product
+
+        device, speeds = best_device(), []
+        side = traits(device).tokens_per_batch
+        for dtype in (torch.float32, torch.bfloat16)[: 2 if has_bfloat16(device) else 1]:
+            matrix, seconds = torch.ones(side, side, dtype=dtype, device=device), []
+            for _ in range(16):
+                started = time.perf_counter()
+                product(matrix, matrix.T)[0, 0].item()  # That waits for a GPU.
+                seconds.append(time.perf_counter() - started)
+            speeds.append(2 * side**3 / median(seconds))
+        return [speeds[0], max(speeds)]
+
+    return list(_remembered(workspace, ask, "speed", _machine(), os.environ.get("OMP_NUM_THREADS")))
+
+
+def _machine() -> object:
+    """Only torch can tell what a machine has. The devices' names say when to ask it again."""
     devices = sorted(
         str(path) for name in ("nvidia*", "dxg", "kfd") for path in Path("/dev").glob(name)
     )
-    machine = platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), version("torch"), devices
-    return int(_remembered(workspace, ask, "gpu", machine))
+    return platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), version("torch"), devices
 
 
 def task_names(include_path: str | None, fingerprint: str, workspace: Workspace) -> dict[str, str]:

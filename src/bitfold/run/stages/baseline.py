@@ -5,8 +5,9 @@ import time
 from bitfold.config.jobs import BaselineJob
 from bitfold.data.store import TokenFiles
 from bitfold.devices import best_device
+from bitfold.evaluation.chat import add_endings, all_tests
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
-from bitfold.evaluation.scoring import TestSet, nest, score_recording
+from bitfold.evaluation.scoring import nest, score_recording
 from bitfold.files import Metrics, write_json
 from bitfold.models.lazy import to_device
 from bitfold.models.load import open_model
@@ -23,7 +24,7 @@ from bitfold.run.workspace import Workspace
 def run(job: BaselineJob, workspace: Workspace) -> Metrics:
     # Whatever can be wrong with the test sets shows before the first forward pass.
     tokens = TokenFiles(workspace.folder("tokenize"))
-    tests = [TestSet(tokens, name, windows) for name, windows in job.windows.items()]
+    tests = all_tests(tokens, job.windows)
     tasks = load_tasks(job.harness, tokens.last_word) if job.harness.params.tasks else None
     model = to_device(
         open_model(job.model, workspace.models), best_device(), memory_gb=job.memory_gb
@@ -31,6 +32,7 @@ def run(job: BaselineJob, workspace: Workspace) -> Metrics:
 
     started = time.perf_counter()
     figures = score_recording(model, tests, workspace.output / STATES)
+    add_endings(figures, tokens, None)
     for test in tests:
         figures[test.name]["protocol"] = test.protocol(job.model)
     metrics = nest(figures) | {"timing": {"perplexity_seconds": time.perf_counter() - started}}

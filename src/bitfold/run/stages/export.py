@@ -8,6 +8,7 @@ from bitfold.errors import BitfoldError
 from bitfold.export.table import exporter
 from bitfold.files import Metrics, write_text
 from bitfold.report.public import public_metrics, public_params
+from bitfold.report.verdict import check_endings
 from bitfold.run.workspace import Workspace
 
 BEFORE_PTQ = "This adapter is the trained state before quantization, which was not measured."
@@ -19,6 +20,9 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
     if not job.formats:
         write_text(folder / "README.md", "export.formats is empty.\n")
         return {}
+
+    if job.must_end:
+        check_endings(workspace.read_metrics("baseline", "perplexity"))
 
     from bitfold.checkpoint.changes import Changes
     from bitfold.checkpoint.standalone import Standalone

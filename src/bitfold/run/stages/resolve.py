@@ -8,26 +8,35 @@ from pathlib import Path
 
 from bitfold.checkpoint.manifest import MANIFEST
 from bitfold.config import jobs
+from bitfold.config.layout import Layout
 from bitfold.config.params import Params
 from bitfold.config.reading import read_params
+from bitfold.console import say
+from bitfold.data.builtin import texts_fingerprint
 from bitfold.export.exporter import Contents
 from bitfold.export.table import check_formats
 from bitfold.files import visible_files, watching, write_json, write_text
 from bitfold.machine import total_memory
 from bitfold.models.hub import model_files
+from bitfold.plan.budget import takes_default_size
 from bitfold.plan.checks import check_combinations
-from bitfold.plan.defaults import without_idle_method
-from bitfold.plan.fit import GB, Room, check_fit, longest_row
-from bitfold.plan.plan import make_plan
+from bitfold.plan.defaults import with_method
+from bitfold.plan.duration import Speed, in_words, seconds
+from bitfold.plan.fit import GB, Room, check_fit, longest_row, with_fitting_tokens
+from bitfold.plan.plan import Plan, make_plan
+from bitfold.plan.text import all_tokens
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.resolve.data import resolve_inputs, resolve_windows
-from bitfold.run.resolve.probe import gpu_memory, model_outline
+from bitfold.run.resolve.probe import gpu_memory, model_outline, product_speeds
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.runner import stage_module
 from bitfold.run.workspace import LIMITS, Workspace
 
-# What tokenize imports only for the source `self`.
-SAMPLING = ("bitfold.data.sampling", "bitfold.models.load")
+# What tokenize imports only if the model writes text.
+SAMPLING = (
+    *(f"bitfold.data.{name}" for name in ("sampler", "own_text", "chat_tests")),
+    "bitfold.run.writing",
+)
 
 
 def run(_: jobs.Job, workspace: Workspace) -> None:
@@ -44,7 +53,7 @@ def job_files(params: Params, workspace: Workspace, must_fit: bool = True) -> di
         model = {str(file): workspace.hash(file) for file in model_files(params.model.name)}
     files = {LIMITS: limits.model_dump_json() + "\n"}
     for name, job in made.items():
-        unused = SAMPLING if name == "tokenize" and not params.data.samples_itself else ()
+        unused = SAMPLING if isinstance(job, jobs.TokenizeJob) and not job.samples else ()
         pins = {
             "code": code_fingerprint(stage_module(name), unused),
             "libraries": library_versions(stage_module(name), unused),
@@ -71,7 +80,7 @@ def make_jobs(
     params: Params, workspace: Workspace, must_fit: bool = True
 ) -> tuple[dict[str, jobs.Job], jobs.Limits]:
     """Check and plan the run, with the quick checks first."""
-    params = without_idle_method(params)
+    given, params = params, with_method(params)
     check_combinations(params)
     if params.train.start_from:
         workspace.check_outside(Path(params.train.start_from), "train.start_from")
@@ -79,16 +88,16 @@ def make_jobs(
     ref, windows = tokenize.model, resolve_windows(params, layout, tokenize.model.add_bos)
     # What an export refuses whatever the plan comes first: there would be no file to size.
     check_formats(params.export.formats, Contents(params, layout))
-    outline = (
-        model_outline(ref, params.export.formats[0], workspace) if params.quant.max_mb else None
-    )
-    plan, limits = make_plan(params, ref, layout, outline), jobs.Limits()
+    outline = None
+    if params.quant.max_mb or takes_default_size(params):
+        outline = model_outline(ref, params.export.formats[0], workspace)
+    plan, limits = make_plan(given, ref, layout, outline), jobs.Limits()
+    params = params.model_copy(update={"quant": plan.params.quant})
+    tokenize = tokenize.model_copy(update={"calibration": plan.calibration})
+    if tokenize.samples:
+        tokenize = tokenize.model_copy(update={"texts": texts_fingerprint()})
     if must_fit:
-        room = _room(params, workspace)
-        check_fit(params, layout, plan.schemes, room)
-        if not params.data.seq_len:
-            row_len = longest_row(params, layout, plan.schemes, tokenize.row_len, room)
-            limits = jobs.Limits(row_len=row_len)
+        limits = _limits(params, layout, plan, tokenize, workspace)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
     training = plan.train
     if training.train.select_by not in ("loss", "accuracy"):
@@ -120,6 +129,8 @@ def make_jobs(
             formats=params.export.formats,
             quantized=plan.quantizes,
             most_bytes=params.quant.max_bytes,
+            # What a model learns from the data may rightly change how long it answers.
+            must_end=params.perplexity.chat.must_end and (tuned or not params.train.tunes),
             params=stated,
             data=data,
         ),
@@ -133,6 +144,24 @@ def make_jobs(
         ),
     }
     return made, limits
+
+
+def _limits(
+    params: Params, layout: Layout, plan: Plan, tokenize: jobs.TokenizeJob, workspace: Workspace
+) -> jobs.Limits:
+    """Refuse a run that this machine has no room for, and say what one that fits will take."""
+    room = _room(params, workspace)
+    params = with_fitting_tokens(params, layout, plan.schemes, room)
+    check_fit(params, layout, plan.schemes, room)
+    tokens = all_tokens(params, layout, bool(room.gpu))
+    time = in_words(seconds(plan, layout, tokenize, tokens, Speed(*product_speeds(workspace))))
+    amount = f", with up to {tokens:,} tokens of calibration" if plan.calibration else ""
+    if not (params.train.tunes and params.train.steps is None):  # An epoch's length is not known.
+        say(f"The whole run takes about {time} on this machine{amount}.")
+    row_len = None
+    if not params.data.seq_len:
+        row_len = longest_row(params, layout, plan.schemes, tokenize.row_len, room)
+    return jobs.Limits(row_len=row_len, calibration_tokens=params.calibrate.tokens)
 
 
 def _room(params: Params, workspace: Workspace) -> Room:

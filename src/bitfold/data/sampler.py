@@ -1,0 +1,98 @@
+"""The original model as a source of text. What it writes is kept for later runs."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import count, cycle, groupby, islice
+from typing import Any
+
+import torch
+
+from bitfold.data.builtin import mixed_documents
+from bitfold.devices import best_device, has_bfloat16
+from bitfold.files import hash_values
+from bitfold.models.chat import stop_tokens
+from bitfold.models.graph import Model
+from bitfold.models.lazy import to_device, with_bfloat16_products
+from bitfold.models.precision import bears_bfloat16
+from bitfold.models.sampling import Sample, Script, sample, tokens_at_once
+from bitfold.store import JsonStore
+
+OPENING_TOKENS = 12
+DOCUMENTS_PER_ROW = 8
+LONGEST_DOCUMENT = 256
+# Left to itself, a model writes little but the commonest kind of its training text.
+KINDS = ("prose", "code", "prose", "languages", "sums", "prose", "code", "chat", "languages")
+
+
+class Sampler:
+    """Samples from a model that is opened only if the store lacks the rows."""
+
+    def __init__(
+        self, open_model: Callable[[], Model], tokenizer: Any, config: Any, store: JsonStore
+    ) -> None:
+        self.tokenizer, self._open, self._config, self._store = tokenizer, open_model, config, store
+        self._models: dict[bool, Model] = {}
+
+    def rows(self, scripts: Sequence[Script], length: int, use_bfloat16: bool) -> list[Sample]:
+        """`use_bfloat16` allows it, where it is fast and harmless."""
+        rows = []
+        for batch in batches(scripts, length, self._config):
+            key = hash_values(list(map(asdict, batch)), length, use_bfloat16)[:32]
+            stored = self._store.get(key, partial(self._sample, batch, length, use_bfloat16))
+            rows += [Sample(**row) for row in stored]
+        return rows
+
+    def _sample(self, scripts: Sequence[Script], length: int, use_bfloat16: bool) -> list[Any]:
+        if use_bfloat16 not in self._models:
+            self._models.clear()
+            self._models[use_bfloat16] = self._prepared(scripts[0], use_bfloat16)
+        model = self._models[use_bfloat16]
+        return list(map(asdict, answer(model, self.tokenizer, scripts, length)))
+
+    def _prepared(self, trial: Script, use_bfloat16: bool) -> Model:
+        device, inputs = best_device(), {"input_ids": torch.tensor(trial.prompts[:1])}
+        model = self._open().to(device)
+        if use_bfloat16 and has_bfloat16(device) and bears_bfloat16(model, inputs, "writes text"):
+            return with_bfloat16_products(model)
+        return to_device(model, device)
+
+
+def answer(model: Model, tokenizer: Any, scripts: Sequence[Script], length: int) -> list[Sample]:
+    stops = stop_tokens(model.generation_config, tokenizer)
+    return sample(model, scripts, length, stops, len(tokenizer))
+
+
+def batches(scripts: Sequence[Script], length: int, config: Any) -> Iterator[Sequence[Script]]:
+    """Split the scripts evenly, into as few batches as the KV cache allows."""
+    if not scripts:
+        return
+    parts = math.ceil(len(scripts) / max(1, tokens_at_once(config) // length))
+    for part in range(parts):
+        yield scripts[part * len(scripts) // parts : (part + 1) * len(scripts) // parts]
+
+
+def continuations(tokenizer: Any, start: int, seed: int) -> Iterator[Script]:
+    """Yield rows in which the model continues the openings of built-in documents, without end.
+
+    This is how LLM-QAT (Liu et al. 2023) gets its text. `start` is the token before a document.
+    """
+    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    by_kind = {kind: [encode(text) for text in mixed_documents(kind)] for kind in KINDS}
+    for row in count():
+        # Few documents fit in a row, so each row starts at another kind.
+        kinds = islice(cycle(KINDS), row, row + DOCUMENTS_PER_ROW)
+        chosen = [by_kind[k][(row + 7 * at) % len(by_kind[k])] for at, k in enumerate(kinds)]
+        first, *later = (document[:OPENING_TOKENS] for document in chosen)
+        script = Script([[start, *first], *later], (seed << 20) - (1 << 19) + row)
+        yield replace(script, longest_answer=LONGEST_DOCUMENT, closing=[tokenizer.eos_token_id])
+
+
+def documents_in(rows: Sequence[Sample], tokenizer: Any) -> Iterator[str]:
+    """Yield the text of the rows, cut wherever the model ends a document."""
+    special = set(tokenizer.all_special_ids)
+    for row in rows:
+        for is_special, run in groupby(row.tokens, special.__contains__):
+            if not is_special:
+                yield tokenizer.decode(list(run), clean_up_tokenization_spaces=False)

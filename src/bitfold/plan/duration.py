@@ -1,0 +1,78 @@
+"""An estimate of a run's time, from its products and the speed of this machine."""
+
+from dataclasses import dataclass
+
+from bitfold.config.jobs import TokenizeJob
+from bitfold.config.layout import Layout, input_groups
+from bitfold.config.methods import STEPS
+from bitfold.config.params import Params
+from bitfold.plan.plan import Plan
+
+# All that is not a product takes as long as the products do in a model of this hidden width.
+BREAK_EVEN_WIDTH = 1000
+SAMPLING_SLOWDOWN = 2.5  # A step has few rows, and reads all weights and the whole KV cache.
+# What rounding one weight takes, as so many operations of a product in float32.
+ROUNDING = {"rtn": 4e3, "gptq": 4e4, "guided": 1.2e5}
+BUDGET, DRIFT_PASSES = 1e4, 5
+START_UP = 20  # seconds
+TOKENS_PER_TASK_ITEM, CHAT_TEXT_TOKENS = 40, 2000
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Operations a second, in a large product."""
+
+    float32: float
+    fastest: float  # in bfloat16, where that is fast
+
+
+def seconds(plan: Plan, layout: Layout, tokenize: TokenizeJob, tokens: int, speed: Speed) -> float:
+    """`tokens` is the amount of calibration text."""
+    params, text = plan.params, plan.calibration
+    forward = 2 * layout.active_weights * (1 + BREAK_EVEN_WIDTH / layout.head.columns)
+    fast = speed.fastest if params.calibrate.precision == "auto" else speed.float32
+
+    written = tokens / 2 if text and text.own and not layout.seq2seq else 0
+    total = START_UP + written * SAMPLING_SLOWDOWN * forward / fast
+    total += _scored_tokens(params, tokenize) * forward / speed.float32
+    if rounding := plan.calibrate.start.rounding if plan.calibrate.start else plan.ptq.rounding:
+        if rounding.measurement.needs_text:
+            passes = 3 if rounding.measurement.curvatures else 1
+            total += tokens * (passes * forward + _moments(layout)) / fast
+        weights = sum(layout.targets[name].size for name in rounding.schemes)
+        each = ROUNDING[rounding.solver.method] + (BUDGET if rounding.budget else 0)
+        total += weights * each / speed.float32
+        if plan.calibrate.start and rounding.solver.drift_below:
+            total += tokens * DRIFT_PASSES * forward / fast
+    if (train := params.train).trains_anything:
+        rows = (train.steps or 2 * STEPS) * train.batch_size * train.grad_accum
+        total += 4 * rows * params.data.text_len * forward / speed.float32
+    return total
+
+
+def _moments(layout: Layout) -> float:
+    """Return the operations a token that H and G take. Only a triangle of each is computed."""
+    total = 0.0
+    for names in input_groups(layout.layers):
+        first, rows = layout.layers[names[0]], sum(layout.layers[name].rows for name in names)
+        if first.expert is None:
+            total += first.columns**2 + rows * min(rows, 3 * first.columns)
+        else:
+            total += layout.chosen_experts * first.columns**2
+    return total
+
+
+def _scored_tokens(params: Params, tokenize: TokenizeJob) -> float:
+    """Return the tokens that the original and the final model read, or write, to be scored."""
+    tokens: float = params.perplexity.seq_len * (params.perplexity.max_windows or 0)
+    tokens += TOKENS_PER_TASK_ITEM * len(params.lm_eval.tasks) * (params.lm_eval.limit or 0)
+    if chat := tokenize.chat:
+        answers = chat.answers * chat.max_new_tokens
+        tokens += 2 * answers + chat.long_len + CHAT_TEXT_TOKENS
+    return 2 * tokens
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
