@@ -66,6 +66,18 @@ def test_a_base_model_writes_what_the_mix_lacks(project, tmp_path, monkeypatch):
     assert not project.artifact("tokenize/test/chat.json").exists()
 
 
+@pytest.mark.parametrize("family", ["t5", "gpt2", "mixtral", "gemma3", "gemma4_text", "qwen3_5"])
+def test_other_families_calibrate_and_distil_on_that_text(new_project, family):
+    changes = {"calibrate": {"init": "guided", "tokens": 384}, "quant.bits": 3}
+    changes |= {"train": {"method": "scales", "steps": 1}, "export.formats": ["bitfold"]}
+    project = new_project(family).run(merged(changes), "ptq")
+    counts = project.metrics("tokenize")["calibration"]
+    assert (counts["tokens"], counts["tokens_of_chats"]) == (384, 0 if family == "t5" else 192)
+    assert project.metrics("calibrate")["samples"] == 4
+    rows = len(TokenRows(project.artifact("tokenize/train.arrow")))
+    assert rows == project.metrics("tokenize")["train"]["rows"] + counts["tokens_of_chats"] // 96
+
+
 def test_some_windows_are_long_and_end_in_an_answer_about_their_text(project, monkeypatch):
     for name, length in (("LONG_WINDOW", 256), ("WINDOW", 64), ("CHAT_WINDOW", 64)):
         monkeypatch.setattr(f"bitfold.plan.text.{name}", length)

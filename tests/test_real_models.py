@@ -32,6 +32,7 @@ BRIEFLY = {
     "lm_eval.tasks": [],
 }
 BARELY_TUNED = "-Strain.method=lora", "-Strain.lr=1e-6"  # so that the KL is that of rounding
+LITTLE_DAMPING = "-Scalibrate.damping=0.05"  # So few tokens would get many times the usual.
 TEXT = (
     "The ferry leaves the harbour at seven, unless the wind is from the north. Most of the "
     "passengers work on the mainland, and they have sat in the same seats for years. The captain "
@@ -78,7 +79,8 @@ def share_of_plain_roundings_kl(name, export):
 
     def predictions(model):
         # The first token takes up the attention, with activations that any rounding moves.
-        return model(ids, labels=ids).logits[0, 1:].log_softmax(-1)
+        read, said = ids.chunk(2, 1) if model.config.is_encoder_decoder else (ids, ids)
+        return model(read, labels=said.contiguous()).logits[0, 1:].log_softmax(-1)
 
     source = cached_snapshot(name, None)
     ids = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")["input_ids"]
@@ -112,7 +114,10 @@ def test_the_plain_command_with_every_default_but_the_amount_of_text(tmp_path):
     [
         ("openai-community/gpt2", ["-S", "calibrate.init=gptq"]),
         (PYTHIA, ["-Strain.method=scales", "-S", "calibrate.drift=true"]),
-        ("google/flan-t5-small", [*BARELY_TUNED, "-Slm_eval.tasks=[last_word]"]),
+        (
+            "google/flan-t5-small",
+            [*BARELY_TUNED, "-Slm_eval.tasks=[last_word]"],
+        ),
     ],
     ids=["gpt2", "pythia", "flan-t5"],
 )
@@ -149,7 +154,7 @@ def test_a_chat_model_in_84_mb_still_chats_in_llama_cpp(tmp_path):
 
 def test_mxfp4_bears_the_block_that_cancels_smollm2s_huge_activations(tmp_path):
     rules = "[{match: layers.28, type: MXFP4}, {match: layers, bits: 16}]"
-    metrics = quantize(tmp_path, SMOL, "--type", "MXFP4", f"-Squant.layers={rules}")
+    metrics = quantize(tmp_path, SMOL, "--type", "MXFP4", f"-Squant.layers={rules}", LITTLE_DAMPING)
     assert metrics["export"]["compressed_tensors"]["max_weight_error"] == 0
     assert 0 < metrics["perplexity"]["kl"] < 0.06  # It is 0.6 if no gain is aligned.
 
