@@ -19,11 +19,11 @@ from bitfold.plan.schemes import choose_schemes
 
 BRIEFLY = {
     "calibrate.samples": 4,  # one whole batch
-    "perplexity": {"seq_len": 64, "max_windows": 1},
+    "perplexity": {"seq_len": 64, "max_windows": 1, "chat": {"answers": 0}},
     "lm_eval.tasks": [],
 }
 STAGES = "calibrate", "ptq", "export"
-SHAPES = ("1.1B", 4), ("1.1B", 12), ("7B", 1)
+SHAPES = ("1.1B", 1), ("1.1B", 4), ("7B", 1)
 
 
 def estimate(size: str, depth: int) -> dict[str, float]:
