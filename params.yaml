@@ -169,6 +169,7 @@ gate:
     export.*.max_weight_error: {absolute: 0.0}
 
 resources:                     # what the run may use; null: what this machine has
+  device: auto                 # or cpu, cuda, mps
   memory_gb: null
   gpu_gb: null
   disk_gb: null

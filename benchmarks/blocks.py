@@ -6,8 +6,8 @@ kept. A trial then gathers their statistics, rounds only those blocks, and score
 
 import argparse
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,12 +18,14 @@ import torch
 from torch import Tensor
 
 from benchmarks.ggml import ggml_rounds, library
+from benchmarks.importance import summing_inputs
 from benchmarks.tables import publish
 from bitfold.checkpoint.changes import Changes
 from bitfold.config.jobs import ModelRef, OwnText
 from bitfold.config.params import ModelParams, Params
 from bitfold.config.solver import Measurement
-from bitfold.core.backward import Backward, BackwardPass
+from bitfold.core.backward import BackwardPass
+from bitfold.core.curvature import PackedCurvature
 from bitfold.core.measure import Statistics
 from bitfold.core.problem import make_problem
 from bitfold.core.solve import keep_codes, solve
@@ -41,11 +43,11 @@ from bitfold.models.graph import Model, matrix_of
 from bitfold.models.head import Head
 from bitfold.models.hub import load_tokenizer
 from bitfold.models.load import open_model
-from bitfold.models.stream import BlockStream
+from bitfold.models.stream import BlockStream, map_states
 from bitfold.plan import defaults
 from bitfold.run.resolve.sources import resolve_model
 from bitfold.run.workspace import Workspace
-from bitfold.store import JsonStore, Store
+from bitfold.store import JsonStore, SeriesStore, Store
 
 # The smallest model writes the calibration text of both, since they share a tokenizer.
 WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,7 +58,7 @@ ENTRIES = {
 WINDOW, SCORED_WINDOWS, ANSWERS = 512, 4, 24
 
 
-class _Keeping(Store):
+class _Keeping(SeriesStore):
     """The backward pass discards the activations that it is done with, and trials need them."""
 
     def discard(self, key: object) -> None:
@@ -98,6 +100,7 @@ class Recording:
         )
         self._store = store.within("recording", rows)
         self._activations = _Keeping(self._store.folder / "activations")
+        self._gradients = self._store.series("gradients")
         self._pass = partial(
             BackwardPass,
             model,
@@ -115,41 +118,31 @@ class Recording:
 
     def _record(self) -> bool:
         backward = self._pass(self._measurement.model_copy(update={"targets": {}}))
-        state, groups = backward.start(), self.stream.block_groups
-        for position in reversed(range(min(self.positions), len(groups))):
-            if position in self.positions:
-                self._store.put(position, state.gradients)
-            if position > min(self.positions):
-                _, state = backward.step(position, state)
-        for position, (block,) in enumerate(groups):
-            if position + 1 not in self.positions:
-                Store.discard(self._activations, block)
+        gradients, last = self.stream.start, len(self.stream.block_groups)
+        for position in range(1, last + 1):
+            backward.inputs(position)
+        for position in range(last, min(self.positions), -1):
+            given, gradients = gradients, []
+            backward.step(position, given, gradients.append)
+            if position - 1 in self.positions:
+                self._gradients.put(position - 1, gradients)
+        for position in {*range(last + 1)} - {*self.positions}:
+            Store.discard(self._activations, position)
         return True
 
-    def step(self, position: int, measurement: Measurement | None = None) -> Any:
-        gradients = self._store.read(position, self.stream.device)
+    def step(self, position: int) -> list[PackedCurvature]:
+        gradients = self._gradients.read(position, self.stream.device)
         with self.stream:
-            backward = self._pass(measurement or self._measurement)
-            return backward.step(position, Backward(gradients, {}))[0]
+            return (
+                self._pass(self._measurement).step(position, gradients, lambda _: None).curvatures
+            )
 
     def importance(self, model: Model) -> dict[str, Tensor]:
-        """Return what llama-imatrix gathers for each layer: the sum of its squared inputs."""
-        sums: dict[str, Tensor] = {}
-
-        def add(name: str, _: Any, args: tuple[Tensor, ...]) -> None:
-            sums[name] = args[0].float().square().flatten(0, -2).sum(0).cpu() + sums.get(name, 0)
-
-        with self.stream, ExitStack() as hooks:
-            for name in self._measurement.targets:
-                hooks.enter_context(
-                    model.get_submodule(name).register_forward_pre_hook(partial(add, name))
-                )
+        with self.stream, summing_inputs(model, self._measurement.targets) as (sums, _):
             for position in self.positions:
-                given = {
-                    n: self._activations.read(n, self.stream.device)
-                    for n in self.stream.needs(position)
-                }
-                self.stream.advance(position, given)
+                stored = self._activations.read(position, self.stream.device)
+                inputs = (map_states(carried, lambda _, t: t.float()) for carried in stored)
+                deque(self.stream.advance(position, inputs), maxlen=0)
         return sums
 
 
@@ -178,9 +171,8 @@ class Trial:
             statistics = Statistics(self.model, self.measurement, self.recording.stream, store)
             statistics.curvatures = lambda position: curvatures.get(position, [])
             problem = make_problem(statistics, schemes, settings, store)
-            return Changes(
-                solve(problem, schemes, keep_codes, store).layers, problem.equalization.floats
-            )
+            layers = solve(problem, schemes, keep_codes, store).layers
+            return Changes(dict(layers), dict(problem.equalization.floats))
 
     def peers(self, kind: str) -> dict[str, float]:
         def rounded() -> Changes:
@@ -205,7 +197,7 @@ class Trial:
             store = self.store.within("scored", rows)
             given = store.get(
                 "inputs",
-                partial(_outputs, self.model, self.layout, batches, {}, 0, first),
+                partial(_outputs, self.model, self.layout, batches, [{}] * len(batches), 0, first),
                 best_device(),
             )
             states = partial(_states, layout=self.layout, batches=batches, given=given, first=first)
@@ -227,7 +219,7 @@ def _outputs(
 ) -> Any:
     with _stream(model, layout, batches) as stream:
         for position in range(first, last):
-            given = stream.advance(position, given)
+            given = list(stream.advance(position, given))
     return given
 
 
@@ -235,9 +227,8 @@ def _states(
     model: Model, layout: Any, batches: list[Batch], given: Any, first: int
 ) -> list[Tensor]:
     last = len(layout.block_groups)
-    given = _outputs(model, layout, batches, given, first, last)
-    with _stream(model, layout, batches) as stream, stream.at(last, given) as run:
-        return [run(index)[batch.scored] for index, batch in enumerate(batches)]
+    hidden = _outputs(model, layout, batches, given, first, last + 1)
+    return [states[batch.scored] for states, batch in zip(hidden, batches, strict=True)]
 
 
 def _divergence(head: Head, original: Tensor, rounded: Tensor) -> Tensor:

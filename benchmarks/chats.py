@@ -7,8 +7,8 @@ Finished steps are kept, so an interrupted run goes on.
 import argparse
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,8 +17,8 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from torch import Tensor
 
+from benchmarks.importance import summing_inputs
 from benchmarks.llama_cpp import llama, quantize_like
 from benchmarks.project import Project
 from benchmarks.tables import Measurements, best_at_size, publish
@@ -64,10 +64,19 @@ ENTRIES = {
     "granite-4.0-350m": Entry(
         "ibm-granite/granite-4.0-350m", (180, 154), ("IQ4_XS + IQ4_XS", "IQ3_XXS + IQ4_XS")
     ),
+    "granite-3.1-1b-a400m-instruct": Entry(
+        "ibm-granite/granite-3.1-1b-a400m-instruct", (720,), ("IQ4_XS + IQ4_XS",)
+    ),
     "SmolLM2-1.7B-Instruct": Entry(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct", (920,), ("IQ4_XS + IQ4_XS",)
     ),
 }
+
+
+def _timed(work: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
 
 
 class Contest:
@@ -99,7 +108,7 @@ class Contest:
     def peers(self) -> Iterator[tuple[str, dict[str, Any]]]:
         original, imatrix = self._file("original"), self._file("imatrix")
         self._kept.get("original", partial(self._write_original, original))
-        self._kept.get("imatrix", partial(self._write_imatrix, imatrix))
+        gathering = self._kept.get("imatrix", partial(_timed, self._write_imatrix, imatrix))
         options = {
             f"our types for {mb:g} MB": quantize_like(
                 self._file(f"{mb:g} MB"), self._work / f"{mb:g}.txt"
@@ -111,8 +120,8 @@ class Contest:
             options[name] = preset, ["--token-embedding-type", embeddings]
         for name, (preset, more) in options.items():
             arguments = "--imatrix", imatrix, *more, original, self._file(name), preset
-            self._kept.get(name, lambda arguments=arguments: not llama("quantize", *arguments))
-            yield name, self.scores(self._file(name))
+            seconds = self._kept.get(name, partial(_timed, llama, "quantize", *arguments))
+            yield name, self.scores(self._file(name)) | {"seconds": gathering + seconds}
 
     def _write_original(self, file: Path) -> bool:
         floats = {"quant.bits": 16, "perplexity": {"max_windows": 1, "chat": {"answers": 0}}}
@@ -124,29 +133,22 @@ class Contest:
     @torch.no_grad()
     def _write_imatrix(self, file: Path) -> bool:
         """Gather what llama-imatrix does, on our calibration rows, and for a tied head too."""
-        model, device, sums = open_model(self._ref), best_device(), dict[str, Tensor]()
+        model, device, layout = open_model(self._ref), best_device(), self._layout
         rows = TokenRows(self._work / "calibration.arrow").first(None)
         stream = BlockStream(model, self._layout.block_groups, windows_of(rows, model), device)
 
-        def add(name: str, _: Any, args: tuple[Tensor, ...]) -> None:
-            sums[name] = args[0].float().square().flatten(0, -2).sum(0).cpu() + sums.get(name, 0)
-
-        given: Any = {}
         dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
         with (
             stream,
-            ExitStack() as hooks,
-            torch.autocast(device.type, enabled=has_bfloat16(device), dtype=torch.bfloat16),
+            summing_inputs(model, layout.layers) as (sums, counts),
+            torch.autocast(device.type, torch.bfloat16, has_bfloat16(device)),
         ):
-            for name in (*self._layout.layers, self._layout.head.name):
-                hooks.enter_context(
-                    model.get_submodule(name).register_forward_pre_hook(partial(add, name))
-                )
-            for position in range(len(stream.block_groups)):
-                given = stream.advance(position, given, dtype)
-            with stream.at(len(stream.block_groups), given) as run:
-                for batch in range(len(stream.batches)):
-                    run(batch)
+            inputs = stream.start
+            for position in range(len(stream.block_groups) + 1):
+                inputs = list(stream.advance(position, inputs, dtype))
+            sums[layout.head.name] = sum(
+                t.float().square().flatten(0, -2).sum(0).cpu() for t in inputs
+            )
         if self._layout.tied:
             sums[self._layout.embeddings.name] = sums[self._layout.head.name]
 
@@ -156,9 +158,11 @@ class Contest:
         writer.add_uint32("imatrix.chunk_count", tokens // WINDOW)
         writer.add_uint32("imatrix.chunk_size", WINDOW)
         for name, tensor in file_tensors(model).items():
-            if (layer := tensor.keys[0].removesuffix(".weight")) in sums:
-                writer.add_tensor(f"{name}.in_sum2", sums[layer][None].numpy())
-                writer.add_tensor(f"{name}.counts", np.full((1, 1), tokens, np.float32))
+            layers = [key.removesuffix(".weight") for key in tensor.keys]  # one for each expert
+            if layers[0] in sums:
+                seen = np.float32([[counts.get(layer, tokens)] for layer in layers])
+                writer.add_tensor(f"{name}.in_sum2", torch.stack([sums[n] for n in layers]).numpy())
+                writer.add_tensor(f"{name}.counts", seen)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -238,7 +242,8 @@ def main() -> None:
         ours = [contest.ours(mb) for mb in contest.entry.sizes]
         peers = dict(contest.peers())
         rows = [
-            [f"llama-quantize, {label}", *_cells(file), "", ""] for label, file in peers.items()
+            [f"llama-quantize, {label}", *_cells(file), f"{file['seconds'] / 60:.0f}", ""]
+            for label, file in peers.items()
         ]
         for file in ours:
             rows.append(

@@ -3,7 +3,7 @@
 import argparse
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -12,26 +12,43 @@ from benchmarks.project import Project
 from benchmarks.random_models import layout_of, random_model
 from benchmarks.tables import Measurements, publish
 from bitfold.config.reading import nested, parse_params
-from bitfold.devices import CPU
+from bitfold.devices import Hardware, best_device, has_bfloat16
 from bitfold.machine import prepare_process
+from bitfold.plan.defaults import with_method
 from bitfold.plan.memory import Estimate
 from bitfold.plan.schemes import choose_schemes
 
+# Memory follows the size of a batch, and not the amount of text.
 BRIEFLY = {
-    "calibrate.samples": 4,  # one whole batch
-    "perplexity": {"seq_len": 64, "max_windows": 1, "chat": {"answers": 0}},
+    "calibrate.tokens": 2048,
+    "perplexity": {"max_windows": 1, "chat": {"answers": 2, "max_new_tokens": 4, "long_len": 0}},
+    "perplexity.chat.must_end": False,
     "lm_eval.tasks": [],
 }
-STAGES = "calibrate", "ptq", "export"
-SHAPES = ("1.1B", 1), ("1.1B", 4), ("7B", 1)
+# A few blocks would fit in float32, and be held so. The whole model is read at each use.
+AS_IF_TOO_LARGE = """
+from bitfold.machine import prepare_process
+prepare_process(10**9)
+import bitfold.models.lazy
+bitfold.models.lazy.SHARE_FOR_WEIGHTS = 0
+import bitfold.evaluation.samples
+bitfold.evaluation.samples.NEW_TOKENS = 2
+"""
+STAGES = "resolve", "tokenize", "baseline", "calibrate", "ptq", "perplexity", "export"
+EXPORTS = "gguf", "compressed-tensors"
+DEPTHS = {"8B": (1, 2), "30B-A3B": (1, 2)}
+Q4_K_M = 0.61  # bytes a weight, roughly
 
 
-def estimate(size: str, depth: int) -> dict[str, float]:
-    """Measuring and rounding share one estimate, which is the larger of their needs."""
-    params, layout = parse_params(nested(BRIEFLY)), layout_of(size, depth)
-    needs = Estimate(params, layout, choose_schemes(params, layout, tied=False), CPU)
+def estimate(size: str, depth: int | None, export: str) -> dict[str, float]:
+    layout, settings = layout_of(size, depth), {"export.formats": [export]}
+    if export == "gguf":
+        settings["quant.max_mb"] = Q4_K_M * layout.weights / 1e6
+    params = with_method(parse_params(nested(BRIEFLY | settings)))
+    hardware = Hardware("cpu", 0, has_bfloat16(best_device()))
+    needs = Estimate(params, layout, choose_schemes(params, layout, tied=False), hardware)
     hosts = {stage: needs.host(stage, need) for stage, need in needs.stages().items()}
-    return hosts | {"calibrate": hosts["ptq"], "disk": needs.disk(cached=False)}
+    return hosts | {"disk": needs.disk(cached=False)}
 
 
 @contextmanager
@@ -51,28 +68,42 @@ def watching_disk(folder: Path) -> Iterator[list[int]]:
         done.set()
 
 
-def measure(work: Path, size: str, depth: int) -> dict[str, int]:
-    model = {"model.name": str(random_model(size, work, depth))}
-    project = Project(work / "project", BRIEFLY | model)
-    with watching_disk(project.folder) as sizes:
-        project.run(until="export", alone=(*STAGES, "baseline", "perplexity"))
-    peaks = {stage: project.timing(stage)["peak_memory_bytes"] for stage in STAGES}
-    shutil.rmtree(project.folder)
-    return peaks | {"disk": max(sizes)}
+def measure(work: Path, size: str, depth: int) -> dict[str, dict[str, int]]:
+    """The second export uses the text and the statistics of the first."""
+    model = random_model(size, work, depth)
+    project, peaks = Project(work / "project", BRIEFLY | {"model.name": str(model)}), {}
+    project.prelude = AS_IF_TOO_LARGE
+    for export in EXPORTS:
+        with watching_disk(project.folder) as sizes:
+            project.run({"export.formats": [export], "resources.device": "cpu"}, "export", STAGES)
+        peaks[export] = {stage: project.timing(stage)["peak_memory_bytes"] for stage in STAGES}
+        peaks[export]["disk"] = max(sizes)
+        for stage in "ptq", "export":
+            shutil.rmtree(project.artifact(stage))
+    for folder in project.folder, model:
+        shutil.rmtree(folder)
+    return peaks
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/memory"))
-    work = parser.parse_args().work.resolve()
+    parser.add_argument("--sizes", nargs="+", choices=DEPTHS, default=list(DEPTHS))
+    options = parser.parse_args()
+    work, rows = options.work.resolve(), []
     prepare_process(weights=10**9)
-    kept, rows = Measurements(work), []
-    for size, depth in SHAPES:
-        peaks = kept.get(f"{size}, {depth}", partial(measure, work, size, depth))
-        expected = estimate(size, depth)
-        cells = (f"{peak / 1e9:.2f} ({expected[key] / 1e9:.2f})" for key, peak in peaks.items())
-        rows.append([size, str(depth), *cells])
-    publish("memory", ["Widths", "Blocks", *STAGES, "Disk"], rows)
+    kept = Measurements(work)
+    for size in options.sizes:
+        runs = {d: kept.get(f"{size}, {d}", partial(measure, work, size, d)) for d in DEPTHS[size]}
+        for export in EXPORTS:
+            for depth, peaks in runs.items():
+                rows.append([size, export, str(depth), *_cells(peaks[export])])
+            rows.append(["", "", f"{depth}, estimated", *_cells(estimate(size, depth, export))])
+    publish("memory", ["Widths", "Export", "Blocks", *STAGES, "Disk"], rows)
+
+
+def _cells(amounts: Mapping[str, float]) -> list[str]:
+    return [f"{amounts[key] / 1e9:.1f}" if key in amounts else "" for key in (*STAGES, "disk")]
 
 
 if __name__ == "__main__":

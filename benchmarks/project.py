@@ -63,6 +63,7 @@ class Project:
         self.folder, self.settings = folder.resolve(), settings
         self.workspace = Workspace(self.folder, self.folder / ".bitfold")
         self.clock = clock
+        self.prelude = ""  # code that a stage's own process runs first
         self.ran: list[str] = []
         self._seconds: dict[str, float] = {}
 
@@ -80,7 +81,9 @@ class Project:
             self.ran.append(name)
             started = self.clock()
             if name in alone:
-                program = f"import bitfold.pipeline as pipeline; pipeline.main({name!r})"
+                program = (
+                    f"{self.prelude}\nimport bitfold.pipeline as pipeline; pipeline.main({name!r})"
+                )
                 subprocess.run([sys.executable, "-c", program], check=True)
             else:
                 run_stage(name, workspace)

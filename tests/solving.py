@@ -12,6 +12,8 @@ from bitfold.config.reading import nested, overlay, parse_params
 from bitfold.config.solver import Measurement
 from bitfold.core.measure import measure
 from bitfold.data.batches import collate
+from bitfold.formats.grid import round_to_codes
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.describe import describe
 from bitfold.models.experts import split_experts
 from bitfold.plan.plan import make_plan
@@ -28,6 +30,13 @@ USUAL |= {"calibrate.precision": "float32"}
 def moments(width, count=200):
     samples = torch.randn(count, 4) @ torch.randn(4, width) + 0.5 * torch.randn(count, width)
     return samples.T @ samples
+
+
+def stored(grid, positions):
+    """The weight as a checkpoint has it, which must lose nothing."""
+    weight = QuantizedWeight.from_positions(positions, grid)
+    assert weight.dequantize().equal(grid.decode(round_to_codes(positions, grid.scheme)))
+    return weight
 
 
 def curvatures_of(model, batches=1, part=None, use_bfloat16=False):
@@ -76,7 +85,8 @@ def quantized(changes, family="llama", samples=8, folder=None):
     with TemporaryDirectory() as scratch:
         stores = Stores.inside(Store(Path(folder or scratch)))
         job = plan_of(changes, family).ptq
-        return model, *quantize_rest(model, job, text_rows()[:samples], stores)
+        made, metrics = quantize_rest(model, job, text_rows()[:samples], stores)
+        return model, made.in_memory(), metrics
 
 
 @torch.no_grad()

@@ -39,8 +39,8 @@ def test_the_documented_call_runs(tmp_path, model_folder):
 
 
 def test_the_documented_core_measures_once_and_rounds_twice(tmp_path, model_folder, monkeypatch):
-    passes, start = [], BackwardPass.start
-    monkeypatch.setattr(BackwardPass, "start", lambda self: passes.append(1) or start(self))
+    passes, start = [], BackwardPass._predictions
+    monkeypatch.setattr(BackwardPass, "_predictions", lambda *a: passes.append(1) or start(*a))
     program = CORE.replace("HuggingFaceTB/SmolLM2-135M", str(model_folder("llama")))
     names = {}
     with chdir(tmp_path):
@@ -65,9 +65,11 @@ def test_the_documented_exporter_needs_only_its_module_and_a_row(project, monkey
     project.run({"train.method": "none", "export.formats": ["state-dict"]}, "export")
     folder = project.artifact("export/state-dict")
     file = folder / "weights.safetensors"
-    torch.testing.assert_close(load_file(file), project.final_weights())
+    torch.testing.assert_close(
+        load_file(file), project.final_weights(), atol=0, rtol=0, check_dtype=False
+    )
     assert project.metrics("export")["state_dict"]["bytes"] == file.stat().st_size
-    assert "state dict in float32" in (folder / "README.md").read_text()
+    assert "is a state dict" in (folder / "README.md").read_text()
 
 
 @pytest.mark.parametrize("example", [OWN_LOOP, TRAINER], ids=["own loop", "Trainer"])

@@ -152,12 +152,12 @@ def test_another_size_reuses_the_statistics_to_the_same_bytes(new_project, chang
         project.run(GGUF | changes | {"quant.max_mb": mb} | more, "export")
         return project.artifact("export/gguf/model.gguf").read_bytes()
 
-    def counting(backward, original=BackwardPass.start):
+    def counting(backward, *arguments, original=BackwardPass._predictions):
         gathered.append(backward)
-        return original(backward)
+        return original(backward, *arguments)
 
     fresh, project, gathered = file(new_project(name="fresh"), 0.08), new_project(), []
-    monkeypatch.setattr(BackwardPass, "start", counting)
+    monkeypatch.setattr(BackwardPass, "_predictions", counting)
     file(project, 0.09)
     with monkeypatch.context() as patch:
         patch.setattr(allocate, "sample_costs", None)
@@ -174,7 +174,7 @@ def test_where_nothing_trains_a_size_or_a_format_reruns_only_ptq(project, idle, 
     project.run(idle, "ptq")
     assert project.metrics("ptq")["layers"] == 14
     assert not project.artifact("calibrate/tensors.safetensors").exists()
-    monkeypatch.setattr(BackwardPass, "start", None)
+    monkeypatch.setattr(BackwardPass, "_predictions", None)
     for changes in {"quant.max_mb": 0.1}, GGUF | {"quant.max_mb": 0.08}, {"quant.bits": 2}:
         assert project.run(idle | changes, "ptq").ran == ["resolve", "ptq"]
 

@@ -46,7 +46,7 @@ def test_a_model_that_fits_only_packed_is_evaluated_from_the_gpus_memory(project
         ref = read_manifest(project.artifact("ptq")).model
         whole = open_final(ref, project.workspace)
         weights = sum(layer.weight.numel() for layer in block_layers(whole).values())
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 * weights, None))
+        monkeypatch.setattr("bitfold.models.lazy.free_bytes", lambda *_: 6 * weights)
         packed = open_final(ref, project.workspace)
     assert [layer.source.packed.is_cuda for layer in lazy_layers(packed).values()] == [True] * 14
     assert sample_logits(packed).equal(sample_logits(whole))

@@ -60,9 +60,8 @@ def test_it_improves_on_gptq_with_weights_that_the_format_stores(scheme):
     rounder = Rounder(hessian, 0.0, Search(), guided=True)
     (before,), (after,) = rounder._in_turn([weight], scheme), rounder.solve([weight], scheme)
     assert losses(weight, *after, hessian).sum() < 0.99 * losses(weight, *before, hessian).sum()
-    found = QuantizedWeight.from_positions(after[1], after[0])
-    stored = QuantizedWeight.from_tensors(found.tensors(), scheme, found.shape)
-    assert stored.dequantize().equal(found.dequantize())
+    values = after[0].decode(round_to_codes(after[1], scheme))
+    assert QuantizedWeight.from_positions(after[1], after[0]).dequantize().equal(values)
 
 
 @pytest.mark.parametrize("scheme", [*UNIFORM[:3], Scheme.named("IQ4_NL"), Scheme.named("Q4_1")])

@@ -12,6 +12,7 @@ from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_inputs, trace_calls
 from bitfold.models.residual import residual_gains
 from bitfold.models.stream import BlockStream
+from bitfold.store import SeriesStore
 from tests.solving import CPU, kl_after, plan_of, quantized
 from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
@@ -51,7 +52,9 @@ def seen_by(model, layer, after, batches):
 
 
 @pytest.mark.parametrize("room", [0, 1 << 30])
-def test_each_correction_is_the_ridge_regression_from_the_rounded_model(room, monkeypatch):
+def test_each_correction_is_the_ridge_regression_from_the_rounded_model(
+    room, monkeypatch, tmp_path
+):
     monkeypatch.setattr(drift, "MOST_CACHED_OUTPUTS", room)
     monkeypatch.setattr(drift, "LARGEST_DRIFT", 1e9)
     model = make_model("granite").requires_grad_(False)
@@ -59,7 +62,8 @@ def test_each_correction_is_the_ridge_regression_from_the_rounded_model(room, mo
     layout, tokens = describe(model, make_tokenizer()), torch.randint(VOCABULARY, (2, 8, 32))
     stream = BlockStream(model, layout.block_groups, [{"input_ids": row} for row in tokens], CPU)
     settings = plan_of({"calibrate.damping": 0}).ptq.rounding.solver
-    run, streams = drift.DriftPass(model, stream, settings, 0, False), drift.Streams({}, {})
+    run = drift.DriftPass(model, stream, settings, 0, False, SeriesStore(tmp_path))
+    streams = run.start
     readers = {  # of the residual stream, after each layer that adds to it
         "model.layers.0.self_attn.o_proj": "model.layers.0.post_attention_layernorm",
         "model.layers.0.mlp.down_proj": "model.layers.1.input_layernorm",
@@ -88,7 +92,8 @@ def test_each_correction_is_the_ridge_regression_from_the_rounded_model(room, mo
 
     for position, (block,) in enumerate(layout.block_groups):
         groups = input_groups({n: t for n, t in layout.layers.items() if t.block == block})
-        streams = run.through(position, groups[::-1], streams, check_and_round)
+        inputs, streams = streams, []
+        run.through(position, groups[::-1], inputs, streams.append, check_and_round)
     assert done.keys() == block_layers(model).keys()
     inputs = sample_inputs(model)
     assert model(**inputs).logits.equal(original(**inputs).logits)

@@ -19,6 +19,7 @@ from bitfold.models.graph import sample_logits
 from bitfold.models.lazy import lazy_layers, materialize
 from bitfold.models.load import open_model
 from bitfold.models.stream import BlockStream
+from bitfold.store import Store
 from tests.solving import CPU, curvatures_of, kl_after, plan_of
 from tests.tiny import VOCABULARY, corpus, make_model, make_tokenizer
 
@@ -40,7 +41,7 @@ def test_split_experts_stay_on_disk_and_compute_as_fused_ones(tmp_path, family, 
     torch.testing.assert_close(joined.state_dict(), stock.state_dict(), atol=0, rtol=0)
 
 
-def test_an_experts_hessian_is_of_its_own_tokens_and_a_rare_ones_has_full_rank():
+def test_an_experts_hessian_is_of_its_own_tokens_and_a_rare_ones_has_full_rank(tmp_path):
     model, calls = split_experts(make_model("qwen3_moe")), []
     block = model.model.layers[0].mlp
 
@@ -55,13 +56,13 @@ def test_an_experts_hessian_is_of_its_own_tokens_and_a_rare_ones_has_full_rank()
     with block.experts.register_forward_pre_hook(lambda _, args: calls.append(args)):
         before = [model(own).logits for own in TOKENS]
     inputs, chosen = (torch.cat([call[at] for call in calls]).detach() for at in (0, 1))
-    routes = count_routes(model, stream)
+    routes = count_routes(model, stream, Store(tmp_path))
     counts = torch.tensor(routes["model.layers.0.mlp.experts"])
     assert counts.tolist() == [int((chosen == expert).sum()) for expert in range(4)]
     assert counts[0] == 0
     with with_minimum_tokens(model, routes, len(TOKENS)):
         torch.testing.assert_close([model(own).logits for own in TOKENS], before)
-        hessians, _ = hessians_step(model, stream, layout.layers, 0, {})
+        hessians = hessians_step(model, stream, layout.layers, 0, stream.start, [].append)
     found = {names[0]: triangle.matrix(CPU) for names, triangle in hessians}
     rows = inputs[(chosen == counts.argmax()).nonzero()[:, 0]]
     name = "model.layers.0.mlp.experts.{}.gate_proj".format

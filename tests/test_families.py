@@ -68,11 +68,10 @@ def test_a_rule_cannot_ask_for_a_convolution(new_project, capsys):
         project.run({"quant.layers": [{"match": "conv.conv", "bits": 8}]}, "resolve")
 
 
-@pytest.mark.parametrize("with_base", [False, True])
-def test_a_folder_with_an_adapter_is_refused_by_name(project, tmp_path, with_base):
-    folder = save_model(tmp_path / "model") if with_base else tmp_path / "model"
+def test_a_folder_with_both_a_model_and_an_adapter_is_refused(project, tmp_path):
+    folder = save_model(tmp_path / "model")
     get_peft_model(make_model(), LoraConfig(target_modules=["q_proj"])).save_pretrained(folder)
-    with pytest.raises(BitfoldError, match=r"holds a peft adapter.*merge_and_unload"):
+    with pytest.raises(BitfoldError, match="may or may not have been merged"):
         project.run({"model.name": str(folder)}, "resolve")
 
 

@@ -23,10 +23,9 @@ from bitfold.export.compressed.config import FLOAT_FORMATS, FLOAT_WEIGHTS
 from bitfold.formats.floats import E2M1, E4M3
 from bitfold.formats.grid import grouped, round_to_codes
 from bitfold.formats.scheme import FLOAT_TYPES, Scheme, Search
-from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.activations import FloatQuantizer
 from bitfold.models.graph import sample_logits
-from tests.solving import moments
+from tests.solving import moments, stored
 from tests.test_named_types import SIZES, quantized
 from tests.test_quant import random, seeds
 from tests.test_vllm import assert_vllm_loads
@@ -62,13 +61,11 @@ def test_compressed_tensors_unpacks_our_values(name, seed, size, feedback):
         ((grid, positions),) = Rounder(moments(64, 99), 0.01, Search(), True).solve(
             [matrix], scheme
         )
-        weight = QuantizedWeight.from_positions(positions, grid)
+        weight = stored(grid, positions)
     theirs = QuantizationScheme(targets=[], weights=QuantizationArgs(**FLOAT_WEIGHTS[name]))
     reader = BaseCompressor.get_value_from_registry(FLOAT_FORMATS[name])
     served = weight.grid.served(weight.codes())
     assert reader.decompress(served, theirs)["weight"].float().equal(weight.dequantize())
-    stored = QuantizedWeight.from_tensors(weight.tensors(), scheme, weight.shape)
-    assert stored.dequantize().equal(weight.dequantize())
     assert sum(t.nbytes for k, t in served.items() if "global" not in k) == scheme.nbytes(5, 64)
 
 

@@ -50,7 +50,7 @@ def test_each_band_aims_at_the_best_point_given_the_bands_before(scheme, monkeyp
     by_column = rounder.Rounder(inputs, 0.01, Search(), guided=True)
     costs = outputs.diagonal()
     damped = outputs + (0.6 * (costs + costs.mean())).diag()
-    grid, positions = guided.guided({"w": weight}, {"w": scheme}, by_column, damped)["w"]
+    grid, positions = guided.guided({"w": weight}, {"w": scheme}, by_column, [damped])["w"]
     error = grid.decode(round_to_codes(positions, scheme)) - weight
     order = (damped.diagonal() * weight.square().mean(1)).argsort(descending=True)
     assert (len(targets), sum(map(len, targets))) == (guided.BANDS, 32)
@@ -174,7 +174,8 @@ def test_statistics_in_bfloat16_are_those_in_float32(monkeypatch):
     both = (curvatures_of(make_model(), 2, use_bfloat16=asked)[0] for asked in (False, True))
     for expected, found in zip(*both, strict=True):
         assert 0 < (found.inputs - expected.inputs).norm() < 0.05 * expected.inputs.norm()
-        assert 0 < (found.outputs - expected.outputs).norm() < 0.15 * expected.outputs.norm()
+        (ours,), (exact,) = found.outputs, expected.outputs
+        assert 0 < (ours - exact).norm() < 0.15 * exact.norm()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

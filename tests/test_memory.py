@@ -7,18 +7,19 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bitfold.config.jobs import ModelRef
+from bitfold.devices import Hardware
 from bitfold.errors import BitfoldError
 from bitfold.models import lazy
 from bitfold.models.experts import split_experts
 from bitfold.models.graph import Weights, block_layers, is_tied, name_of, sample_logits
-from bitfold.models.load import load_model, open_model
+from bitfold.models.load import load_folder, open_model
 from tests.running import trained
 from tests.tiny import FAMILIES, make_model, make_tokenizer
 
 
 def assert_opens_as_stock(folder):
     ref = ModelRef(name=str(folder), revision=None, fingerprint="")
-    opened, stock = open_model(ref), split_experts(load_model(ref))
+    opened, stock = open_model(ref), split_experts(load_folder(folder, False))
     torch.testing.assert_close(dict(Weights(opened)), dict(stock.state_dict()), atol=0, rtol=0)
     assert sample_logits(opened).equal(sample_logits(stock))
     assert is_tied(opened) == is_tied(stock)
@@ -53,7 +54,7 @@ def test_no_stage_needs_the_whole_model_in_float32(new_project, monkeypatch):
     monkeypatch.setattr(lazy, "SHARE_FOR_WEIGHTS", 0)
     for module in ("models.lazy", "methods.prepared"):
         monkeypatch.setattr(f"bitfold.{module}.materialize", counting)
-    monkeypatch.setattr("bitfold.models.load.load_model", None)
+    monkeypatch.setattr("bitfold.models.load.load_folder", None)
     tight = new_project(name="b").run(changes)
     assert not widened
     for stage in ("baseline", "train", "perplexity", "lm_eval", "export"):
@@ -101,7 +102,7 @@ LARGE_BATCH = {"data.seq_len": 512, "train": {"method": "full", "batch_size": 10
 
 @pytest.mark.parametrize("resource", ["memory_gb", "gpu_gb"])
 def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(project, resource, monkeypatch):
-    monkeypatch.setattr("bitfold.run.stages.resolve.gpu_memory", lambda _: 0)
+    monkeypatch.setattr("bitfold.run.stages.resolve.hardware", lambda *_: Hardware("cpu", 0, False))
     changes = LARGE_BATCH | {"resources": {resource: 1.5}}
     with pytest.raises(BitfoldError, match=r"train needs about .* and there are 1\.5") as refusal:
         project.run(changes, "resolve")

@@ -210,7 +210,7 @@ def test_weights_outside_the_mask_are_bit_identical(project, model_folder, impor
     )
     masks = Calibration.read(project.artifact("calibrate")).masks
     for name, mask in masks.items():
-        moved = fused.floats[f"{name}.weight"].float() != source[f"{name}.weight"].float()
+        moved = fused.floats[f"{name}.weight"].read().float() != source[f"{name}.weight"].float()
         assert moved.unflatten(1, (-1, 16)).unflatten(0, (-1, 16)).any(3).any(1).equal(mask)
     assert project.metrics("train")["trainable_parameters"] == 0.25 * sum(
         m.numel() * 256 for m in masks.values()
@@ -230,7 +230,7 @@ def test_stock_peft_merges_the_adapter_into_the_fused_weights(new_project, famil
 def test_qlora_fuses_into_the_base_that_training_saw(project, model_folder):
     project.run({"train.method": "qlora", "train.steps": 0}, "fuse")
     key = "model.layers.0.mlp.up_proj.weight"
-    fused = Changes.read(project.artifact("fuse")).floats[key]
+    fused = Changes.read(project.artifact("fuse")).floats[key].read()
     assert (
         len(fused.flatten()[:64].unique())
         <= 16
@@ -271,7 +271,9 @@ def test_the_export_computes_with_the_activations_that_were_measured(
 def test_learned_activation_ranges_train(project):
     project.run({"quant": {"act_bits": 4, "act_range": "learned"}}, "export")
     gains = [
-        t for key, t in Changes.read(project.artifact("ptq")).floats.items() if "log_gain" in key
+        t.read()
+        for key, t in Changes.read(project.artifact("ptq")).floats.items()
+        if "log_gain" in key
     ]
     assert len(gains) == 14
     assert all(gains)

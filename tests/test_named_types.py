@@ -20,7 +20,7 @@ from bitfold.layers.linear import Linear
 from bitfold.layers.rounded import Scales
 from bitfold.methods.qat import weights_at
 from bitfold.methods.scales import FrozenCodesWeight
-from tests.solving import moments
+from tests.solving import moments, stored
 from tests.test_gguf import llama, needs_llama_cpp
 from tests.test_quant import random, seeds
 from tests.tiny import save_model
@@ -39,13 +39,13 @@ every_type, scalar_types = (
 
 def quantized(weight, name, importance=None):
     grid, positions = quantize(weight, Scheme.named(name), Search(), importance)
-    return QuantizedWeight.from_positions(positions, grid)
+    return stored(grid, positions)
 
 
 def solved(weight, name, hessian):
     scheme = Scheme.named(name)
     grid, positions = solve_groups(weight, scheme, factorize_groups(hessian, 0.0, scheme), Search())
-    return QuantizedWeight.from_positions(positions, grid)
+    return stored(grid, positions)
 
 
 @every_type
@@ -57,10 +57,9 @@ def test_the_gguf_package_decodes_our_blocks_to_our_values(name, seed, size, shi
     weight = solved(matrix, name, moments(256, 400)) if feedback else quantized(matrix, name)
     data = weight.grid.ggml(weight.codes())
     decoded = gguf.quants.dequantize(data.numpy(), gguf.GGMLQuantizationType[name])
-    stored = QuantizedWeight.from_tensors(weight.tensors(), Scheme.named(name), weight.shape)
     assert data.nbytes == Scheme.named(name).nbytes(3, 256)
     assert torch.tensor(decoded).equal(weight.dequantize())
-    assert stored.dequantize().equal(weight.dequantize())
+    assert weight.rows(torch.tensor([2, 0])).equal(weight.dequantize()[[2, 0]])
 
 
 @scalar_types

@@ -13,6 +13,7 @@ from benchmarks.random_models import layout_of
 from bitfold.commands.main import main
 from bitfold.config.reading import nested, overlay, parse_params
 from bitfold.data.store import IGNORED, TokenRows
+from bitfold.devices import Hardware
 from bitfold.errors import BitfoldError
 from bitfold.files import read_json, write_json_lines
 from bitfold.models.load import load_folder
@@ -134,10 +135,10 @@ def test_the_amount_shrinks_to_what_the_machine_has_room_for():
     schemes = choose_schemes(params, layout, False)
 
     def tokens(disk):
-        room = Room(memory=1e12, gpu=1e12, disk=disk, one_process=True)
+        room = Room(1e12, Hardware("cuda", 1e12, True), disk, one_process=True)
         return with_fitting_tokens(params, layout, schemes, room).calibrate.tokens
 
-    assert tokens(1e12) == wanted_tokens(params, layout, True) > tokens(1e11) > tokens(1)
+    assert wanted_tokens(params, layout, True) == tokens(1e12) > tokens(3.2e10) > tokens(1)
     assert tokens(1) == FEWEST_TOKENS
 
 
@@ -146,7 +147,9 @@ def test_machines_with_and_without_a_gpu_share_their_results(project, monkeypatc
     monkeypatch.setattr("bitfold.plan.text.WEIGHTS_TIMES_TOKENS_ON_CPU", 1)
     project.run(changes, "calibrate")
     on_cpu = project.workspace.read_limits().calibration_tokens
-    monkeypatch.setattr("bitfold.run.stages.resolve.gpu_memory", lambda _: 10**11)
+    monkeypatch.setattr(
+        "bitfold.run.stages.resolve.hardware", lambda *_: Hardware("cuda", 1e11, True)
+    )
     assert project.run(changes, "calibrate").ran == ["resolve"]
     assert project.workspace.read_limits().calibration_tokens > on_cpu
 
@@ -257,7 +260,7 @@ def test_a_file_whose_answers_stop_ending_is_not_exported(project, tmp_path, mon
     broken = changes | {"quant": {"bits": 1, "group_size": "tensor"}, "ptq.method": "rtn"}
     broken |= {"quant.layers": [{"match": "embeddings", "bits": 1}], "export.formats": ["bitfold"]}
     monkeypatch.setattr(
-        "bitfold.core.problem.matrix_of", lambda layer: torch.randn_like(layer.weight)
+        "bitfold.core.problem.stored_matrix_of", lambda layer: torch.randn_like(layer.weight)
     )
     with pytest.raises(BitfoldError, match=r"only \d+% of the final model's answers end"):
         project.run(broken, "export")

@@ -69,8 +69,8 @@ def test_a_stored_weight_comes_back_and_rounds_to_itself(scheme, seed):
     weight = random(seed, 3, 8)
     weight[0] = 0
     grid = uniform.min_max(weight, scheme)
-    tensors = QuantizedWeight.from_positions(grid.positions(weight), grid).tensors()
-    values = QuantizedWeight.from_tensors(tensors, scheme, (3, 8)).dequantize()
+    tensors = QuantizedWeight.from_positions(grid.positions(weight), grid).stored
+    values = QuantizedWeight(scheme, (3, 8), tensors).dequantize()
     assert values.equal(grid.nearest(weight))
     assert values.equal(grid.nearest(values))
     assert sum(tensor.nbytes for tensor in tensors.values()) == scheme.nbytes(3, 8)

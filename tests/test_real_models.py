@@ -13,10 +13,13 @@ from transformers.pytorch_utils import Conv1D
 
 import bitfold
 from bitfold.files import read_json, write_json_lines
+from bitfold.models.graph import sample_logits
 from bitfold.models.hub import cached_snapshot
 from bitfold.models.load import load_folder
 from tests.test_api import OWN_LOOP, PREPARE
 from tests.test_gguf import completion, needs_llama_cpp
+from tests.test_published import lora, opened, save_adapter
+from tests.tiny import fp8_copy
 
 pytestmark = pytest.mark.slow
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
@@ -191,6 +194,16 @@ def test_a_chat_model_learns_to_call_a_tool_and_ships_in_fp8(tmp_path):
     said = load_folder(tmp_path / "out", False).generate(**asked, max_new_tokens=40)
     call = '<tool_call>{"name": "weigh", "arguments": {"box": 84}}</tool_call><|im_end|>'
     assert tokenizer.decode(said[0, asked["input_ids"].shape[1] :]) == call
+
+
+def test_a_lora_on_an_fp8_copy_opens_as_transformers_and_peft_run_it(tmp_path):
+    python(
+        tmp_path, "-c", f"from bitfold.models.hub import download; download({SMOL!r}, None, False)"
+    )
+    base = fp8_copy(cached_snapshot(SMOL, None), tmp_path / "fp8", [64, 64])
+    expected = save_adapter(tmp_path / "adapter", base, lora())
+    logits = sample_logits(opened(tmp_path / "adapter", base))
+    torch.testing.assert_close(logits, expected, atol=1e-3 * float(expected.abs().max()), rtol=0)
 
 
 def test_the_documented_training_loop_runs_on_a_real_model(tmp_path):

@@ -16,12 +16,13 @@ from transformers import GenerationConfig
 
 import bitfold
 from bitfold.commands.main import main
+from bitfold.devices import Hardware
 from bitfold.errors import BitfoldError
 from bitfold.export.gguf.ollama import modelfile
 from bitfold.files import read_json
 from bitfold.models.load import load_folder
 from bitfold.run.resolve import code
-from bitfold.run.resolve.probe import gpu_memory
+from bitfold.run.resolve.probe import hardware
 from bitfold.run.workspace import Workspace
 from tests.tiny import CHAT_TEMPLATE, corpus, make_model, make_tokenizer, save_model
 
@@ -136,9 +137,10 @@ def test_an_upgraded_library_reruns_the_stages_that_use_it(project, monkeypatch,
 
 def test_a_gpu_is_whatever_torch_sees(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda _: False)
     card = SimpleNamespace(total_memory=12 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    assert gpu_memory(Workspace(tmp_path, tmp_path)) == 12 << 30
+    assert hardware(Workspace(tmp_path, tmp_path), "auto") == Hardware("cuda", 12 << 30, False)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_products_in_bfloat16_give_nearly_the_same_logits(model_folder, family):
     )
     expected, found = (
         open_model(ref)(tokens).logits,
-        with_bfloat16_products(open_model(ref))(tokens).logits,
+        with_bfloat16_products(open_model(ref), torch.device("cpu"), None)(tokens).logits,
     )
     assert 0 < (found - expected).norm() < 0.03 * expected.norm()
 

@@ -275,9 +275,7 @@ def test_a_weight_past_float16_is_refused_or_left_in_float(project, source, solv
     with pytest.raises(BitfoldError, match=r"layers\.1\.mlp\.down_proj: a weight is larger than"):
         project.run(changes, "resolve")
     project.run(changes | {"quant.layers": [{"match": "1.mlp", "bits": 16}]}, "export")
-    (stored,) = GgufFile(project.artifact("export/gguf/model.gguf")).matrices(
-        "blk.1.ffn_down.weight"
-    )
+    stored = GgufFile(project.artifact("export/gguf/model.gguf")).matrix("blk.1.ffn_down.weight")
     assert stored.equal(weight.float())
 
 
@@ -341,7 +339,8 @@ def values_in(folder, export):
     """Every tensor of an export as its own reader gives it, in no order and under no name."""
     if export == "gguf":
         file = GgufFile(folder / "model.gguf")
-        return [matrix for name in file.tensors for matrix in file.matrices(name)]
+        experts = {name: [1, *file.shape(name)[:-2]][-1] for name in file.tensors}
+        return [file.matrix(name, at) for name in experts for at in range(experts[name])]
     if export == "bitfold":
         bitfold.load(folder).export(folder := folder.with_name("unpacked"), "dense")
     stored = list(tensors_of(folder).values())

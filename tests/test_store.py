@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -9,8 +10,9 @@ import torch
 
 from bitfold.core import allocate, solve
 from bitfold.core.backward import BackwardPass
+from bitfold.files import atomic_file
 from bitfold.formats.scheme import Scheme
-from bitfold.store import JsonStore, Store
+from bitfold.store import JsonStore, SeriesStore, Store
 from tests.running import Killed, flip
 from tests.solving import quantized
 
@@ -37,31 +39,33 @@ def test_an_entry_with_a_foreign_class_is_not_opened(tmp_path):
     assert not Store(tmp_path).has("key")
 
 
-@pytest.mark.parametrize("kind", [Store, JsonStore])
+@pytest.mark.parametrize("kind", [Store, JsonStore, SeriesStore])
 def test_no_flipped_bit_or_cut_changes_what_is_returned(tmp_path, kind):
     def compute():
-        return [torch.arange(50.0)] if kind is Store else [list(range(50))]
+        return [list(range(50))] * 2 if kind is JsonStore else [torch.arange(50.0)] * 2
 
     kind(tmp_path).get("key", compute)
     path, rng = kind(tmp_path).path("key"), random.Random(0)
     whole = path.read_bytes()
-    for place in range(0, len(whole), 1 if kind is JsonStore else 3):
+    for place in range(0, len(whole), {JsonStore: 1, Store: 3, SeriesStore: 7}[kind]):
         flipped = whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :]
         path.write_bytes(flipped if place % 10 else whole[:place])
-        assert list(map(int, kind(tmp_path).get("key", compute)[0])) == list(range(50)), place
+        values = kind(tmp_path).get("key", compute)
+        assert [list(map(int, value)) for value in values] == [list(range(50))] * 2, place
 
 
 def test_a_scan_goes_on_from_its_state_and_repairs_a_lost_result(tmp_path):
     def scan(dies_at=None):
         steps = []
 
-        def step(block, total):
+        def step(block, totals, add):
             if block == dies_at:
                 raise Killed
             steps.append(block)
-            return total + block, total + block
+            add(totals[0] + block)
+            return totals[0] + block
 
-        read = Store(tmp_path).scan("Sums", [4, 3, 2, 1], step, lambda: 10)
+        read = Store(tmp_path).scan("Sums", [4, 3, 2, 1], step, [10])
         assert [read(block) for block in (4, 3, 2, 1)] == [14, 17, 19, 20]
         return steps
 
@@ -93,17 +97,18 @@ def result(changes, folder, family="llama"):
 def test_killed_before_every_write_a_run_still_ends_with_the_same_bytes(
     tmp_path, monkeypatch, family, changes
 ):
-    expected, put, seen = result(changes, None, family), Store.put, set()
+    expected, seen = result(changes, None, family), set()
 
-    def dying(store, key, value):
-        # Each entry, and each state of a scan, fails the first time.
-        entry = store.path(key), value[0] if key == "state" else None
-        if entry not in seen:
-            seen.add(entry)
-            raise Killed
-        put(store, key, value)
+    @contextmanager
+    def dying(path):
+        with atomic_file(path) as draft:
+            yield draft
+            # Each entry fails the first time, but for the signals that a block makes for itself.
+            if path not in seen and path.parent.name != "signals":
+                seen.add(path)
+                raise Killed
 
-    monkeypatch.setattr(Store, "put", dying)
+    monkeypatch.setattr("bitfold.store.atomic_file", dying)
     for kills in range(99):
         try:
             assert result(changes, tmp_path, family) == expected
@@ -116,7 +121,7 @@ def test_killed_before_every_write_a_run_still_ends_with_the_same_bytes(
 @pytest.mark.parametrize(
     ("run", "owner", "step", "dies_at", "again"),
     [
-        ("guided", BackwardPass, "step", 2, 2),  # the first block, and the embeddings
+        ("guided", BackwardPass, "step", 3, 1),
         ("guided", solve, "guided", 6, 4 + 1),
         ("budget", allocate, "sample_costs", 9, 7),
         ("drift", solve, "guided", 7, 4),
@@ -137,12 +142,12 @@ def test_a_kill_loses_only_the_block_in_hand(
     monkeypatch.setattr(owner, step, dying)
     with pytest.raises(Killed):
         result(RUNS[run], tmp_path)
-    monkeypatch.setattr(BackwardPass, "start", None)
+    monkeypatch.setattr(BackwardPass, "_predictions", None)
     result(RUNS[run], tmp_path)
     assert len(calls) == dies_at + again
 
 
-@pytest.mark.parametrize("dies_at", [5, 14], ids=["while measuring", "while rounding"])
+@pytest.mark.parametrize("dies_at", [3, 12], ids=["while measuring", "while rounding"])
 def test_whichever_entry_is_damaged_is_done_again(tmp_path, monkeypatch, capsys, dies_at):
     changes, put, writes = RUNS["budget"], Store.put, []
     expected = result(changes, None)

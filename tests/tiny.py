@@ -1,13 +1,17 @@
 """Tiny random models of each family, with a tokenizer trained on the spot."""
 
+import shutil
 from copy import deepcopy
 from functools import cache
 
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn.functional import max_pool2d
 
 from bitfold.data.builtin import builtin_rows
+from bitfold.files import read_json, write_json
 
 VOCABULARY = 384
 CHAT_TEMPLATE = (
@@ -195,4 +199,24 @@ def save_model(folder, family="llama", tokenizer=None, **overrides):
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     if family == "qwen2":  # transformers gives it Qwen's splitting, so its file must have that too.
         tf.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    return folder
+
+
+def fp8_copy(source, folder, block):
+    """A model as DeepSeek and Qwen publish theirs. With no block, each matrix has one scale."""
+    shutil.copytree(source, folder)
+    tensors = load_file(folder / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("_proj.weight")]:
+        weight = tensors[key].float()
+        height, width = block or weight.shape
+        scale = max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0] / 448
+        spread = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
+        tensors[key] = (weight / spread[: len(weight), : weight.shape[1]]).to(torch.float8_e4m3fn)
+        tensors[f"{key}_scale_inv"] = scale if block else scale[0, 0]
+    save_file(tensors, folder / "fp8", {"format": "pt"})
+    (folder / "fp8").replace(folder / "model.safetensors")
+    stated = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+    write_json(
+        folder / "config.json", read_json(folder / "config.json") | {"quantization_config": stated}
+    )
     return folder

@@ -25,7 +25,7 @@ from bitfold.config.reading import flatten, overlay, parse_params
 from bitfold.config.solver import Measurement
 from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenRow
-from bitfold.devices import best_device, traits
+from bitfold.devices import best_device, traits, using
 from bitfold.errors import BitfoldError, explaining_limits, some
 from bitfold.export.card import Origin, model_card
 from bitfold.export.checked import export
@@ -53,14 +53,15 @@ from bitfold.run.resolve.data import check_model_fits
 from bitfold.run.resolve.sources import described
 from bitfold.run.rounding import Stores, calibrate, quantize_rest
 from bitfold.store import Store
+from bitfold.tensorfile import AnyTensor
 from bitfold.train.lr import Rates, choose_rates, parameter_groups
 
 MEASURE_KEYS = (
-    *("seed", "data.seq_len", "model.add_bos"),
+    *("seed", "data.seq_len", "model.add_bos", "resources.device"),
     *(f"calibrate.{key}" for key in ("samples", "tokens", "damping", "drift", "precision")),
 )
 PREPARE_KEYS = (
-    *("seed", "quant", "calibrate", "ptq", "data.seq_len", "model.add_bos"),
+    *("seed", "quant", "calibrate", "ptq", "data.seq_len", "model.add_bos", "resources.device"),
     *(f"train.{key}" for key in ("method", "also", "targets", "rank", "alpha", "adapter_init")),
     *(f"train.{key}" for key in ("dropout", "bias", "scales", "centring")),
     *(f"train.{key}" for key in ("lr", "scale_lr", "also_lr", "weight_decay", "scale_decay")),
@@ -99,7 +100,7 @@ class FinalModel:
         try:
             split_experts(final.model.cpu())
             layout = _layout(final)
-            schemes = {name: weight.grid.scheme for name, weight in final.changes.layers.items()}
+            schemes = {name: weight.scheme for name, weight in final.changes.layers.items()}
             contents = Contents(self._params, layout, schemes, final.changes.activations)
             check_formats([format], contents)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,7 +112,7 @@ class FinalModel:
                 _, remarks = export(ExportInput(final, layout), format, draft)
                 stated = self._params.model_dump(exclude_unset=True)
                 origin = Origin(public_params(stated, final.ref), self._params.train.tunes)
-                write_text(draft / "README.md", model_card(format, final, remarks, origin))
+                write_text(draft / "README.md", model_card(format, final, draft, remarks, origin))
         finally:
             join_experts(final.model).to(device)
 
@@ -162,7 +163,7 @@ class Trainable:
     def fuse(self) -> FinalModel:
         """Fold what trained into a new model, and quantize what is still float."""
         prepared, source = self._prepared, self._source
-        frozen = {
+        frozen: dict[str, AnyTensor] = {
             name: tensor
             for key, tensor in distinct_tensors(prepared.model).items()
             if (name := key.replace(".base_layer.", ".")) in prepared.stock_names
@@ -172,7 +173,7 @@ class Trainable:
         config._attn_implementation = None
         model = materialize(assemble(config, changes, source.final.ref.trust_remote_code))
         model.generation_config = deepcopy(prepared.model.generation_config)
-        job = self._rest.after({name: w.grid.scheme for name, w in changes.layers.items()})
+        job = self._rest.after({name: w.scheme for name, w in changes.layers.items()})
         with _temporary_stores() as stores:
             return _finish(source, model, changes, job, stores, source.params)
 
@@ -194,7 +195,8 @@ def measure(
     statistics, measurement = Statistics(source), _measurement(source)
     job = CalibrateJob(model=source.final.ref, measurement=measurement)
     store = statistics._store
-    calibrate(source.final.model, job, source.rows, Stores(store, store, store))
+    with using(settings.resources.device):
+        calibrate(source.final.model, job, source.rows, Stores(store, store, store))
     return statistics
 
 
@@ -231,10 +233,11 @@ def prepare(
 
     calibration, job, training = Calibration(), plan.calibrate, plan.train
     if job.start or job.masking:
-        with _temporary_stores() as stores:
+        with _temporary_stores() as stores, using(settings.resources.device):
             # Observing static ranges changes the model that they are observed on.
             observed = deepcopy(model) if job.activations else model
             calibration, _ = calibrate(observed, job, source.rows, stores)
+            calibration.starts = dict(calibration.starts)  # to outlive the store
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         setup = Setup(training.train, training.targets, calibration, training.activations)
@@ -283,7 +286,9 @@ def load(folder: str | PathLike[str], *, trust_remote_code: bool = False) -> Fin
     """Open a folder from `FinalModel.save`, or from the export format `bitfold`."""
     final = Standalone.load(Path(folder), trust_remote_code)
     materialize(final.model)
-    return FinalModel(final, Params())
+    return FinalModel(
+        replace(final, changes=replace(final.changes, floats={}).in_memory()), Params()
+    )
 
 
 @dataclass(frozen=True)
@@ -325,7 +330,8 @@ def _open(model: Any, tokenizer: Any, texts: Iterable[str], params: Params) -> _
     encoder = Encoder(reader, ref.add_bos, layout.seq2seq)
     count = params.calibrate.samples
     if count == "auto":
-        count = -(-wanted_tokens(params, layout, traits(best_device()).is_gpu) // length)
+        with using(params.resources.device):
+            count = -(-wanted_tokens(params, layout, traits(best_device()).is_gpu) // length)
     rows = _windows(texts, encoder, length, count)
     changes = Changes()
     if folder and weight_files(folder):
@@ -345,7 +351,7 @@ def _measurement(source: _Source) -> Measurement:
 
 
 def _layout(final: Standalone, dtype: StoredDtype | None = None) -> Layout:
-    carried = {key: (list(t.shape), t.itemsize) for key, t in final.changes.carried.items()}
+    carried = {key: (list(t.shape), t.dtype.itemsize) for key, t in final.changes.carried.items()}
     layout = describe(final.model, final.tokenizer, dtype)
     return layout.model_copy(update={"obstacles": obstacles(final), "carried": carried})
 
@@ -360,9 +366,10 @@ def _finish(
     source: _Source, model: Any, changes: Changes, job: PtqJob, stores: Stores, params: Params
 ) -> FinalModel:
     changes = source.final.changes.then(changes)
-    changes = changes.then(quantize_rest(model, job, source.rows, stores)[0])
+    with using(params.resources.device):
+        changes = changes.then(quantize_rest(model, job, source.rows, stores)[0])
     return FinalModel(
-        replace(source.final, model=model, changes=replace(changes, floats={})), params
+        replace(source.final, model=model, changes=replace(changes, floats={}).in_memory()), params
     )
 
 

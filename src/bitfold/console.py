@@ -2,14 +2,64 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sized
-from typing import TypeVar
+import time
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
 
-BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed} gone, {remaining} left{postfix}]"
+BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed} gone, {remaining} left{postfix}]{run}"
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+@dataclass(frozen=True)
+class WholeRun:
+    """The seconds that the stages before this one took, and that it and the rest should take."""
+
+    before: float
+    stage: float
+    after: float
+    started: float = field(default_factory=lambda: time.monotonic())
+
+    def status(self, at_least: float = 0.0) -> str:
+        """`at_least` is the time that the stage is known to need still."""
+        gone = time.monotonic() - self.started
+        left = max(self.stage - gone, at_least) + self.after
+        share = (self.before + gone) / (self.before + gone + left + 1e-9)
+        return f"{min(share, 0.99):.0%} of the run, about {in_words(left)} left"
+
+
+_whole_run: ContextVar[WholeRun | None] = ContextVar("whole_run", default=None)
+
+
+@contextmanager
+def showing(run: WholeRun | None) -> Iterator[None]:
+    """Have every bar say how far the whole run is."""
+    token = _whole_run.set(run)
+    try:
+        yield
+    finally:
+        _whole_run.reset(token)
+
+
+class _Bar(tqdm):
+    @property
+    def format_dict(self) -> Any:
+        values, run = super().format_dict, _whole_run.get()
+        done, rate = values["n"] - values["initial"], values["rate"]
+        rate = rate or (done / values["elapsed"] if values["elapsed"] else 0)
+        left = ((values["total"] or 0) - values["n"]) / rate if rate else 0
+        return {**values, "run": f" {run.status(left)}" if run else ""}
 
 
 def progress(
@@ -19,7 +69,7 @@ def progress(
     interval = 0.2 if sys.stderr.isatty() else 15.0
     quiet = os.environ.get("LOCAL_RANK", "0") != "0" or "TQDM_DISABLE" in os.environ
     bar = BAR if total or isinstance(items, Sized) else None
-    return tqdm(
+    return _Bar(
         items,
         label,
         total,

@@ -31,13 +31,9 @@ LIMITS = (
     (
         _system_errors(errno.ENOSPC, errno.EDQUOT) + r"|\d+ requested and \d+ written",
         "the disk filled up",
-        "Free space, check `ulimit -f`,",
+        "Free space, or lower calibrate.tokens,",
     ),
-    (
-        "CUDA out of memory",
-        "the GPU ran out of memory",
-        "Lower data.seq_len or train.batch_size, or free the GPU,",
-    ),
+    ("CUDA out of memory|MPS backend out of memory", "the GPU ran out of memory", None),
     (
         _system_errors(errno.ENOMEM)
         + "|MemoryError|can't allocate memory|bad_alloc|failed to map segment|start new thread",
@@ -46,6 +42,16 @@ LIMITS = (
     ),
     (_system_errors(errno.EMFILE), "too many files were open", "Raise `ulimit -n`"),
 )
+
+# What takes less of a GPU, by the stage that ran out of it.
+ON_GPU = {
+    "train": "Lower data.seq_len or train.batch_size, or free the GPU,",
+    "calibrate": "Free the GPU, or set ptq.method: gptq or resources.device: cpu,",
+    "ptq": "Free the GPU, or set ptq.method: gptq or resources.device: cpu,",
+    "lm_eval": "Lower lm_eval.batch_size, or free the GPU,",
+    "answers": "Lower answers.batch_size, or free the GPU,",
+}
+ON_GPU_OTHERWISE = "Free the GPU, or set resources.device: cpu,"
 
 
 @contextmanager
@@ -64,8 +70,8 @@ def explaining_limits(work: str, rerun: str) -> Iterator[None]:
         for pattern, problem, advice in LIMITS:
             if re.search(pattern, said):
                 raise LimitError(
-                    f"{problem} during {work}. {advice} and run {rerun}: finished stages and the "
-                    "last checkpoint are kept."
+                    f"{problem} during {work}. {advice or ON_GPU.get(work, ON_GPU_OTHERWISE)} and "
+                    f"run {rerun}: finished stages, solved blocks and the last checkpoint are kept."
                 ) from None
         raise
 

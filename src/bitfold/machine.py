@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 LARGE_MODEL = 300_000_000  # weights
+MOST_CACHED_BYTES = 5e8  # of an opened model, which stages that share a process keep a copy of
+LARGE_PROCESS = 2.5e9  # bytes
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -34,6 +36,11 @@ def prepare_process(weights: int = 0) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(mmap_threshold, 1 << (20 if large else 28))
     libc.mallopt(trim_threshold, 1 << (26 if large else 30))
+
+
+def collect_garbage() -> None:
+    """Free models, which hooks tie into cycles. A look at all objects pays only for large ones."""
+    gc.collect(2 if psutil.Process().memory_info().rss > LARGE_PROCESS else 1)
 
 
 def do_without_torch() -> None:

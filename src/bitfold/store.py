@@ -6,11 +6,14 @@ archive, written whole or not at all. An entry that fails its checksums is compu
 
 import dataclasses
 import hashlib
+import io
 import json
 import pkgutil
+import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -18,7 +21,7 @@ from bitfold.console import notice, progress
 from bitfold.files import atomic_file, file_stamp
 
 T = TypeVar("T")
-State = TypeVar("State")
+Add = Callable[[Any], None]  # appends a value to a series
 
 
 class Store:
@@ -45,30 +48,36 @@ class Store:
         value: T = self.read(key, device)
         return value
 
+    def series(self, name: str) -> "SeriesStore":
+        """Return the part of the store for values that are too many to hold at once."""
+        part = SeriesStore(self.folder / name)
+        part._checked = self._checked
+        return part
+
     def scan(
         self,
         label: str,
         blocks: Sequence[int],
-        step: Callable[[int, State], tuple[T, State]],
-        start: Callable[[], State],
+        step: Callable[[int, Sequence[Any], Add], T],
+        start: Sequence[Any],
         device: Any = "cpu",
     ) -> Callable[[int], T]:
-        """Run `result, state = step(block, state)` over the blocks, from the state `start()`.
+        """Run `result = step(block, state, add)` over the blocks, from the state `start`.
 
+        A state is a series, with a value for each batch, and a step `add`s those of the next.
         Every result and the latest state are stored, so an interrupted scan goes on where it
         stopped. Returns a function that reads a block's result.
         """
+        states = self.series("states")
         done = next((i for i, block in enumerate(blocks) if not self.has(block)), len(blocks))
         if done < len(blocks):
-            saved = self.read("state", device) if self.has("state") else None
-            first, state = saved if saved and saved[0] <= done else (0, start())
-            del saved
+            first = next((index for index in range(done, 0, -1) if states.has(index)), 0)
             for index in progress(range(first, len(blocks)), label, "block", len(blocks), first):
-                result, state = step(blocks[index], state)
-                self.put(blocks[index], result)
-                del result
-                self.put("state", (index + 1, state))
-        self.discard("state")
+                state = states.read(index, device) if index else start
+                with states.writing(index + 1) as add:
+                    self.put(blocks[index], step(blocks[index], state, add))
+                states.discard(index)
+        states.clear()
         return self.read
 
     def path(self, key: object) -> Path:
@@ -94,7 +103,10 @@ class Store:
     def discard(self, key: object) -> None:
         self.path(key).unlink(missing_ok=True)
 
-    def _write(self, value: object, stream: IO[bytes]) -> None:
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _write(self, value: Any, stream: IO[bytes]) -> None:
         import torch
 
         torch.save(value, stream)
@@ -114,6 +126,55 @@ class Store:
             ValueError,
         ):  # torch reads parts of the headers that zipfile does not.
             return False
+
+
+class SeriesStore(Store):
+    """Holds sequences of tensors in plain containers, written and read a value at a time."""
+
+    @contextmanager
+    def writing(self, key: object) -> Iterator[Add]:
+        import torch
+
+        def add(value: Any) -> None:
+            with archive.open(str(len(archive.filelist)), "w", force_zip64=True) as member:
+                torch.save(value, member)
+
+        with atomic_file(self.path(key)) as draft, zipfile.ZipFile(draft, "w") as archive:
+            yield add
+            archive.comment = str(len(archive.filelist)).encode()
+        self._checked.add(file_stamp(self.path(key)))
+
+    def put(self, key: object, value: Any) -> None:
+        values: Iterable[Any] = value
+        with self.writing(key) as add:
+            for item in values:
+                add(item)
+
+    def read(self, key: object, device: Any = "cpu") -> "Series":
+        return Series(self.path(key), device)
+
+    def _is_intact(self, path: Path) -> bool:
+        if not _checksums_agree(path):
+            return False
+        with zipfile.ZipFile(path) as archive:  # A damaged directory can hide the last members.
+            return archive.comment == str(len(archive.filelist)).encode()
+
+
+class Series(Sequence[Any]):
+    def __init__(self, path: Path, device: Any) -> None:
+        self._path, self._device = path, device
+        with zipfile.ZipFile(path) as archive:
+            self._length = len(archive.filelist)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        import torch
+
+        name = str(range(self._length)[index])
+        with zipfile.ZipFile(self._path) as archive:
+            return torch.load(io.BytesIO(archive.read(name)), self._device, weights_only=True)
 
 
 class JsonStore(Store):

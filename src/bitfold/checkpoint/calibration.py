@@ -1,6 +1,8 @@
 """The calibration checkpoint: where each layer starts training, and which of its blocks train."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from bitfold.formats.grid import Grid, format_of, round_to_codes
 from bitfold.formats.positions import PositionStorage, loftq
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.graph import matrix_of
+from bitfold.tensorfile import AnyTensor, Computed
 
 EQUALIZATION = "<transform 0>"  # the name under which its tensors are stored
 
@@ -35,7 +38,7 @@ class LayerStart:
         adapter = None
         if loftq_rank:
             a, b = loftq(positions, grid.scheme, loftq_rank)
-            positions = positions.clamp(grid.scheme.lo, grid.scheme.hi) - a @ b
+            positions = positions.clamp(grid.scheme.lo, grid.scheme.hi).to(a.device) - a @ b
             adapter = a.cpu(), b.cpu()
         return cls(grid.to("cpu"), storage.store(positions).cpu(), storage, adapter)
 
@@ -74,12 +77,12 @@ class LayerStart:
         """Return the rounded weight. Positions stored as integers are already its packed codes."""
         if self.storage.kind != "integer":
             return QuantizedWeight.from_positions(self.positions(), self.grid)
-        return QuantizedWeight(self.grid, self.storage.shape, self.stored)
+        return QuantizedWeight.from_packed(self.stored, self.grid, self.storage.shape)
 
 
 @dataclass
 class Calibration:
-    starts: dict[str, LayerStart] = field(default_factory=dict)
+    starts: Mapping[str, LayerStart] = field(default_factory=dict)
     equalization: Equalization = field(default_factory=Equalization)
     solver: Solver | None = None
     costs: dict[str, float] = field(default_factory=dict)  # each layer's KL, as a budget expects
@@ -89,11 +92,18 @@ class Calibration:
     ranges: dict[str, Tensor] = field(default_factory=dict)  # of static activation quantizers
 
     def write(self, folder: Path, ref: ModelRef, settings: dict[str, Any]) -> None:
-        tensors = dict(self.ranges)
+        def read(name: str, key: str) -> Tensor:
+            return self.starts[name].tensors()[key]
+
+        tensors: dict[str, AnyTensor] = dict(self.ranges)
         layers = {}
         transforms = []
         for name, start in self.starts.items():
-            tensors |= under(name, start.tensors())
+            # The starts may be in a store, which has one block's in memory at a time.
+            parts = start.tensors().items()
+            tensors |= under(
+                name, {key: Computed.like(t, partial(read, name, key)) for key, t in parts}
+            )
             layers[name] = LayerEntry(
                 scheme=start.grid.scheme,
                 shape=start.storage.shape,
@@ -125,9 +135,10 @@ class Calibration:
         calibration = cls(
             solver=manifest.solver, block_size=manifest.block_size, ranges=tensors[""]
         )
+        starts = calibration.starts = dict[str, LayerStart]()
         for name, entry in manifest.layers.items():
             storage = PositionStorage(entry.storage or "float32", entry.scheme, entry.shape)
-            calibration.starts[name] = LayerStart.from_tensors(tensors[name], storage)
+            starts[name] = LayerStart.from_tensors(tensors[name], storage)
         calibration.costs = {n: e.cost for n, e in manifest.layers.items() if e.cost is not None}
         calibration.routes = manifest.routes
         calibration.masks = {

@@ -26,9 +26,15 @@ Settings = dict[str, Any]
 
 
 def write_settings(
-    folder: Path, model: Model, tokenizer: Any, source: Path | None, trust: bool, dtype: StoredDtype
+    folder: Path,
+    model: Model,
+    tokenizer: Any,
+    source: Path | None,
+    tokenizer_source: Path | None,
+    trust: bool,
+    dtype: StoredDtype,
 ) -> None:
-    """Write a model's config, tokenizer and generation config, copied from `source` if possible.
+    """Write a model's config, tokenizer and generation config, copied from the source if possible.
 
     What was changed in memory, or has no `source`, is written as transformers has it.
     """
@@ -37,9 +43,9 @@ def write_settings(
         _copy(source, folder, *OTHER_FILES)
         if trust:
             _copy(source, folder, "*.py")
-    if source and is_sources(tokenizer, source, trust):
-        _copy(source, folder, *TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
-        source_template = read_tokenizer(source, trust).chat_template
+    if tokenizer_source and is_sources(tokenizer, tokenizer_source, trust):
+        _copy(tokenizer_source, folder, *TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
+        source_template = read_tokenizer(tokenizer_source, trust).chat_template
         _replace_template(folder, tokenizer.chat_template or source_template, source_template)
     else:
         tokenizer.save_pretrained(folder)
@@ -129,7 +135,8 @@ def _patched(file: Settings, before: Settings, after: Settings) -> Settings:
 
     `before` is what transformers makes of `file`.
     """
-    patched = dict(file)
+    # That of the source describes the source's files.
+    patched = {key: value for key, value in file.items() if key != "quantization_config"}
     for key, value in after.items():
         if key.startswith("_") or key in BOOKKEEPING or value == before.get(key):
             continue

@@ -16,9 +16,10 @@ from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, some
 from bitfold.models.experts import split_experts, split_tensors
 from bitfold.models.graph import Model, block_layers, distinct_tensors, is_tied
-from bitfold.models.hub import read_tokenizer
+from bitfold.models.hub import read_tokenizer, tokenizer_folder
 from bitfold.models.lazy import can_be_lazy, make_lazy
 from bitfold.models.load import auto_class
+from bitfold.tensorfile import AnyTensor
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,14 @@ class Standalone:
     tokenizer: Any
     source: Path | None = None  # the folder that the model came from
 
-    def float_tensors(self) -> dict[str, torch.Tensor]:
+    @property
+    def tokenizer_source(self) -> Path | None:
+        return tokenizer_folder(self.ref) if self.source and self.ref.base else self.source
+
+    def float_tensors(self) -> dict[str, AnyTensor]:
         """Return every tensor but the quantized weights."""
         quantized = {f"{name}.weight" for name in self.changes.layers}
-        return {k: t.cpu() for k, t in distinct_tensors(self.model).without(quantized).items()}
+        return distinct_tensors(self.model).without(quantized).unread()
 
     def save(self, folder: Path) -> None:
         everything = replace(
@@ -43,13 +48,13 @@ class Standalone:
 
     def save_settings(self, folder: Path, dtype: StoredDtype = "float32") -> None:
         """Write every file but the weights."""
-        trust = self.ref.trust_remote_code
-        write_settings(folder, self.model, self.tokenizer, self.source, trust, dtype)
+        sources, trust = (self.source, self.tokenizer_source), self.ref.trust_remote_code
+        write_settings(folder, self.model, self.tokenizer, *sources, trust, dtype)
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> "Standalone":
         ref = read_manifest(folder).model.model_copy(
-            update={"trust_remote_code": trust_remote_code}
+            update={"trust_remote_code": trust_remote_code, "base": None}
         )
         if not (folder / "config.json").is_file():
             raise BitfoldError(
@@ -72,8 +77,9 @@ def assemble(config: Any, changes: Changes, trust_remote_code: bool) -> Model:
         )
     split_experts(model).tie_weights()
     for name, layer in block_layers(model).items():
-        if name in changes.layers and can_be_lazy(layer):
-            make_lazy(layer, changes.layers[name])
+        source = changes.layers.get(name) or changes.floats.get(f"{name}.weight")
+        if source is not None and can_be_lazy(layer):
+            make_lazy(layer, source)
     changes.apply(model.requires_grad_(False).eval())
     given = {*split_tensors(model, changes.floats), *(f"{name}.weight" for name in changes.layers)}
     if absent := sorted(distinct_tensors(model).keys() - given):

@@ -31,6 +31,7 @@ class ModelRef(Strict):
     add_bos: bool = False
     trust_remote_code: bool = False
     chat_template: str | None = None  # its text, if it takes the place of the model's own
+    base: "ModelRef | None" = None  # if this is a peft adapter, which is merged into that
 
     @property
     def bytes_per_weight(self) -> int:
@@ -38,7 +39,8 @@ class ModelRef(Strict):
 
     def public(self) -> "ModelRef":
         """Return the model as an export may name it: a folder only by its last part."""
-        return self if self.revision else self.model_copy(update={"name": last_part(self.name)})
+        name = self.name if self.revision else last_part(self.name)
+        return self.model_copy(update={"name": name, "base": self.base and self.base.public()})
 
 
 class Source(Strict):
@@ -183,6 +185,7 @@ class Limits(Strict):
 
     row_len: int | None = None  # the longest row that fits in memory, if data.seq_len is null
     calibration_tokens: int | None = None  # if calibrate.tokens is null
+    memory_gb: float | None = None  # for the model that writes text
 
 
 class Job(Strict):

@@ -60,9 +60,10 @@ class Layout(Strict):
     chosen_experts: float = 1.0  # the share of a block's experts that a token goes to
     own_linear: bool = False  # whether the family has a class of its own for linear layers
     packs_experts: bool = False  # whether transformers reads them from compressed-tensors
+    has_adapter: bool = False  # whether the source is a peft adapter, merged into its base
     obstacles: dict[str, str] = {}  # by export: why it cannot hold this model in any form
 
-    @property
+    @cached_property
     def targets(self) -> dict[str, Target]:
         """Every matrix that can be quantized."""
         return self.layers | {target.name: target for target in (self.embeddings, self.head)}
@@ -71,7 +72,7 @@ class Layout(Strict):
         """Return the matrices outside the blocks. Training may untie them."""
         return [self.embeddings] if tied else [self.embeddings, self.head]
 
-    @property
+    @cached_property
     def experts(self) -> dict[str, Target]:
         return {name: target for name, target in self.layers.items() if target.expert is not None}
 

@@ -355,6 +355,7 @@ class GateParams(Strict):
 class ResourceParams(Strict):
     """What the run may use. None: what this machine has."""
 
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     memory_gb: Positive | None = None
     gpu_gb: Positive | None = None
     disk_gb: Positive | None = None

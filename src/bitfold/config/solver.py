@@ -13,6 +13,10 @@ Solver = Literal["rtn", "gptq", "guided"]
 Schemes = dict[str, Scheme]  # by layer. A layer that stays in float has no entry.
 
 DAMPING_PER_NOISE = 0.6
+TALLEST_OUTPUT_CURVATURE = 1 << 14  # rows. G of more is kept in parts, which are independent.
+WIDEST_IN_FLOAT32 = 2048  # A wider curvature is stored in 16 bits.
+SMALL_SCRATCH = 5e9  # bytes of activations on disk, which it is not worth any time to save
+STATES_OF_DRIFT = 8  # how often over drift correction has its tokens' hidden states on disk
 MOST_CACHED_OUTPUTS = 1 << 29  # bytes of layers' outputs that drift correction keeps, to save time
 
 
@@ -47,6 +51,23 @@ class SolverSettings(Strict):
 def noise(width: int, tokens: int) -> float:
     """Return the relative error of a second moment's spectrum, by Marchenko and Pastur's law."""
     return math.sqrt(width / max(tokens, 1))
+
+
+def output_parts(rows: int) -> int:
+    return math.ceil(rows / TALLEST_OUTPUT_CURVATURE)
+
+
+def checkpoint_stride(blocks: int, state_bytes: float, weights: int) -> int:
+    """Return every how many blocks the backward pass stores its inputs. It recomputes the others.
+
+    All are stored if they take at most twice a 16-bit source, of which `weights` are in blocks.
+    """
+    return 1 if blocks * state_bytes <= max(SMALL_SCRATCH, 4 * weights) else math.ceil(blocks**0.5)
+
+
+def drift_stride(state_bytes: float, weights: int) -> int:
+    """Return every how many batches drift correction takes one, to keep its scratch files small."""
+    return math.ceil(STATES_OF_DRIFT * state_bytes / max(SMALL_SCRATCH, 1.5 * weights))
 
 
 class Unit(Strict):

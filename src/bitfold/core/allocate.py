@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,15 +11,19 @@ from torch import Tensor
 
 from bitfold.config.solver import Budget, Schemes
 from bitfold.console import progress
+from bitfold.core.batched import batch_of, diagonal, sum_rows
+from bitfold.core.curvature import Curvature
 from bitfold.core.gptq import importance
 from bitfold.core.problem import Problem
 from bitfold.core.rounder import Rounder
+from bitfold.formats.blocks import largest_of
 from bitfold.formats.grid import quantize, round_to_codes
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.store import Store
 
 SAMPLED_WEIGHTS = 1 << 14  # of a matrix, which are rounded to each scheme
 FEWEST_SAMPLED_ROWS = 16
+MOST_SAMPLED_EXPERTS = 4  # A batch of experts gets the sample of at most this many matrices.
 STEPS = 1 << 16  # into which the knapsack divides the spare size
 # The true KL over the estimate, which knows neither that G halves the errors of these layers nor
 # that a value's error reaches many tokens at once.
@@ -33,22 +38,10 @@ def estimate_costs(problem: Problem, budget: Budget, store: Store) -> Costs:
     choices = {name: [scheme] for name, scheme in problem.schemes.items()} | budget.choices
 
     def costs_at(position: int) -> Costs:
-        costs = {}
-        for curvature in problem.curvatures(position, choices, with_outputs=False):
-            rounder = Rounder(curvature.inputs, 0.0, settings.search, guided=True)
-            for name in curvature.heights:
-                if settings.method == "rtn":
-                    columns = curvature.inputs.diagonal()
-                else:
-                    columns = rounder.feedback(problem.schemes[name]).variances
-                # Damping guides the solver, but is no cost.
-                columns = (columns - curvature.damping).clamp(min=0)
-                rows = curvature.costs[curvature.rows(name)] / statistics.stream.tokens
-                rows *= statistics.routed_shares.get(name.rpartition(".")[0], 1.0)
-                if settings.method == "guided":
-                    rows *= ATTENTION_COSTS.get(statistics.measurement.targets[name].role, 1.0)
-                weight = problem.weight(name)
-                costs[name] = sample_costs(weight, rows, columns, choices[name], settings.search)
+        costs = Costs()
+        for batch in problem.curvatures(position, problem.schemes, with_outputs=False):
+            costs |= _batch_costs(problem, batch, choices)
+            del batch  # before the next one is made
         return costs
 
     store, costs = store.within("costs", settings, problem.schemes, choices), Costs()
@@ -57,24 +50,75 @@ def estimate_costs(problem: Problem, budget: Budget, store: Store) -> Costs:
     return costs
 
 
+def _batch_costs(
+    problem: Problem, batch: list[Curvature], choices: dict[str, list[Scheme]]
+) -> Costs:
+    """Experts are sampled together. Each one's share of their cost is that of their sensitivity."""
+    statistics, settings, costs = problem.statistics, problem.settings, Costs()
+    hessian = batch_of([curvature.inputs for curvature in batch])
+    damping = batch_of([torch.as_tensor(curvature.damping) for curvature in batch])
+    rounder = Rounder(hessian, 0.0, settings.search, guided=True)
+    for names in zip(*(curvature.heights for curvature in batch), strict=True):
+        if settings.method == "rtn":
+            columns = diagonal(hessian)
+        else:
+            columns = rounder.feedback(problem.schemes[names[0]]).variances
+        columns = (columns - damping).clamp(min=0)  # Damping guides the solver, but is no cost.
+        rows = torch.cat(
+            [
+                c.costs[c.rows(name)] * statistics.routed_shares.get(name.rpartition(".")[0], 1.0)
+                for c, name in zip(batch, names, strict=True)
+            ]
+        ).div_(statistics.stream.tokens)
+        if settings.method == "guided":
+            rows *= ATTENTION_COSTS.get(statistics.measurement.targets[names[0]].role, 1.0)
+        weight = batch_of(list(problem.weights(names)[0].values())).flatten(0, -2)
+        schemes = list(dict.fromkeys(scheme for name in names for scheme in choices[name]))
+        together = sample_costs(weight, rows, columns, schemes, settings.search)
+        shares = [1.0]
+        if names[1:]:
+            sums = _sensitivity(weight, rows, columns).view(len(names), -1).sum(1)
+            shares = (sums / sums.sum()).nan_to_num_().tolist()
+        for name, share in zip(names, shares, strict=True):
+            costs[name] = {scheme: share * together[scheme] for scheme in choices[name]}
+    return costs
+
+
+def _sensitivity(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Return, on the host, what it would cost to lose each row."""
+    squares = weight.square().unflatten(0, (*columns.shape[:-1], -1))
+    return (rows * sum_rows(columns, squares.mT).flatten()).cpu().double()
+
+
 def sample_costs(
     weight: Tensor, rows: Tensor, columns: Tensor, schemes: Sequence[Scheme], search: Search
 ) -> dict[Scheme, float]:
-    """Estimate ½ Σ rows[i]·columns[j]·error[i, j]² from rows drawn by their sensitivity."""
-    sensitivity = (rows * (weight.square() @ columns)).double()
+    """Estimate ½ Σ rows[i]·columns[j]·error[i, j]² from rows drawn by their sensitivity.
+
+    For a batch, `columns` has a vector for each member, and the estimate is of their sum.
+    """
+    sensitivity, columns = _sensitivity(weight, rows, columns), torch.atleast_2d(columns)
     if not (total := float(sensitivity.sum())):
         return dict.fromkeys(schemes, 0.0)
     count = max(SAMPLED_WEIGHTS // weight.shape[1], FEWEST_SAMPLED_ROWS)
-    marks = (torch.arange(count, device=weight.device) + 0.5) * (total / count)
+    count *= min(len(columns), MOST_SAMPLED_EXPERTS)
+    marks = (torch.arange(count, dtype=torch.float64) + 0.5) * (total / count)
     drawn = torch.searchsorted(sensitivity.cumsum(0), marks)
-    shares, costs = (rows[drawn] / sensitivity[drawn] * (total / count)).float(), {}
+    shares = (total / count / sensitivity[drawn]).to(rows)
+    drawn = drawn.to(weight.device)
+    costs = (shares * rows[drawn])[:, None] * columns[drawn // (len(weight) // len(columns))]
+    sample, errors = weight[drawn], []
+    search, for_search = (
+        replace(search, largest=largest_of(sample, search)),
+        importance(columns).mean(0),
+    )
     for scheme in schemes:
         # One scale for the whole matrix cannot be found from a few rows.
-        sample, picked = (weight, drawn) if scheme.group_size == "tensor" else (weight[drawn], ...)
-        grid, positions = quantize(sample, scheme, search, importance(columns))
-        errors = (grid.decode_(round_to_codes(positions, scheme)) - sample)[picked]
-        costs[scheme] = float(shares @ errors.square_() @ columns) / 2
-    return costs
+        rounded, picked = (weight, drawn) if scheme.group_size == "tensor" else (sample, ...)
+        grid, positions = quantize(rounded, scheme, search, for_search)
+        error = (grid.decode_(round_to_codes(positions, scheme)) - rounded)[picked]
+        errors.append(error.square_().mul_(costs).sum() / 2)
+    return dict(zip(schemes, torch.stack(errors).tolist(), strict=True))
 
 
 def allocate(costs: Costs, budget: Budget) -> Schemes:

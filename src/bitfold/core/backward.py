@@ -1,20 +1,21 @@
 """The backward pass that gives the curvatures, a block at a time from the last.
 
-A forward pass first stores each block's outputs. Each block then runs again on the outputs of the
-block before it, and takes the gradient one block further back.
+A forward pass first stores the blocks' inputs. Each block then runs again on its inputs, and takes
+the gradient one block further back. Inputs and gradients are on disk, and one batch is in memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial, reduce
+from operator import add as plus
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitfold.config.layout import input_groups
-from bitfold.config.solver import Measurement
+from bitfold.config.solver import Measurement, checkpoint_stride
 from bitfold.console import progress
 from bitfold.core.curvature import (
     GroupSums,
@@ -26,27 +27,18 @@ from bitfold.core.curvature import (
 from bitfold.core.hessians import check_reached
 from bitfold.models.graph import Model, is_tied
 from bitfold.models.head import Head
-from bitfold.models.stream import BlockStream, Outputs, stack_of, states_in
-from bitfold.store import Store
+from bitfold.models.stream import BlockStream, Carried, map_states, stack_of, states_of
+from bitfold.store import Add, SeriesStore, Store
+
+Gradients = dict[Any, Tensor]  # of one batch, by the places that `states_of` names
 
 
-@dataclass
-class Backward:
-    """What the pass carries from one block to the next."""
+@dataclass(frozen=True)
+class Measured:
+    """What the pass finds at one position."""
 
-    gradients: dict[str, list[Tensor]]  # at each block's output, for each batch
-    vocabulary: dict[str, VocabularySums]  # by role: embedding or head
-
-    def add_gradients(self, inputs: Outputs) -> None:
-        """Take over the gradients at a block's inputs. Each decoder block adds to the encoder's."""
-        for name, outputs in inputs.items():
-            gradients = [
-                states.grad for states in map(states_in, outputs) if states.grad is not None
-            ]
-            if gradients and name in self.gradients:
-                gradients = list(map(torch.add, gradients, self.gradients[name]))
-            if gradients:
-                self.gradients[name] = gradients
+    curvatures: list[PackedCurvature] = field(default_factory=list)
+    vocabulary: list[VocabularySums] = field(default_factory=list)  # which other positions add to
 
 
 @dataclass(frozen=True)
@@ -55,39 +47,60 @@ class BackwardPass:
     stream: BlockStream
     measurement: Measurement
     use_bfloat16: bool
-    activations: Store
+    activations: SeriesStore
+
+    def run(self, store: Store) -> Callable[[int], list[PackedCurvature]]:
+        """Return a function from a position to its curvatures."""
+        stream, last = self.stream, len(self.stream.block_groups)
+        if not store.has(last):
+            for position in progress(range(1, last + 1), "Activations", "block"):
+                if position % self._stride == 0:
+                    self.inputs(position)
+        positions = range(last, -1, -1)
+        read = store.scan("Curvatures", positions, self.step, stream.start, stream.device)
+        self.activations.clear()
+
+        def vocabulary() -> list[PackedCurvature]:
+            by_name: dict[str, list[VocabularySums]] = {}
+            for sums in (sums for position in positions for sums in read(position).vocabulary):
+                by_name.setdefault(sums.name, []).append(sums)
+            return [reduce(plus, parts).finish(stream.tokens) for parts in by_name.values()]
+
+        return lambda position: (
+            store.get("vocabulary", vocabulary) if position == last else read(position).curvatures
+        )
 
     @torch.enable_grad()
-    def start(self) -> Backward:
-        """Run forwards to the head, and take the gradient back to the last block's output."""
-        stream, last = self.stream, len(self.stream.block_groups)
-        for group in progress(stream.block_groups, "Activations", "block"):
-            self._outputs(group[-1])
-        outside = [target for target in self.measurement.targets.values() if not target.block]
-        state = Backward({}, {t.role: VocabularySums.zeros(t, stream.device) for t in outside})
-        head_sums = state.vocabulary.get("head")
-        if head_sums is None and is_tied(self.model):
-            head_sums = state.vocabulary.get("embedding")
+    def step(self, position: int, gradients: Sequence[Gradients], add: Add) -> Measured:
+        """Take the `gradients` at a position's outputs, and `add` those at its inputs."""
+        inputs = self.inputs(position)
+        if position == len(self.stream.block_groups):
+            measured = self._predictions(inputs, add)
+        else:
+            measured = self._block(position, inputs, gradients, add)
+        self.activations.discard(position)
+        return measured
 
+    def _predictions(self, inputs: Sequence[Carried], add: Add) -> Measured:
+        stream, outside = self.stream, self._outside()
+        head_sums = outside.get("head")
+        if head_sums is None and is_tied(self.model):
+            head_sums = outside.get("embedding")
         generator, head = torch.Generator().manual_seed(self.measurement.seed), Head.of(self.model)
-        inputs = self._inputs_with_gradients(last)
-        with stream.at(last, inputs) as run:
-            for batch in progress(range(len(stream.batches)), "Predictions", "batch"):
+        with stream.at(len(stream.block_groups)) as run:
+            for batch, carried in enumerate(progress(inputs, "Predictions", "batch")):
+                leaves = _as_leaves(carried)
                 with self._precision():
-                    hidden = run(batch)
+                    hidden = run(batch, leaves)
                     gradient = probe_gradient(hidden, head, generator, head_sums)
                 hidden.backward(gradient)
-        state.add_gradients(inputs)
-        return state
+                add(self._gradients_at(leaves))
+        return Measured(vocabulary=list(outside.values()))
 
-    @torch.enable_grad()
-    def step(self, position: int, state: Backward) -> tuple[list[PackedCurvature], Backward]:
-        """Return the curvatures at a position. Those outside the blocks are complete last."""
-        model, stream = self.model, self.stream
-        if position == len(stream.block_groups):
-            return [sums.finish(stream.tokens) for sums in state.vocabulary.values()], state
-
-        blocks = stream.block_groups[position]
+    def _block(
+        self, position: int, inputs: Sequence[Carried], gradients: Sequence[Gradients], add: Add
+    ) -> Measured:
+        model, blocks = self.model, self.stream.block_groups[position]
         targets = {n: t for n, t in self.measurement.targets.items() if t.block in blocks}
         # An expert's few tokens say little about G, which would be most of the block's memory.
         groups = [
@@ -96,25 +109,33 @@ class BackwardPass:
             )
             for names in input_groups(targets)
         ]
-        inputs = self._inputs_with_gradients(position)
-        reads_embeddings = stack_of(blocks[-1]) not in map(stack_of, inputs)
-        with stream.at(position, inputs, self._dtype) as run, ExitStack() as hooks:
+        earlier = {stack_of(group[-1]) for group in self.stream.block_groups[:position]}
+        lookups = None if stack_of(blocks[-1]) in earlier else self._outside().get("embedding")
+        with self.stream.at(position, self._dtype) as run, ExitStack() as hooks:
             for sums in groups:
                 for name in sums.names:
                     watch = partial(sums.watch, name)
                     hooks.enter_context(model.get_submodule(name).register_forward_hook(watch))
-            if reads_embeddings and (embeddings := state.vocabulary.get("embedding")):
+            if lookups:
                 for module in embedding_modules(model):
-                    hooks.enter_context(module.register_forward_hook(embeddings.watch))
-            for batch, gradient in enumerate(state.gradients.pop(blocks[-1])):
+                    hooks.enter_context(module.register_forward_hook(lookups.watch))
+            for batch, (carried, given) in enumerate(zip(inputs, gradients, strict=True)):
+                leaves = _as_leaves(carried)
                 with self._precision():
-                    states = states_in(run(batch))
-                if states.requires_grad:
-                    states.backward(gradient)
-        state.add_gradients(inputs)
-        self.activations.discard(blocks[-1])
+                    states = states_of(run(batch, leaves))
+                reached = [place for place in given if states[place].requires_grad]
+                torch.autograd.backward(
+                    [states[place] for place in reached],
+                    [given[place].to(states[place].dtype) for place in reached],
+                )
+                add(self._gradients_at(leaves))
         check_reached(targets, {name for sums in groups if sums.was_reached for name in sums.names})
-        return [sums.finish() for sums in groups], state
+        return Measured([sums.finish() for sums in groups], [lookups] if lookups else [])
+
+    def _outside(self) -> dict[str, VocabularySums]:
+        """Return new sums for the embeddings and the head, by role."""
+        outside = (target for target in self.measurement.targets.values() if not target.block)
+        return {t.role: VocabularySums.zeros(t, self.stream.device) for t in outside}
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -123,20 +144,38 @@ class BackwardPass:
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.stream.device.type, torch.bfloat16, self.use_bfloat16)
 
-    def _outputs(self, block: str) -> Sequence[Any]:
-        """Return the outputs of the last block of a group, for each batch."""
+    def _gradients_at(self, leaves: Carried) -> Gradients:
+        states = states_of(leaves).items()
+        return {place: t.grad.to(self._dtype) for place, t in states if t.grad is not None}
 
-        def compute() -> Sequence[Any]:
-            position = [group[-1] for group in self.stream.block_groups].index(block)
-            inputs = {name: self._outputs(name) for name in self.stream.needs(position)}
-            with self._precision():
-                return self.stream.advance(position, inputs, self._dtype)[block]
+    @cached_property
+    def _stride(self) -> int:
+        weights = sum(t.size for t in self.measurement.targets.values() if t.block)
+        state_bytes = self.stream.state_bytes * self._dtype.itemsize / 4
+        return checkpoint_stride(len(self.stream.block_groups), state_bytes, weights)
 
-        return self.activations.get(block, compute, self.stream.device)
+    def inputs(self, position: int) -> Sequence[Carried]:
+        """Return a position's inputs, computed from the latest that are stored if need be.
 
-    def _inputs_with_gradients(self, position: int) -> Outputs:
-        inputs = {name: self._outputs(name) for name in self.stream.needs(position)}
-        for outputs in inputs.values():
-            for output in outputs:
-                states_in(output).requires_grad_()
-        return inputs
+        On the way, those of every stride's first position are kept, and all since the last one.
+        """
+        store, device = self.activations, self.stream.device
+        first = next((at for at in range(position, 0, -1) if store.has(at)), 0)
+        kept_from = position - position % self._stride
+        for at in range(first, position):
+            store.put(
+                at + 1, self._outputs(at, store.read(at, device) if at else self.stream.start)
+            )
+            if at % self._stride and at < kept_from:
+                store.discard(at)
+        return store.read(position, device) if position else self.stream.start
+
+    def _outputs(self, position: int, inputs: Sequence[Carried]) -> Iterator[Carried]:
+        widened = (map_states(carried, lambda _, t: t.float()) for carried in inputs)
+        with self._precision():
+            for outputs in self.stream.advance(position, widened, self._dtype):
+                yield map_states(outputs, lambda _, t: t.to(self._dtype))
+
+
+def _as_leaves(carried: Carried) -> Carried:
+    return map_states(carried, lambda _, states: states.detach().float().requires_grad_())

@@ -7,7 +7,7 @@ of its own size, since the solver leaves little error along the large columns.
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,14 +16,25 @@ import torch
 from torch import Tensor, nn
 
 from bitfold.config.layout import Target
+from bitfold.config.solver import WIDEST_IN_FLOAT32, output_parts
+from bitfold.core.batched import submatrix
 from bitfold.core.hessians import Gram, Triangle
 from bitfold.errors import BitfoldError
-from bitfold.models.graph import Model, stored_matrix_of
+from bitfold.models.graph import Model
 from bitfold.models.head import Head, log_softmax_
+from bitfold.models.lazy import LazyEmbedding
 
 # G of a tall matrix would cost more than the passes themselves. So it uses only the tokens that
 # weigh most: this many times the share that the columns are of the rows.
 KEPT_TOKENS = 3
+
+
+def in_parts(values: Tensor, heights: Iterable[int], count: int) -> list[Tensor]:
+    """Divide the last axis, of stacked layers' rows, into parts with a share of each layer's."""
+    if count == 1:
+        return [values]
+    shares = (layer.tensor_split(count, -1) for layer in values.split(list(heights), -1))
+    return [torch.cat(part, -1) for part in zip(*shares, strict=True)]
 
 
 @dataclass
@@ -33,7 +44,7 @@ class Curvature:
     heights: dict[str, int]  # each layer's rows
     inputs: Tensor  # H, scaled to a trace of 1
     costs: Tensor  # the diagonal of G, over all tokens
-    outputs: Tensor | None  # G, over the tokens that weigh most
+    outputs: list[Tensor]  # G of each of `in_parts`, over the tokens that weigh most; or none
     tokens: int  # that it was measured on
     damping: Tensor | float = 0.0  # the part of H's diagonal that was added to it
 
@@ -47,24 +58,31 @@ class Curvature:
         heights = {name: height for name, height in self.heights.items() if name in names}
         if heights == self.heights:
             return self
-        every = torch.arange(len(self.costs), device=self.costs.device)
-        kept = torch.cat([every[self.rows(name)] for name in heights])
-        outputs = None if self.outputs is None else self.outputs[kept][:, kept]
-        return Curvature(heights, self.inputs, self.costs[kept], outputs, self.tokens)
+        kept = torch.cat([torch.full([n], name in heights) for name, n in self.heights.items()])
+        device, costs = self.costs.device, torch.cat([self.costs[self.rows(n)] for n in heights])
+        outputs = [
+            submatrix(part, rows.nonzero()[:, 0].to(device))
+            for part, rows in zip(self.outputs, self.by_part(kept), strict=True)
+        ]
+        return Curvature(heights, self.inputs, costs, outputs, self.tokens)
+
+    def by_part(self, values: Tensor) -> list[Tensor]:
+        """Divide a value for each row as `outputs` is divided."""
+        return in_parts(values, self.heights.values(), len(self.outputs)) if self.outputs else []
 
 
 @dataclass(frozen=True)
 class PackedCurvature:
-    """A curvature on the host, in half the space."""
+    """A curvature on the host, in a half or a quarter of the space."""
 
     heights: dict[str, int]
     inputs: Triangle
     costs: Tensor
-    outputs: Triangle | None
+    outputs: list[Triangle]
     tokens: int
 
     def unpack(self, device: torch.device, with_outputs: bool = True) -> Curvature:
-        outputs = self.outputs.matrix(device) if self.outputs and with_outputs else None
+        outputs = [part.matrix(device) for part in self.outputs if with_outputs]
         costs = self.costs.to(device, copy=True)
         return Curvature(self.heights, self.inputs.matrix(device), costs, outputs, self.tokens)
 
@@ -99,7 +117,8 @@ class GroupSums:
             self._heights = {name: grad.shape[-1] for name, grad in grads.items()}
             self._inputs = Gram.zeros(inputs.shape[1], device)
             self._costs = torch.zeros(height, device=device)
-            self._outputs = Gram.zeros(height, device) if self._with_outputs else None
+            parts = in_parts(self._costs, self._heights.values(), output_parts(height))
+            self._outputs = [Gram.zeros(len(part), device) for part in parts if self._with_outputs]
         inputs = inputs.to(stacked.dtype)
         grad_norms = stacked.norm(dim=1, keepdim=True)
         self._inputs.add(inputs * grad_norms)
@@ -111,23 +130,26 @@ class GroupSums:
         if self._outputs:
             count = math.ceil(len(inputs) * KEPT_TOKENS * inputs.shape[1] / stacked.shape[1])
             kept = (input_norms * grad_norms)[:, 0].topk(min(count, len(inputs))).indices
-            self._outputs.add(stacked[kept])
+            parts = in_parts(stacked[kept], self._heights.values(), len(self._outputs))
+            for sums, part in zip(self._outputs, parts, strict=True):
+                sums.add(part)
         self._costs += stacked.square_().sum(0)
 
     def finish(self) -> PackedCurvature:
         """Return the curvature, and free the sums. The costs add up to Σ ‖x‖²‖g‖²."""
-        total, costs = self._inputs.upper.trace(), self._costs.sum()
-        if not (total + costs).isfinite():
+        total, costs = self._inputs.upper.diagonal().sum(), self._costs.sum()
+        scale = total / costs.where(costs != 0, 1.0)
+        if not (costs := (scale * self._costs).cpu()).sum().isfinite():
             raise BitfoldError(f"{self.names[0]} got no finite gradient")
-        self._inputs.upper.div_(float(total) or 1.0)
-        scale = float(total) / (float(costs) or 1.0)
-        if self._outputs:
-            self._outputs.upper.mul_(scale)
-        inputs, outputs = self._inputs.packed(), self._outputs.packed() if self._outputs else None
-        del self._inputs, self._outputs
-        return PackedCurvature(
-            self._heights, inputs, scale * self._costs.cpu(), outputs, self._tokens
+        self._inputs.upper.div_(total.where(total != 0, 1.0))
+        for part in self._outputs:
+            part.upper.mul_(scale)
+        inputs, *outputs = (
+            sums.packed(in_16_bits=len(sums.upper) > WIDEST_IN_FLOAT32)
+            for sums in (self._inputs, *self._outputs)
         )
+        del self._inputs, self._outputs
+        return PackedCurvature(self._heights, inputs, costs, outputs, self._tokens)
 
 
 @dataclass(frozen=True)
@@ -157,7 +179,8 @@ class VocabularySums:
         """Add the matrix's use as the embeddings, as a forward hook."""
         tokens = args[0].flatten()
         # Some families multiply what they look up, and some go on to change it in place.
-        rows = stored_matrix_of(layer)[tokens].float()
+        lookup = LazyEmbedding if isinstance(layer, LazyEmbedding) else nn.Embedding
+        rows = lookup.forward(layer, tokens).float()
         gain = output.detach().norm() / rows.norm().clamp(min=1e-30)
         output.requires_grad_().register_hook(lambda grad: self._add_lookups(tokens, gain * grad))
         return output.clone()
@@ -168,9 +191,13 @@ class VocabularySums:
         costs = tokens.cpu().bincount(grad.square().sum(-1).flatten().cpu(), len(self.costs))
         self.costs.add_(costs.to(self.costs))
 
+    def __add__(self, other: "VocabularySums") -> "VocabularySums":
+        inputs = Gram(self.inputs.upper + other.inputs.upper)
+        return VocabularySums(self.name, inputs, self.costs + other.costs)
+
     def finish(self, tokens: int) -> PackedCurvature:
         inputs = Gram(self.inputs.upper / (float(self.costs.sum()) or 1.0)).packed()
-        return PackedCurvature({self.name: len(self.costs)}, inputs, self.costs.cpu(), None, tokens)
+        return PackedCurvature({self.name: len(self.costs)}, inputs, self.costs.cpu(), [], tokens)
 
 
 def embedding_modules(model: Model) -> list[nn.Module]:

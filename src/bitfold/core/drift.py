@@ -5,8 +5,9 @@ the rounded one, the matrix to round is the ridge regression from x̂ to the ori
 Qronos (Zhang et al. 2025). A layer that adds to the residual stream is fitted to that whole stream.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,19 +16,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.config.solver import MOST_CACHED_OUTPUTS, SolverSettings, noise
+from bitfold.config.solver import MOST_CACHED_OUTPUTS, SolverSettings, drift_stride, noise
 from bitfold.core.hessians import Gram
 from bitfold.layers.product import affine, product
-from bitfold.models.graph import Model
+from bitfold.models.graph import Model, block_layers, shape_of
 from bitfold.models.head import Head
 from bitfold.models.residual import Gains, residual_gains, watching
-from bitfold.models.stream import Batches, BlockStream, Outputs
+from bitfold.models.stream import Batches, BlockStream, Carried, stack_of
+from bitfold.store import Add, SeriesStore
 
 TOKENS_PER_OPENING = 32
 RANDOM_TOKENS = 0.2
 DAMPING_FACTOR = 3
 RIDGE = 2.0  # times the noise, as a share of a column's own size
 LARGEST_DRIFT = 4.0  # times a batch's median
+
+OUTPUTS = "outputs"  # among the scratch files, beside the names of layers
 
 Run = Callable[[int], Any]  # a block, on the batch of this index
 
@@ -48,13 +52,7 @@ class Correction:
         return weight + (self.shift if self.adds else product(weight, self.shift))
 
 
-@dataclass(frozen=True)
-class Streams:
-    """The inputs of the next block, in both models."""
-
-    original: Outputs
-    rounded: Outputs
-
+Streams = Sequence[tuple[Carried, Carried]]  # each batch's inputs, in the original and the rounded
 
 # Rounds the layers that share an input, and returns their new matrices.
 RoundGroup = Callable[[list[str], Correction], dict[str, Tensor]]
@@ -121,45 +119,62 @@ class DriftPass:
         settings: SolverSettings,
         seed: int,
         use_bfloat16: bool,
+        scratch: SeriesStore,
     ) -> None:
         self._model, self._settings, self._use_bfloat16 = model, settings, use_bfloat16
-        batches = varied(stream.batches, len(Head.of(model).weight), seed)
+        weights = sum(math.prod(shape_of(layer)) for layer in block_layers(model).values())
+        batches = stream.batches[:: drift_stride(stream.state_bytes, weights)]
+        batches = varied(batches, len(Head.of(model).weight), seed)
         self.stream = BlockStream(model, stream.block_groups, batches, stream.device)
-        self._batches = range(len(batches))
+        self._scratch = scratch
         self._batch = 0  # the one that is running
         self._room = 0  # bytes left for cached outputs
 
+    @property
+    def start(self) -> Streams:
+        return [(carried, carried) for carried in self.stream.start]
+
     @torch.no_grad()
     def through(
-        self, position: int, groups: list[list[str]], streams: Streams, round_group: RoundGroup
-    ) -> Streams:
-        """Round a block's groups in the order in which it calls them. Return the next inputs."""
-        stream, layer = self.stream, self._model.get_submodule
-        (block,) = map(layer, stream.block_groups[position])
-        with stream.at(position, streams.original) as run:
-            run = partial(self._run, run)
-            gains = residual_gains(block, partial(run, 0))
-            wanted, outputs = self._record(block, gains, run, {layer(names[0]) for names in groups})
-        original = stream.following(position, streams.original, outputs)
-
-        order = {module: place for place, module in enumerate(wanted)}
-        self._room = MOST_CACHED_OUTPUTS
-        with stream.at(position, streams.rounded) as run, ExitStack() as undo:
-            run = partial(self._run, run)
-            for names in sorted(groups, key=lambda names: order[layer(names[0])]):
-                first = layer(names[0])
-                correction = self._correction(block, gains, run, first, wanted.pop(first))
-                for name, weight in round_group(names, correction).items():
-                    layer(name).forward = partial(self._forward, layer(name), weight, {})
-                    undo.callback(delattr, layer(name), "forward")
+        self,
+        position: int,
+        groups: list[list[str]],
+        streams: Streams,
+        add: Add,
+        round_group: RoundGroup,
+    ) -> None:
+        """Round a block's groups in the order in which it calls them. `add` the next inputs."""
+        layer, read = (
+            self._model.get_submodule,
+            partial(self._scratch.read, device=self.stream.device),
+        )
+        (name,) = self.stream.block_groups[position]
+        block = layer(name)
+        with self.stream.at(position) as run, ExitStack() as undo:
+            undo.callback(self._scratch.clear)
+            original, rounded = (partial(self._run, run, streams, side) for side in (0, 1))
+            gains = residual_gains(block, lambda: original(0)[stack_of(name)])
+            called = self._record(block, gains, original, {layer(g[0]): g[0] for g in groups})
+            self._room = MOST_CACHED_OUTPUTS
+            for names in sorted(groups, key=lambda names: called.index(names[0])):
+                correction = self._correction(
+                    block, gains, rounded, layer(names[0]), read(names[0])
+                )
+                self._scratch.discard(names[0])
+                for key, weight in round_group(names, correction).items():
+                    layer(key).forward = partial(self._forward, layer(key), weight, {})
+                    undo.callback(delattr, layer(key), "forward")
+                del correction
             self._room = 0
-            outputs = list(map(run, self._batches))
-        return Streams(original, stream.following(position, streams.rounded, outputs))
+            for batch, outputs in enumerate(read(OUTPUTS)):
+                add((outputs, rounded(batch)))
 
-    def _run(self, run: Run, batch: int) -> Any:
+    def _run(
+        self, run: Callable[[int, Carried], Any], streams: Streams, side: int, batch: int
+    ) -> Any:
         self._batch = batch
         with torch.autocast(self.stream.device.type, torch.bfloat16, self._use_bfloat16):
-            return run(batch)
+            return run(batch, streams[batch][side])
 
     def _forward(self, layer: Any, weight: Tensor, kept: dict[int, Tensor], x: Tensor) -> Tensor:
         """Run a rounded layer. All before it is rounded too, so its outputs can be cached."""
@@ -171,20 +186,25 @@ class DriftPass:
         return outputs
 
     def _record(
-        self, block: nn.Module, gains: Gains, run: Run, firsts: set[nn.Module]
-    ) -> tuple[dict[nn.Module, list[Tensor]], list[Any]]:
-        """Return the original's signal at each of `firsts`, and the block's outputs."""
-        wanted: dict[nn.Module, list[Tensor]] = {}
+        self, block: nn.Module, gains: Gains, run: Run, firsts: dict[nn.Module, str]
+    ) -> list[str]:
+        """Store the original's outputs, and its signal at each of `firsts`. Return their order."""
+        called: dict[str, None] = {}
 
         def keep(layer: nn.Module, inputs: Tensor, stream: Tensor | None) -> None:
-            if layer in firsts:
-                wanted.setdefault(layer, []).append(inputs if stream is None else stream)
+            if name := firsts.get(layer):
+                called[name] = None
+                add[name](inputs if stream is None else stream)
 
-        with watching(block, gains, keep):
-            return wanted, list(map(run, self._batches))
+        with watching(block, gains, keep), ExitStack() as files:
+            keys = OUTPUTS, *firsts.values()
+            add = {key: files.enter_context(self._scratch.writing(key)) for key in keys}
+            for batch in range(len(self.stream.batches)):
+                add[OUTPUTS](run(batch))
+        return list(called)
 
     def _correction(
-        self, block: nn.Module, gains: Gains, run: Run, first: nn.Module, wanted: list[Tensor]
+        self, block: nn.Module, gains: Gains, run: Run, first: nn.Module, wanted: Sequence[Tensor]
     ) -> Correction:
         seen: list[tuple[Tensor, Tensor]] = []
 

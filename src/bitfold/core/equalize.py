@@ -44,7 +44,8 @@ class Equalization:
     def rescale_hessian_(self, name: str, hessian: Tensor) -> Tensor:
         """Turn a layer's H into that of the equalized layer, in place."""
         if (columns := self.columns.get(name)) is not None:
-            hessian /= torch.outer(columns, columns).to(hessian.device)
+            columns = columns.to(hessian.device)
+            hessian.div_(columns).div_(columns[:, None])
         return hessian
 
     def rescale_(self, curvature: Curvature) -> Curvature:
@@ -53,8 +54,8 @@ class Equalization:
         gains = [self.rows.get(name, torch.ones(n)) for name, n in curvature.heights.items()]
         rows = torch.cat(gains).to(curvature.inputs.device)
         curvature.costs /= rows.square()
-        if curvature.outputs is not None:
-            curvature.outputs.div_(rows).div_(rows[:, None])
+        for part, gain in zip(curvature.outputs, curvature.by_part(rows), strict=True):
+            part.div_(gain).div_(gain[:, None])
         return curvature
 
     def add(

@@ -9,6 +9,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bitfold.core.batched import (
+    Members,
+    add_product_,
+    add_rows_,
+    columns_in,
+    diagonal,
+    from_columns,
+    grids_in,
+    submatrix,
+)
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import Grid, round_to_codes, stack
 
@@ -23,28 +33,35 @@ class Feedback:
     order: Tensor  # of the columns; unless it is given, by falling diag(H)
     weights: Tensor  # R_jk / R_kk at [k, j], in that order
     variances: Tensor  # what a squared error in each column costs, once it is passed on
-    retries: int  # how often the damping had to be raised
+    retries: int  # how often a damping had to be raised
+
+    def of(self, members: Members) -> "Feedback":
+        parts = self.order[members], self.weights[members], self.variances[members]
+        return Feedback(*parts, self.retries)
 
 
 def factorize(hessian: Tensor, damping: float, order: Tensor | None = None) -> Feedback:
-    """Factor H, raising the damping until that succeeds."""
-    if not hessian.isfinite().all():
-        raise BitfoldError("the calibration inputs are not finite: the model overflows on them")
+    """Factor H, or each of a batch, raising its damping until that succeeds."""
     if order is None:
-        order = hessian.diagonal().argsort(descending=True, stable=True)
+        order = diagonal(hessian).argsort(descending=True, stable=True)
     # Factoring H back to front gives H = RRᵀ with R upper.
-    backwards = order.flip(0)
-    level = float(hessian.diagonal().mean()) or 1.0
-    for retries in range(RETRIES):
-        lower = hessian[backwards[:, None], backwards].T  # column-major, to be factored in place
-        lower.diagonal().add_(damping * level)
-        failed = torch.zeros((), dtype=torch.int32, device=hessian.device)
-        torch.linalg.cholesky_ex(lower, out=(lower, failed))
-        pivots = lower.diagonal().clone()
-        if not failed and lower.div_(pivots).isfinite().all():
-            variances = pivots.square()[backwards.argsort()]
-            return Feedback(order, lower.T.flip(0, 1).contiguous(), variances, retries)
-        damping = max(10 * damping, 1e-4)
+    backwards = order.flip(-1)
+    level = diagonal(hessian).mean(-1, keepdim=True)
+    level, dampings, retries = level.where(level != 0, 1.0), torch.full_like(level, damping), 0
+    for _ in range(RETRIES):
+        lower = submatrix(hessian, backwards).mT  # column-major, to be factored in place
+        diagonal(lower).addcmul_(dampings, level)
+        status = torch.zeros(order.shape[:-1], dtype=torch.int32, device=hessian.device)
+        torch.linalg.cholesky_ex(lower, out=(lower, status))
+        pivots = diagonal(lower).clone()
+        failed = (status != 0) | ~lower.div_(pivots[..., None, :]).sum((-2, -1)).isfinite()
+        if not (failures := int(failed.sum())):
+            variances = pivots.square().gather(-1, backwards.argsort())
+            return Feedback(order, lower.mT.flip(-2, -1).contiguous(), variances, retries)
+        if not hessian.isfinite().all():
+            raise BitfoldError("the calibration inputs are not finite: the model overflows on them")
+        dampings = (10 * dampings).clamp_(min=1e-4).where(failed[..., None], dampings)
+        retries += failures
     raise BitfoldError("GPTQ's Hessian cannot be factored at any damping; use rtn instead")
 
 
@@ -53,32 +70,33 @@ def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> 
 
     The matrices share an input and a scheme, so they are solved as one.
     """
-    heights, scheme = [len(weight) for weight in weights], grids[0].scheme
-    columns = torch.cat(weights).T[feedback.order].contiguous()
+    heights, scheme, order = [len(weight) for weight in weights], grids[0].scheme, feedback.order
+    columns, width = columns_in(order, torch.cat(weights)), order.shape[-1]
     # The loop is bound by the count of calls, so each column's grid is made beforehand.
-    by_group = stack(grids, heights).map(lambda field: field.T.contiguous())
-    group_grids = [by_group.rows(group) for group in range(len(by_group.scale))]
-    groups = feedback.order // (len(columns) // len(group_grids))
-    column_grids = [group_grids[group] for group in groups.tolist()]
+    stacked = stack(grids, heights)
+    column_grids = grids_in(order // (width // stacked.scale.shape[1]), stacked)
 
     errors = torch.zeros_like(columns)
     with torch.inference_mode():
-        for start in range(0, len(columns), COLUMNS_PER_BLOCK):
+        for start in range(0, width, COLUMNS_PER_BLOCK):
             block = slice(start, start + COLUMNS_PER_BLOCK)
-            originals, block_errors = columns[block].clone(), errors[block]
-            columns[block].addmm_(feedback.weights[block, :start], errors[:start])
-            so_far, within = block_errors.T, feedback.weights[block, block]
-            views = columns[block], originals, within, block_errors, column_grids[block]
-            for column, original, from_earlier, error, grid in zip(*views, strict=True):
-                column.addmv_(so_far, from_earlier)
+            moving, so_far, passed = (t[..., block, :] for t in (columns, errors, feedback.weights))
+            originals = moving.clone()
+            add_product_(moving, passed[..., :start], errors[..., :start, :])
+            views = (t.unbind(-2) for t in (moving, originals, passed[..., block], so_far))
+            for column, original, from_earlier, error, grid in zip(
+                *views, column_grids[block], strict=True
+            ):
+                add_rows_(column, from_earlier, so_far)
                 position = grid.locate(column)
                 code = round_to_codes(position, scheme, out=position)
                 torch.sub(original, grid.value_(grid.level_(code)), out=error)
 
-    moved = columns[feedback.order.argsort()].T.contiguous().split(heights)
+    del errors
+    moved = from_columns(order, columns).split(heights)
     return [grid.positions(matrix) for grid, matrix in zip(grids, moved, strict=True)]
 
 
 def importance(costs: Tensor) -> Tensor:
     """Turn the cost of an error in each column into the weights of a search for scales."""
-    return costs / costs.mean().clamp(min=1e-30) + 1e-6
+    return costs / costs.mean(-1, keepdim=True).clamp(min=1e-30) + 1e-6

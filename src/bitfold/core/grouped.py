@@ -10,6 +10,17 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+from bitfold.core.batched import (
+    Members,
+    add_product_,
+    add_rows_,
+    chunks,
+    columns_in,
+    diagonal,
+    from_columns,
+    grids_in,
+    sum_rows,
+)
 from bitfold.core.gptq import Feedback, factorize
 from bitfold.formats.blocks import Blocks, group_size, largest_of
 from bitfold.formats.grid import Grid, format_of, stack
@@ -33,80 +44,93 @@ class GroupFeedback:
     within: Tensor  # how a group's weights miss their targets, from what each rounding left over
     costs: Tensor  # of a square of what a rounding leaves over
 
+    def of(self, members: Members) -> "GroupFeedback":
+        parts = self.between[members], self.within[members], self.costs[members]
+        return GroupFeedback(self.columns.of(members), *parts)
+
 
 def group_order(costs: Tensor, *sizes: int) -> Tensor:
     """Order the columns in groups of each size, costliest first. The smallest keep their order."""
-    order = torch.arange(len(costs), device=costs.device)[None]
+    order = torch.arange(costs.numel(), device=costs.device).view(-1, costs.shape[-1])
     for size in sizes:
         parts = order.view(len(order), -1, size)
-        ranks = costs[parts].sum(-1).argsort(descending=True, stable=True)
+        ranks = costs.flatten()[parts].sum(-1).argsort(descending=True, stable=True)
         order = parts.gather(1, ranks[..., None].expand_as(parts)).flatten(0, 1)
-    return order.flatten()
+    return order.view(costs.shape) % costs.shape[-1]
 
 
 def factorize_groups(hessian: Tensor, damping: float, scheme: Scheme) -> GroupFeedback:
     size, vector = group_size(scheme), blocks_of(scheme).vector
-    columns = factorize(hessian, damping, group_order(hessian.diagonal(), size, vector))
-    between, diagonal = _by_block(columns.weights, size)
-    steps, vectors = _by_block(diagonal, vector)
+    columns = factorize(hessian, damping, group_order(diagonal(hessian), size, vector))
+    between, blocks = _by_block(columns.weights, size)
+    steps, vectors = _by_block(blocks, vector)
     identity = torch.eye(size, device=hessian.device)
-    within = solve_triangular(steps.flatten(1, 2), identity, upper=False, unitriangular=True)
-    costs = columns.variances[columns.order].view(*vectors.shape[:2], 1, vector) @ vectors.square()
-    return GroupFeedback(columns, between, within.contiguous(), costs.view(-1, size))
+    within = solve_triangular(steps.flatten(-3, -2), identity, upper=False, unitriangular=True)
+    variances = columns.variances.gather(-1, columns.order).view(*vectors.shape[:-2], 1, vector)
+    costs = (variances @ vectors.square()).view(within.shape[:-1])
+    return GroupFeedback(columns, between, within.contiguous(), costs)
 
 
 def _by_block(lower: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Return bands of rows, each divided by its block on the diagonal, and those blocks."""
     bands = lower.unflatten(-2, (-1, size))
-    diagonal = bands.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
-    return solve_triangular(diagonal, bands, upper=False).contiguous(), diagonal.contiguous()
+    blocks = bands.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+    return solve_triangular(blocks, bands, upper=False).contiguous(), blocks.contiguous()
 
 
 def solve_groups(
     weight: Tensor, scheme: Scheme, feedback: GroupFeedback, search: Search
 ) -> tuple[Grid, Tensor]:
     """Return the grid, and the positions just before their rounding."""
-    limit = 2 * blocks_of(scheme).rows_at_once(feedback.costs.shape[1], weight.device)
-    parts = weight.tensor_split(-(-len(weight) // limit))
-    largest = largest_of(weight, search)
-    grids, positions = zip(
-        *(_solve(rows, scheme, feedback, largest) for rows in parts), strict=True
-    )
-    return stack(list(grids)), torch.cat(positions)
+    limit = 2 * blocks_of(scheme).rows_at_once(group_size(scheme), weight.device)
+    largest, grids, positions = largest_of(weight, search), [], torch.empty_like(weight)
+    for rows, members in chunks(len(weight), feedback.columns.weights, limit):
+        grid, positions[rows] = _solve(weight[rows], scheme, feedback.of(members), largest)
+        grids.append(grid)
+    return stack(grids), positions
 
 
 def _solve(
     weight: Tensor, scheme: Scheme, feedback: GroupFeedback, largest: float
 ) -> tuple[Grid, Tensor]:
-    kind, order, size = blocks_of(scheme), feedback.columns.order, feedback.costs.shape[1]
-    frame = kind.frame(weight, scheme, largest).map(lambda field: field.T.contiguous())
-    columns, groups = weight.T[order].contiguous(), order[::size] // size
+    kind, order, size = blocks_of(scheme), feedback.columns.order, group_size(scheme)
+    columns, groups = columns_in(order, weight), order[..., ::size] // size
     errors, grids = torch.empty_like(columns), []
+    by_group = zip(
+        grids_in(groups, kind.frame(weight, scheme, largest)),
+        *(t.unbind(-3) for t in (feedback.between, feedback.within)),
+        feedback.costs.unbind(-2),
+        *(t.split(size, -2) for t in (columns, errors)),
+        strict=True,
+    )
     with torch.inference_mode():
-        for index, group in enumerate(groups.tolist()):
-            start, current = index * size, slice(index * size, (index + 1) * size)
-            target = columns[current].addmm(feedback.between[index, :, :start], errors[:start])
-            trials = frame.rows(group).trials(target)
-            within, costs = feedback.within[index], feedback.costs[index]
+        for index, (frame, between, within, costs, current, error) in enumerate(by_group):
+            start = index * size
+            target = add_product_(current.clone(), between[..., :start], errors[..., :start, :])
+            trials = frame.trials(target)
             left = _round_in_turn(trials, trials.units(target), within, costs)
-            grid, (left,) = trials.best(costs @ left.square(), left)
-            values = target.addmm_(within, left.mul_(grid.scale), alpha=-1)
-            torch.sub(columns[current], values, out=errors[current])
-            columns[current] = values.add_(left) if kind.vector == 1 else values
-            grids.append(grid.map(lambda field: field[None]))
-    grid = stack(grids).map(lambda field: field[groups.argsort()].T.contiguous())
-    return grid, grid.positions(columns[order.argsort()].T.contiguous())
+            grid, (left,) = trials.best(sum_rows(costs, left.square()), left)
+            values = add_product_(target, within, left.mul_(grid.scale[..., None, :]), alpha=-1)
+            torch.sub(current, values, out=error)
+            current.copy_(values.add_(left) if kind.vector == 1 else values)
+            grids.append(grid.map(lambda field: field.view(1, -1)))
+    grid = stack(grids).map(lambda field: field.unflatten(1, (*order.shape[:-1], -1)))
+    grid = grid.map(lambda field: from_columns(groups, field.movedim(0, -2)))
+    return grid, grid.positions(from_columns(order, columns))
 
 
 def _round_in_turn(trials: Blocks, units: Tensor, within: Tensor, costs: Tensor) -> Tensor:
-    """Overwrite [weights, n] values with what their rounding leaves over."""
-    for start in range(0, len(units), PANEL):
+    """Overwrite [..., weights, n] values with what their rounding leaves over."""
+    for start in range(0, units.shape[-2], PANEL):
         rows = slice(start, start + PANEL)
-        panel = units[rows].addmm_(within[rows, :start], units[:start], alpha=-1)
+        panel, passed = units[..., rows, :], within[..., rows, :]
+        add_product_(panel, passed[..., :start], units[..., :start, :], alpha=-1)
         if trials.vector > 1:
-            panel -= trials.nearest_levels(panel, costs[rows])
+            panel -= trials.nearest_levels(panel, costs[..., rows])
             continue
-        for index, (values, weights) in enumerate(zip(panel, within[rows, rows], strict=True)):
-            values.addmv_(panel[:index].T, weights[:index], alpha=-1)
+        steps = zip(panel.unbind(-2), passed[..., rows].unbind(-2), strict=True)
+        for index, (values, weights) in enumerate(steps):
+            if index:
+                add_rows_(values, weights[..., :index], panel[..., :index, :], alpha=-1)
             values -= trials.nearest_levels(values, costs)
     return units

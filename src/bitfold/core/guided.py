@@ -10,6 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from bitfold.core.batched import submatrix
 from bitfold.core.rounder import Rounder, Solved, by_scheme, gptq, split
 from bitfold.formats.grid import round_to_codes, stack
 from bitfold.formats.scheme import Scheme
@@ -20,20 +21,39 @@ GROWTH = 1.25  # of each band over the one before. The costly rows come first, a
 
 
 def guided(
-    weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder, outputs: Tensor | None
+    weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder, outputs: list[Tensor]
+) -> Solved:
+    """`outputs` is G, damped, in parts that each have an equal share of every layer's rows.
+
+    Errors pass only between the rows of a part. With no part, all rows are independent.
+    """
+    has_one_scale = any(scheme.group_size == "tensor" for scheme in schemes.values())
+    if not outputs or (outputs[1:] and has_one_scale):
+        return gptq(weights, schemes, rounder)
+    shares = zip(*(weight.tensor_split(len(outputs)) for weight in weights.values()), strict=True)
+    parts = [
+        _in_bands(dict(zip(weights, share, strict=True)), schemes, rounder, part)
+        for share, part in zip(shares, outputs, strict=True)
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    grids = {name: stack([part[name][0] for part in parts]) for name in weights}
+    return {name: (grids[name], torch.cat([p.pop(name)[1] for p in parts])) for name in weights}
+
+
+def _in_bands(
+    weights: dict[str, Tensor], schemes: dict[str, Scheme], rounder: Rounder, outputs: Tensor
 ) -> Solved:
     """Run GPTQ on one band of rows after another, each moved to offset the errors before it.
 
-    `outputs` is G, damped, of the `weights` one below the other. Without it rows are independent.
+    `outputs` is G of the `weights` one below the other.
     """
-    if outputs is None:
-        return gptq(weights, schemes, rounder)
     stacked, costs = torch.cat(list(weights.values())), outputs.diagonal()
     plan = _bands(weights, schemes, costs * stacked.square().mean(1))
     # Back to front, so that G = RRᵀ with R upper.
     backwards = torch.cat([band for _, bands in plan for band in bands]).flip(0)
     # Column-major, so that it is factored in place.
-    lower = outputs[backwards[:, None], backwards].T
+    lower = submatrix(outputs, backwards).T
     torch.linalg.cholesky(lower, out=lower)
 
     errors, start, solved = torch.empty_like(stacked), 0, Solved()

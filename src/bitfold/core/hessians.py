@@ -1,6 +1,6 @@
 """Second moments, and GPTQ's Hessians: XᵀX over each layer's inputs, a block at a time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from bitfold.config.layout import Target, input_groups
+from bitfold.devices import traits
 from bitfold.errors import BitfoldError, some
 from bitfold.models.graph import Model, is_tied
-from bitfold.models.stream import BlockStream, Outputs
+from bitfold.models.stream import BlockStream, Carried
+from bitfold.store import Add
 
-PANEL = 192  # rows of a symmetric matrix that are computed, mirrored or packed together
+PANEL = 192  # rows of a symmetric matrix that are packed together
+FULL_CORRELATION = torch.iinfo(torch.int16).max
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Gram:
 
     def add(self, inputs: Tensor) -> None:
         rows = inputs.reshape(-1, inputs.shape[-1])
-        width = PANEL if rows.dtype == torch.float32 else 3 * PANEL
+        width = traits(rows.device).rows_per_panel * (1 if rows.dtype == torch.float32 else 3)
         for start in range(0, rows.shape[1], width):
             panel = slice(start, start + width)
             if rows.dtype == torch.float32:
@@ -38,16 +41,27 @@ class Gram:
 
     def matrix(self) -> Tensor:
         """Return the whole matrix. It is mirrored in place, since at 7B one of them takes 2 GB."""
-        upper = self.upper
-        for start in range(0, len(upper), PANEL):
-            panel, later = slice(start, start + PANEL), slice(start + PANEL, None)
+        upper, height = self.upper, traits(self.upper.device).rows_per_panel
+        for start in range(0, len(upper), height):
+            panel, later = slice(start, start + height), slice(start + height, None)
             upper[panel, panel] = upper[panel, panel].triu() + upper[panel, panel].triu(1).T
             upper[later, panel] = upper[panel, later].T
         return upper
 
-    def packed(self) -> "Triangle":
-        panels = (self.upper[at : at + PANEL, at:] for at in range(0, len(self.upper), PANEL))
-        return Triangle([panel.to("cpu", copy=True) for panel in panels])
+    def packed(self, in_16_bits: bool = False) -> "Triangle":
+        """Return the matrix on the host. It overwrites the sums if it is to be `in_16_bits`.
+
+        It then holds correlations, whose errors are a hundredth of the damping that they will get.
+        """
+        upper, sizes = self.upper, None
+        if in_16_bits:
+            sizes = upper.diagonal().sqrt()
+            inverse = sizes.reciprocal().nan_to_num_(posinf=0.0)
+            upper.mul_(inverse).mul_(inverse[:, None]).clamp_(-1, 1).mul_(FULL_CORRELATION)
+            upper, sizes = upper.round_().to(torch.int16), sizes.cpu()
+        upper = upper.cpu()
+        panels = (upper[at : at + PANEL, at:] for at in range(0, len(upper), PANEL))
+        return Triangle([panel.clone() for panel in panels], sizes)
 
 
 @dataclass(frozen=True)
@@ -55,12 +69,20 @@ class Triangle:
     """A symmetric matrix, as panels of rows from their diagonal on."""
 
     panels: list[Tensor]
+    sizes: Tensor | None  # the roots of the diagonal, if the panels hold correlations
+
+    @property
+    def width(self) -> int:
+        return self.panels[0].shape[1]
 
     def matrix(self, device: torch.device) -> Tensor:
-        width = self.panels[0].shape[1]
-        upper = torch.empty(width, width, device=device)
-        for start, panel in zip(range(0, width, PANEL), self.panels, strict=True):
+        upper = self.panels[0].new_empty(self.width, self.width)
+        for start, panel in zip(range(0, self.width, PANEL), self.panels, strict=True):
             upper[start : start + PANEL, start:] = panel
+        upper = upper.to(device).float()
+        if self.sizes is not None:
+            sizes = self.sizes.to(device)
+            upper.mul_(sizes / FULL_CORRELATION).mul_(sizes[:, None])
         return Gram(upper).matrix()
 
 
@@ -69,11 +91,16 @@ Hessians = list[tuple[list[str], Triangle]]  # the layers that share an input, a
 
 @torch.no_grad()
 def hessians_step(
-    model: Model, stream: BlockStream, targets: dict[str, Target], position: int, inputs: Outputs
-) -> tuple[Hessians, Outputs]:
-    """Return the float model's Hessians at a position, and the inputs of the next position."""
+    model: Model,
+    stream: BlockStream,
+    targets: dict[str, Target],
+    position: int,
+    inputs: Sequence[Carried],
+    add: Add,
+) -> Hessians:
+    """Return the float model's Hessians at a position, and `add` the inputs of the next one."""
     if position == len(stream.block_groups):
-        return _head_hessians(model, stream, targets, inputs), {}
+        return _head_hessians(model, stream, targets, inputs)
     blocks = stream.block_groups[position]
     groups = input_groups({name: t for name, t in targets.items() if t.block in blocks})
     grams: dict[str, Gram] = {}
@@ -87,13 +114,14 @@ def hessians_step(
         for first, *_ in groups:
             hook = partial(record, first)
             hooks.enter_context(model.get_submodule(first).register_forward_pre_hook(hook))
-        outputs = stream.advance(position, inputs)
+        for outputs in stream.advance(position, inputs):
+            add(outputs)
     check_reached([names[0] for names in groups], grams)
-    return [(names, grams.pop(names[0]).packed()) for names in groups], outputs
+    return [(names, grams.pop(names[0]).packed()) for names in groups]
 
 
 def _head_hessians(
-    model: Model, stream: BlockStream, targets: dict[str, Target], inputs: Outputs
+    model: Model, stream: BlockStream, targets: dict[str, Target], inputs: Sequence[Carried]
 ) -> Hessians:
     """Tied embeddings count as the head. Embeddings that are only looked up have no Hessian."""
     roles = ("head", "embedding") if is_tied(model) else ("head",)
@@ -101,9 +129,8 @@ def _head_hessians(
     if not heads:
         return []
     gram = Gram.zeros(heads[0].columns, stream.device)
-    with stream.at(len(stream.block_groups), inputs) as run:
-        for batch in range(len(stream.batches)):
-            gram.add(run(batch).float())
+    for hidden in stream.advance(len(stream.block_groups), inputs):
+        gram.add(hidden.float())
     return [([target.name], gram.packed()) for target in heads]
 
 

@@ -77,22 +77,18 @@ def measure(
     if not measurement.needs_text:
         return statistics
     if any(target.expert is not None for target in measurement.targets.values()):
-        statistics.routes = store.get("routes", partial(count_routes, model, stream))
+        statistics.routes = count_routes(model, stream, store.within("routes"))
     use_bfloat16 = measurement.curvatures and statistics.uses_bfloat16()
-    *blocks, outside = statistics.positions
 
     with with_minimum_tokens(model, statistics.routes, len(windows)) as shares, stream:
         statistics.routed_shares = shares
         if measurement.curvatures:
-            backward = BackwardPass(
-                model, stream, measurement, use_bfloat16, store.within("activations")
-            )
-            statistics.curvatures = store.within("curvatures").scan(
-                "Curvatures", [*reversed(blocks), outside], backward.step, backward.start, device
-            )
+            activations = store.series("activations")
+            backward = BackwardPass(model, stream, measurement, use_bfloat16, activations)
+            statistics.curvatures = backward.run(store.within("curvatures"))
         if measurement.hessians:
             step = partial(hessians_step, model, stream, measurement.targets)
             statistics.hessians = store.within("hessians").scan(
-                "Hessians", statistics.positions, step, dict, device
+                "Hessians", statistics.positions, step, stream.start, device
             )
     return statistics

@@ -1,7 +1,7 @@
 """The problem that the solvers are given: equalized weights, and their damped curvatures."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -15,10 +15,11 @@ from bitfold.core.curvature import Curvature, PackedCurvature
 from bitfold.core.equalize import Equalization, aligned_gains, best_gains
 from bitfold.core.folds import find_folds
 from bitfold.core.measure import Statistics
+from bitfold.devices import traits
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import LARGEST_SCALE
-from bitfold.formats.scheme import too_large
-from bitfold.models.graph import matrix_of
+from bitfold.formats.scheme import Search, too_large
+from bitfold.models.graph import stored_matrix_of
 from bitfold.store import Store
 
 # Weighted tokens count as fewer tokens, so this H needs more damping than GPTQ's.
@@ -39,18 +40,46 @@ class Problem:
 
     def source_weight(self, name: str) -> Tensor:
         layer = self.statistics.model.get_submodule(name)
-        return matrix_of(layer).to(self.statistics.stream.device).contiguous()
+        return stored_matrix_of(layer).to(self.statistics.stream.device).float().contiguous()
 
-    def weight(self, name: str, source: Tensor | None = None) -> Tensor:
-        """Return the matrix to round: the source's, or `source`, equalized."""
-        matrix = self.equalization.apply(
-            name, self.source_weight(name) if source is None else source
-        )
-        if not math.isfinite(largest := float(torch.linalg.vector_norm(matrix, torch.inf))):
-            raise BitfoldError(f"{name} holds weights that are not finite")
-        if largest > LARGEST_SCALE and not self.schemes[name].is_float:
-            raise too_large([name])
-        return matrix
+    def weights(
+        self, names: Iterable[str], change: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[dict[str, Tensor], Search]:
+        """Return the matrices to round together: the source's, after any `change`, equalized.
+
+        A server gives layers that share an input one global scale, so they also share a search.
+        """
+        weights = {}
+        for name in names:
+            source = self.source_weight(name)
+            weights[name] = self.equalization.apply(name, change(source) if change else source)
+        ranges = [torch.stack(weight.aminmax()) for weight in weights.values()]
+        sizes = torch.stack(ranges).abs().amax(1).tolist()
+        for name, largest in zip(weights, sizes, strict=True):
+            if not math.isfinite(largest):
+                raise BitfoldError(f"{name} holds weights that are not finite")
+            if largest > LARGEST_SCALE and not self.schemes[name].is_float:
+                raise too_large([name])
+        return weights, replace(self.settings.search, largest=max(sizes))
+
+    def batches(self, groups: Iterable[list[str]], schemes: Schemes) -> Iterator[list[list[str]]]:
+        """Yield the groups to solve together: experts that are alike, and any other alone."""
+        targets, device = self.statistics.measurement.targets, self.statistics.stream.device
+        alike: dict[object, list[list[str]]] = {}
+        for names in groups:
+            kinds = tuple((schemes[n], targets[n].rows, targets[n].columns) for n in names)
+            # A scale for all of a matrix cannot be found for several at once.
+            is_alone = any(s.group_size == "tensor" or s.type == "NVFP4" for s, *_ in kinds)
+            is_alone = is_alone or targets[names[0]].expert is None
+            alike.setdefault(names[0] if is_alone else kinds, []).append(names)
+        for members in alike.values():
+            layers = [targets[name] for name in members[0]]
+            numbers = sum(target.size for target in layers) + layers[0].columns ** 2
+            count = min(
+                len(members), -(-len(members) * numbers // traits(device).numbers_per_batch)
+            )
+            for part in range(count):
+                yield members[part * len(members) // count : (part + 1) * len(members) // count]
 
     def curvature(
         self, packed: PackedCurvature, names: Container[str], with_outputs: bool = True
@@ -67,21 +96,26 @@ class Problem:
         diagonal += added
         self.equalization.rescale_(curvature)
         curvature.damping = share * diagonal  # which is now that of the equalized layers
-        if curvature.outputs is not None:
-            damping = OUTPUT_DAMPING * noise(len(curvature.outputs), curvature.tokens)
+        for part in curvature.outputs:
+            damping = OUTPUT_DAMPING * noise(len(part), curvature.tokens)
             if first.role in ("query", "key", "value", "qkv"):
                 damping *= ATTENTION_SHARE
-            diagonal = curvature.outputs.diagonal()
+            diagonal = part.diagonal()
             diagonal += damping * (diagonal + (float(diagonal.mean()) or 1.0))
         return curvature
 
     def curvatures(
-        self, position: int, names: Container[str], with_outputs: bool = True
-    ) -> Iterator[Curvature]:
-        """Yield the curvatures at a position that have a layer in `names`, one at a time."""
-        for packed in self.statistics.curvatures(position):
-            if any(name in names for name in packed.heights):
-                yield self.curvature(packed, names, with_outputs)
+        self, position: int, schemes: Schemes, with_outputs: bool = True
+    ) -> Iterator[list[Curvature]]:
+        """Yield the curvatures of the layers in `schemes` at a position, a batch at a time."""
+        packed = {name: p for p in self.statistics.curvatures(position) for name in p.heights}
+        for batch in self.batches(self.groups(position, schemes), schemes):
+            yield [self.curvature(packed[names[0]], schemes, with_outputs) for names in batch]
+
+    def groups(self, position: int, names: Container[str]) -> list[list[str]]:
+        """Return those of `names` that are at a position, grouped by the input that they share."""
+        targets = self.statistics.targets_at(position)
+        return input_groups({name: target for name, target in targets.items() if name in names})
 
 
 def make_problem(
@@ -97,16 +131,16 @@ def make_problem(
     }
     if settings.method != "guided" or not targets:
         return plain
-    groups = list(map(tuple, input_groups(targets)))
+    groups, dense = list(map(tuple, input_groups(targets))), {n: schemes[n] for n in targets}
     rescalable = [name for name in targets if schemes[name].group_size != "tensor"]
     fp4 = [name for name in targets if schemes[name].is_float and schemes[name].in_blocks]
     all_folds = cache(partial(find_folds, statistics.model, groups, rescalable))
 
     def equalize(position: int) -> Equalization:
         equalization, folds = Equalization(), all_folds()
-        for curvature in plain.curvatures(position, targets, with_outputs=False):
+        for (curvature,) in plain.curvatures(position, dense, with_outputs=False):
             if fold := folds.get(names := tuple(curvature.heights)):
-                weight = torch.cat([plain.weight(name) for name in names])
+                weight = torch.cat(list(plain.weights(names)[0].values()))
                 gains = best_gains(curvature, fold, weight)
                 if any(name in fp4 for name in names):
                     gains = aligned_gains(gains, curvature.costs, fold, weight)

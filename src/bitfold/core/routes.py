@@ -8,29 +8,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitfold.console import progress
 from bitfold.models.experts import chosen_in, expert_modules
 from bitfold.models.graph import Model
-from bitfold.models.stream import BlockStream
+from bitfold.models.stream import BlockStream, Carried
+from bitfold.store import Add, Store
 
 Routes = dict[str, list[int]]  # for each module of experts, the tokens that each expert gets
 
 
-def count_routes(model: Model, stream: BlockStream) -> Routes:
-    counts, inputs = dict[str, Tensor](), dict[str, Sequence[Any]]()
+def count_routes(model: Model, stream: BlockStream, store: Store) -> Routes:
+    def step(position: int, inputs: Sequence[Carried], add: Add) -> Routes:
+        counts: dict[str, Tensor] = {}
 
-    def count(name: str, module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        chosen, experts = chosen_in(module, args, kwargs), len(module.extra_tokens)
-        tokens = chosen.flatten().bincount(minlength=experts)[:experts].cpu()
-        counts[name] = tokens + counts.get(name, 0)
+        def count(name: str, module: Any, args: Any, kwargs: dict[str, Tensor]) -> None:
+            chosen, experts = chosen_in(module, args, kwargs), len(module.extra_tokens)
+            counts[name] = chosen.flatten().bincount(minlength=experts)[:experts] + counts.get(
+                name, 0
+            )
 
-    with stream, ExitStack() as hooks:
-        for name, module in expert_modules(model).items():
-            hook = partial(count, name)
-            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        for position in progress(range(len(stream.block_groups)), "Routing", "block"):
-            inputs = stream.advance(position, inputs)
-    return {name: counts[name].tolist() for name in sorted(counts)}
+        with ExitStack() as hooks:
+            for name, module in modules.items():
+                hook = partial(count, name)
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            for outputs in stream.advance(position, inputs):
+                add(outputs)
+        return {name: tokens.tolist() for name, tokens in counts.items()}
+
+    modules, positions = expert_modules(model), range(len(stream.block_groups))
+    with stream:
+        read = store.scan("Routing", positions, step, stream.start, stream.device)
+    return dict(sorted(item for position in positions for item in read(position).items()))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import torch
 from bitfold.data.builtin import mixed_documents
 from bitfold.devices import best_device, has_bfloat16
 from bitfold.files import hash_values
+from bitfold.machine import collect_garbage
 from bitfold.models.chat import stop_tokens
 from bitfold.models.graph import Model
 from bitfold.models.lazy import to_device, with_bfloat16_products
@@ -30,10 +31,17 @@ class Sampler:
     """Samples from a model that is opened only if the store lacks the rows."""
 
     def __init__(
-        self, open_model: Callable[[], Model], tokenizer: Any, config: Any, store: JsonStore
+        self,
+        open_model: Callable[[], Model],
+        tokenizer: Any,
+        config: Any,
+        store: JsonStore,
+        memory_gb: float | None = None,
     ) -> None:
         self.tokenizer, self._open, self._config, self._store = tokenizer, open_model, config, store
-        self._models: dict[bool, Model] = {}
+        self._memory_gb = memory_gb
+        self._model: Model = None
+        self._use_bfloat16: bool | None = None  # for which that model was prepared
 
     def rows(self, scripts: Sequence[Script], length: int, use_bfloat16: bool) -> list[Sample]:
         """`use_bfloat16` allows it, where it is fast and harmless."""
@@ -45,18 +53,18 @@ class Sampler:
         return rows
 
     def _sample(self, scripts: Sequence[Script], length: int, use_bfloat16: bool) -> list[Any]:
-        if use_bfloat16 not in self._models:
-            self._models.clear()
-            self._models[use_bfloat16] = self._prepared(scripts[0], use_bfloat16)
-        model = self._models[use_bfloat16]
-        return list(map(asdict, answer(model, self.tokenizer, scripts, length)))
+        if use_bfloat16 != self._use_bfloat16:
+            self._model = None
+            collect_garbage()
+            self._model, self._use_bfloat16 = self._prepared(scripts[0], use_bfloat16), use_bfloat16
+        return list(map(asdict, answer(self._model, self.tokenizer, scripts, length)))
 
     def _prepared(self, trial: Script, use_bfloat16: bool) -> Model:
         device, inputs = best_device(), {"input_ids": torch.tensor(trial.prompts[:1])}
         model = self._open().to(device)
         if use_bfloat16 and has_bfloat16(device) and bears_bfloat16(model, inputs, "writes text"):
-            return with_bfloat16_products(model)
-        return to_device(model, device)
+            return with_bfloat16_products(model, device, self._memory_gb)
+        return to_device(model, device, self._memory_gb)
 
 
 def answer(model: Model, tokenizer: Any, scripts: Sequence[Script], length: int) -> list[Sample]:

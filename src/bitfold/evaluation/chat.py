@@ -20,20 +20,23 @@ def all_tests(files: TokenFiles, windows: dict[str, Windows]) -> list[TestSet]:
     return [TestSet(files, name, cut) for name, cut in (windows | chat).items()]
 
 
-def add_endings(
-    figures: dict[str, Metrics], files: TokenFiles, model: Model | None, tokenizer: Any = None
-) -> None:
-    """Add the share of answers that end. With no model it is that of the original's answers.
+def original_endings(files: TokenFiles) -> list[bool]:
+    """Return whether each of the original's answers ended. A model that does not chat has none."""
+    return list(read_json(files.chat)["ended"]) if files.chat.exists() else []
 
-    A model gets the same prompts and the same random numbers as the original did.
-    """
-    if CHAT_TESTS[0] not in figures:
-        return
+
+def endings(files: TokenFiles, model: Model, tokenizer: Any) -> list[bool]:
+    """Have a model answer, with the prompts and the random numbers that the original had."""
+    if not files.chat.exists():
+        return []
     asked = read_json(files.chat)
-    ended, length = asked["ended"], asked["length"]
-    if model is not None:
-        parts = batches([Script(**script) for script in asked["scripts"]], length, model.config)
-        ended = [row.ended for part in parts for row in answer(model, tokenizer, part, length)]
-    share = fmean(ended)
-    stderr = math.sqrt(share * (1 - share) / len(ended))
-    figures[CHAT_TESTS[0]] |= {"ended": share, "ended_stderr": stderr}
+    scripts, length = [Script(**script) for script in asked["scripts"]], asked["length"]
+    parts = batches(scripts, length, model.config)
+    return [row.ended for part in parts for row in answer(model, tokenizer, part, length)]
+
+
+def add_endings(figures: dict[str, Metrics], ended: list[bool]) -> None:
+    if ended and CHAT_TESTS[0] in figures:
+        share = fmean(ended)
+        stderr = math.sqrt(share * (1 - share) / len(ended))
+        figures[CHAT_TESTS[0]] |= {"ended": share, "ended_stderr": stderr}

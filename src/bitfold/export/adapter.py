@@ -1,6 +1,5 @@
 """The format `peft`: LoRA's adapter, as it was before any PTQ."""
 
-import warnings
 from pathlib import Path
 
 from bitfold.checkpoint.manifest import read_manifest
@@ -19,6 +18,8 @@ class Adapter(Exporter):
         train = contents.params.train
         if train.method not in ("lora", "qlora"):
             return f"it needs train.method lora or qlora, not {train.method}"
+        if contents.layout.has_adapter:
+            return "the model is an adapter itself, so the new one would have no base to load"
         if train.parts:
             return "an adapter cannot hold what train.also trains. Set train.also: null"
         return None
@@ -50,28 +51,23 @@ class Adapter(Exporter):
 
     def verify(self, given: ExportInput, folder: Path) -> float:
         """Merge with stock peft, into the base that training saw, and compare with `fuse`."""
-        from peft import PeftModel
-
         from bitfold.checkpoint.changes import Changes
         from bitfold.export.checked import weight_error
         from bitfold.methods.qlora import nf4_rounded
-        from bitfold.models.experts import split_tensors
-        from bitfold.models.graph import Weights, matrix_of
-        from bitfold.models.load import load_model, open_model
+        from bitfold.models import adapters
+        from bitfold.models.graph import Weights
+        from bitfold.models.load import open_adapted, open_model
 
         assert given.trained and given.fused
-        manifest, base = read_manifest(given.trained), load_model(given.final.ref)
-        if manifest.train and manifest.train.method == "qlora":
-            for layer in map(base.get_submodule, manifest.targets):
-                matrix_of(layer).copy_(nf4_rounded(layer))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            merged = PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
-        fused = Changes.read(given.fused).apply(open_model(given.final.ref))
-        return weight_error(split_tensors(merged, merged.state_dict()), Weights(fused))
+        train, ref = read_manifest(given.trained).train, given.final.ref
+        base = nf4_rounded if train and train.method == "qlora" else None
+        merged = open_adapted(ref, [adapters.Adapter(folder, base)])
+        return weight_error(
+            Weights(merged), Weights(Changes.read(given.fused).apply(open_model(ref)))
+        )
 
     def extra_memory(self, layout: Layout) -> int:
-        return 8 * layout.weights
+        return 8 * layout.head.size
 
     def disk_bytes(self, layout: Layout, packed: float, trained: float) -> float:
         return trained

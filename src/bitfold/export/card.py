@@ -4,6 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,9 +14,10 @@ from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.jobs import Source
 from bitfold.config.params import Params
 from bitfold.config.reading import flatten, override
+from bitfold.export.checksums import WEIGHTS
 from bitfold.export.table import exporter
 from bitfold.files import Metrics
-from bitfold.models.hub import licence_of
+from bitfold.models.hub import licence
 from bitfold.report.summary import summary, table
 from bitfold.report.text import code_block, markdown, markdown_table
 from bitfold.report.verdict import verdict
@@ -32,7 +34,11 @@ class Origin:
     data: dict[str, list[Source]] = field(default_factory=dict)
 
 
-def model_card(name: str, final: Standalone, remarks: list[str], origin: Origin) -> str:
+def model_card(
+    name: str, final: Standalone, folder: Path, remarks: list[str], origin: Origin
+) -> str:
+    """Return the card of the export in `folder`."""
+    first = min((path.name for path in folder.iterdir() if path.suffix in WEIGHTS), default="")
     ref, seq2seq = final.ref.public(), final.model.config.is_encoder_decoder
     pinned = (
         f"revision {ref.revision}"
@@ -45,7 +51,7 @@ def model_card(name: str, final: Standalone, remarks: list[str], origin: Origin)
     header = ModelCardData(
         base_model=ref.name if ref.revision else None,
         base_model_relation=relation if ref.revision else None,
-        **licence_of(final.source),
+        **licence(final.ref, final.source),
         library_name=chosen.library,
         pipeline_tag="text-generation",
         tags=["bitfold", name],
@@ -58,7 +64,9 @@ def model_card(name: str, final: Standalone, remarks: list[str], origin: Origin)
         *map(markdown, remarks),
         "## Loading",
         chosen.advice,
-        code_block(chosen.example.replace("{auto}", auto), chosen.language),
+        code_block(
+            chosen.example.replace("{auto}", auto).replace("{file}", first), chosen.language
+        ),
     ]
     if origin.metrics:
         columns, *rows = table(summary(origin.metrics))

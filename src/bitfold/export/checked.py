@@ -13,6 +13,9 @@ from bitfold.export.checksums import WEIGHTS, write_sums
 from bitfold.export.exporter import ExportInput
 from bitfold.export.table import exporter
 from bitfold.files import Metrics
+from bitfold.tensorfile import AnyTensor, bytes_of, loaded
+
+COMPARED_AT_ONCE = 1 << 24  # weights
 
 
 def export(given: ExportInput, name: str, folder: Path) -> tuple[Metrics, list[str]]:
@@ -35,28 +38,29 @@ def export(given: ExportInput, name: str, folder: Path) -> tuple[Metrics, list[s
     return metrics | written.metrics, remarks
 
 
-def check_carried(loaded: Mapping[str, Tensor], final: Standalone) -> None:
+def check_carried(found: Mapping[str, AnyTensor], final: Standalone) -> None:
     """Check that the tensors which transformers does not load came back bit for bit."""
-
-    def bits(tensor: Tensor) -> Tensor:
-        return tensor.flatten().view(torch.uint8)
-
     for key, tensor in final.changes.carried.items():
-        if key not in loaded or not bits(loaded[key]).equal(bits(tensor)):
+        if key not in found or bytes_of(loaded(found[key])) != bytes_of(loaded(tensor)):
             raise BitfoldError(f"the export loads back without the source's {key}")
 
 
-def weight_error(loaded: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+def weight_error(found: Mapping[str, Tensor], expected: Mapping[str, AnyTensor]) -> float:
     """Return the largest difference, and raise an error unless that is 0."""
     errors = {}
     for key, tensor in expected.items():
-        read = loaded.get(key)
+        read = found.get(key)
         if read is None or read.shape != tensor.shape:
             raise BitfoldError(f"the export loads back without {key}")
-        errors[key] = float((read.float().cpu() - tensor.float().cpu()).abs_().max())
+        count = 1 + read.numel() // COMPARED_AT_ONCE
+        pairs = zip(
+            *(torch.atleast_1d(t).chunk(count) for t in (read, loaded(tensor))), strict=True
+        )
+        gaps = [(ours.cpu().float() - theirs.cpu()).abs_().max() for ours, theirs in pairs]
+        errors[key] = float(torch.stack(gaps).max())
     if differing := [key for key, error in errors.items() if error != 0]:
         raise BitfoldError(
             f"the export loads back with other weights in {some(differing)}, "
             f"by up to {max(errors[key] for key in differing):.3g}"
         )
-    return max(errors.values())
+    return max(errors.values(), default=0.0)

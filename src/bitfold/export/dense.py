@@ -3,7 +3,13 @@
 from pathlib import Path
 
 from bitfold.config.layout import Layout
-from bitfold.export.exporter import TRANSFORMERS_EXAMPLE, Exporter, ExportInput, Written
+from bitfold.export.exporter import (
+    TRANSFORMERS_EXAMPLE,
+    Exporter,
+    ExportInput,
+    Written,
+    stock_loading,
+)
 
 
 class Dense(Exporter):
@@ -19,12 +25,12 @@ class Dense(Exporter):
         return Written()
 
     def verify(self, given: ExportInput, folder: Path) -> float:
-        from bitfold.export.transformers_folder import verify_folder
+        from bitfold.export.stock_check import verify_folder
 
         return verify_folder(given.final, folder)
 
     def extra_memory(self, layout: Layout) -> int:
-        return 4 * layout.weights
+        return stock_loading(layout, packed=False)
 
     def disk_bytes(self, layout: Layout, packed: float, trained: float) -> float:
         return 4 * layout.weights

@@ -1,6 +1,7 @@
 """The interface of an export. No torch import, so that a run is planned without it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,21 @@ TRANSFORMERS_EXAMPLE = """from transformers import {auto}, AutoTokenizer
 
 model = {auto}.from_pretrained(FOLDER)
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
+
+# A larger folder of safetensors comes in shards. transformers maps each whole, which Linux refuses
+# for a file that is larger than the memory.
+SHARD_BYTES = 10**10
+WEIGHTS_CHECKED_AT_ONCE = 1 << 27  # in the blocks that transformers loads to check a folder
+
+
+def stock_loading(layout: Layout, packed: bool) -> int:
+    """Return the bytes that transformers takes for a part of a folder. It unpacks all experts."""
+    by_block = Counter[str | None]()
+    for target in layout.layers.values():
+        by_block[target.block] += target.size * (8 if target.stacked_in else 1 if packed else 4)
+    in_blocks = sum(target.size for target in layout.layers.values())
+    part = max(*by_block.values(), 4 * min(WEIGHTS_CHECKED_AT_ONCE, in_blocks))
+    return 6 * (layout.weights - in_blocks) + part
 
 
 @dataclass(frozen=True)
@@ -151,6 +167,10 @@ class SizedExporter(Exporter):
     def usual_scheme(self, layout: Layout, target: Target, tied: bool) -> Scheme:
         """Return a matrix's scheme in the file whose size is the default, under `budget_types`."""
         raise NotImplementedError
+
+    def shard_bytes(self, total: int) -> int:
+        """Return what it adds to split a model of `total` bytes into files."""
+        return 0
 
     def activation_bytes(self, contents: Contents) -> int:
         return 0

@@ -1,8 +1,7 @@
 """What `dense` and `compressed-tensors` share: folders that stock transformers loads."""
 
-import contextlib
-import io
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,22 +12,24 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from bitfold.checkpoint.standalone import Standalone
-from bitfold.errors import BitfoldError, first_line
-from bitfold.export.checked import check_carried, weight_error
-from bitfold.export.streaming import write_safetensors
-from bitfold.layers.product import stock_products
-from bitfold.models.experts import join_tensors, split_tensors
-from bitfold.models.graph import Model, Weights, distinct_tensors, logit_error, sample_logits
-from bitfold.models.load import load_folder
-from bitfold.models.stored import stored_tensors
+from bitfold.export.exporter import SHARD_BYTES
+from bitfold.files import write_json
+from bitfold.models.experts import join_tensors
+from bitfold.models.graph import (
+    Model,
+    Weights,
+    distinct_tensors,
+)
+from bitfold.tensorfile import Computed, bytes_of, loaded, write_safetensors
 
 
-def _stock(weights: Weights) -> Weights:
+def without_ranges(weights: Weights) -> Weights:
+    """Leave out the ranges of activations, which are no tensors of the stock model."""
     return weights.without({key for key in weights if "_quantizer." in key})
 
 
 def stock_tensors(model: Model) -> Weights:
-    return _stock(distinct_tensors(model))
+    return without_ranges(distinct_tensors(model))
 
 
 def as_stored(model: Model, tensors: Mapping[str, Tensor], joins: bool = True) -> dict[str, Tensor]:
@@ -57,61 +58,41 @@ def write_weights(
         for together in by_block.values():
             tensors = {name: tensor for key in together for name, tensor in encode(key).items()}
             yield from as_stored(final.model, tensors, joins).items()
-        yield from final.changes.carried.items()
+        yield from ((key, loaded(tensor)) for key, tensor in final.changes.carried.items())
 
-    return write_safetensors(folder / "model.safetensors", stored())
-
-
-def verify_folder(final: Standalone, folder: Path) -> float:
-    """Load the folder in float32, in which no product of a code and its scale is rounded."""
-    expected, errors = _stock(Weights(final.model)), dict[str, float]()
-    # compressed-tensors draws progress bars that cannot be turned off.
-    with contextlib.redirect_stderr(io.StringIO()):
-        try:
-            loaded = load_folder(folder, final.ref.trust_remote_code)
-            for unpacked in (p for p in loaded.parameters() if p.dtype == torch.bfloat16):
-                unpacked.data = unpacked.data.float()  # FP4 experts, whatever type is asked for
-            with _unpacking_by_layer(loaded, expected, errors), stock_products():
-                logits = sample_logits(loaded)
-        except (AttributeError, KeyError, RuntimeError, ValueError) as error:
-            raise BitfoldError(
-                f"stock transformers cannot load the export ({first_line(error)}). The trained "
-                "model is safe: choose another of export.formats, and only export runs again."
-            ) from error
-    difference = weight_error(split_tensors(loaded, loaded.state_dict()), expected.without(errors))
-    stored = stored_tensors(folder)
-    check_carried({k: stored[k].read() for k in final.changes.carried if k in stored}, final)
-    # Rounded activations agree only with the same kernels: one that flips moves all later ones.
-    with stock_products():
-        logit_error(logits, sample_logits(final.model), "the export")
-    return max([difference, *errors.values()])
+    return write_shards(folder, stored())
 
 
-@contextlib.contextmanager
-def _unpacking_by_layer(
-    loaded: Model, expected: Weights, errors: dict[str, float]
-) -> Iterator[None]:
-    """The reader would unpack all layers at the first forward pass. Have it do one at a time."""
-    if not hasattr(loaded, "ct_decompress_hook"):
-        yield
-        return
-    from compressed_tensors.compressors import decompress_module
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Write one file, or shards with their index. Return the tensors on the meta device."""
+    written, shards = dict[str, Tensor](), [dict[str, Computed]()]
+    # A header comes first and needs every tensor's size, so the data waits in another file.
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        for key, tensor in tensors:
+            if shards[-1] and spool.tell() + tensor.nbytes > SHARD_BYTES:
+                write_safetensors(folder / str(len(shards)), shards[-1])
+                shards.append({})
+                spool.seek(0)
+            written[key] = like = tensor.to("meta")
+            read = partial(_read_back, spool, spool.tell(), like)
+            shards[-1][key] = Computed(tuple(like.shape), like.dtype, read)
+            spool.write(bytes_of(tensor))
+        write_safetensors(folder / str(len(shards)), shards[-1])
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = (folder / str(number)).rename(folder / f"model{part}.safetensors")
+        places |= dict.fromkeys(shard, file.name)
+    if len(shards) > 1:
+        sizes = {"total_size": sum(tensor.nbytes for tensor in written.values())}
+        write_json(
+            folder / "model.safetensors.index.json", {"metadata": sizes, "weight_map": places}
+        )
+    return written
 
-    def unpack(key: str, layer: Any, _: Any) -> None:
-        decompress_module(layer)
-        layer.weight.data = layer.weight.float()
-        errors[key] = weight_error({key: layer.weight.detach()}, {key: expected[key]})
 
-    def drop(layer: Any, *_: Any) -> None:
-        layer.weight.data = layer.weight.new_empty(0)
-
-    loaded.ct_decompress_hook.remove()
-    packed = {f"{n}.weight": m for n, m in loaded.named_modules() if hasattr(m, "weight_scale")}
-    for key, layer in packed.items():
-        layer.register_forward_pre_hook(partial(unpack, key))
-        layer.register_forward_hook(drop)
-    yield
-    # An expert that no token reached.
-    for key in packed.keys() - errors.keys():
-        unpack(key, packed[key], None)
-        drop(packed[key])
+def _read_back(spool: Any, start: int, like: Tensor) -> Tensor:
+    tensor = torch.empty(like.shape, dtype=like.dtype)
+    spool.seek(start)
+    spool.readinto(bytes_of(tensor))
+    return tensor

@@ -191,7 +191,7 @@ class Nvfp4(Fp4):
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], scheme: Scheme) -> Grid:
-        scale = tensors["scale"].view(torch.float8_e4m3fn).float() * tensors["unit"]
+        scale = E4M3.levels(tensors["scale"].float()) * tensors["unit"]  # A Mac's GPU has no FP8.
         return cls(scheme, scale, unit=tensors["unit"].expand_as(scale).contiguous())
 
     def served(self, codes: Tensor) -> dict[str, Tensor]:

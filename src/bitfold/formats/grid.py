@@ -121,7 +121,7 @@ class Grid(ABC):
         positions = self.positions(weight)
         return self.decode_(round_to_codes(positions, self.scheme, out=positions))
 
-    def rows(self, indices: Tensor | int) -> Self:
+    def rows(self, indices: Tensor | slice | int) -> Self:
         return self.map(lambda field: field[indices])
 
     def to(self, device: torch.device | str) -> Self:

@@ -15,7 +15,7 @@ from bitfold.formats.scheme import Scheme
 
 def pack(codes: Tensor, scheme: Scheme) -> Tensor:
     word_codes, word_bytes = scheme.word
-    digits = (codes.flatten().to(torch.int16) - scheme.lo).to(torch.uint8)
+    digits = codes.flatten().to(torch.int8).view(torch.uint8) + -scheme.lo  # It wraps around.
     digits = pad(digits, (0, -digits.numel() % word_codes)).view(-1, word_codes)
     words = digits.new_zeros(len(digits), dtype=torch.uint8 if word_bytes == 1 else torch.int64)
     for place in range(word_codes):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bitfold.devices import for_float64
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.packing import pack, unpack
 from bitfold.formats.scheme import Scheme
@@ -65,7 +66,7 @@ def loftq(positions: Tensor, scheme: Scheme, rank: int, rounds: int = 3) -> tupl
 
     It alternates between rounding `positions - AB` and an SVD of what the rounding leaves.
     """
-    positions = positions.clamp(scheme.lo, scheme.hi)
+    positions = for_float64(positions).clamp(scheme.lo, scheme.hi)
     product = torch.zeros_like(positions)
     for _ in range(rounds):
         residual = positions - round_to_codes(positions - product, scheme)

@@ -2,44 +2,73 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from bitfold.formats.grid import Grid, format_of, round_to_codes
 from bitfold.formats.packing import pack, unpack
 from bitfold.formats.scheme import Scheme
+from bitfold.tensorfile import AnyTensor, bytes_of, loaded
+
+WEIGHTS_AT_ONCE = 1 << 25  # Rounding and decoding take several floats for each.
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    grid: Grid
+    scheme: Scheme
     shape: tuple[int, int]
-    packed: Tensor
+    stored: Mapping[str, AnyTensor]  # the packed codes and the grid, as a checkpoint has them
 
     @classmethod
     def from_positions(cls, positions: Tensor, grid: Grid) -> "QuantizedWeight":
-        codes = round_to_codes(positions, grid.scheme)
         rows, columns = positions.shape
-        return cls(grid.to("cpu"), (rows, columns), pack(codes, grid.scheme).cpu())
+        parts = positions.split(max(1, WEIGHTS_AT_ONCE // columns))
+        codes = torch.cat([round_to_codes(part, grid.scheme).to(torch.int8) for part in parts])
+        return cls.from_packed(pack(codes, grid.scheme).cpu(), grid.to("cpu"), (rows, columns))
 
     @classmethod
-    def from_tensors(
-        cls, tensors: Mapping[str, Tensor], scheme: Scheme, shape: tuple[int, int]
-    ) -> "QuantizedWeight":
-        return cls(format_of(scheme).from_tensors(tensors, scheme), shape, tensors["codes"])
+    def from_packed(cls, packed: Tensor, grid: Grid, shape: tuple[int, int]) -> "QuantizedWeight":
+        return cls(grid.scheme, shape, {"codes": packed, **grid.tensors()})
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {"codes": self.packed, **self.grid.tensors()}
+    @property
+    def packed(self) -> Tensor:
+        return loaded(self.stored["codes"])
+
+    @property
+    def grid(self) -> Grid:
+        tensors = {key: loaded(t) for key, t in self.stored.items() if key != "codes"}
+        return format_of(self.scheme).from_tensors(tensors, self.scheme)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.stored.values())
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        """Return the weight in the memory of a device, still packed."""
+        return replace(self, stored={k: loaded(t).to(device) for k, t in self.stored.items()})
 
     def codes(self) -> Tensor:
-        return unpack(self.packed, self.grid.scheme, self.shape)
+        return unpack(self.packed, self.scheme, self.shape)
 
     def dequantize(self) -> Tensor:
-        return self.grid.decode(self.codes())
+        grid, codes = self.grid, self.codes()
+        if codes.numel() <= WEIGHTS_AT_ONCE or self.scheme.group_size == "tensor":
+            return grid.decode(codes)
+        values, step = grid.scale.new_empty(self.shape), WEIGHTS_AT_ONCE // self.shape[1]
+        for rows in (slice(start, start + step) for start in range(0, len(codes), step)):
+            values[rows] = grid.rows(rows).decode(codes[rows])
+        return values
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Decode only some rows, as an embedding looks them up."""
+        grid, flat = self.grid, indices.flatten()
+        grid = grid if self.scheme.group_size == "tensor" else grid.rows(flat)
+        return grid.decode(self.codes()[flat]).view(*indices.shape, -1)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for tensor in self.tensors().values():
-            digest.update(tensor.contiguous().numpy().tobytes())
+        for tensor in self.from_packed(self.packed, self.grid, self.shape).stored.values():
+            digest.update(bytes_of(loaded(tensor)))
         return digest.hexdigest()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitfold.devices import exact_exp
 from bitfold.formats.floats import E2M1, E4M3, SMALLEST_SCALE, binade
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import FLOAT_TYPES, Scheme
@@ -86,7 +87,7 @@ class StaticQuantizer(Quantizer):
 
     def scale_and_zero(self) -> tuple[Tensor, Tensor]:
         scale, zero = _scale_and_zero(self.extremes[:1], self.extremes[1:], self.scheme)
-        return scale * self.log_gain.double().exp().float(), zero
+        return scale * exact_exp(self.log_gain).float().to(scale.device), zero
 
     def stored(self) -> dict[str, Tensor]:
         scale, zero = self.scale_and_zero()

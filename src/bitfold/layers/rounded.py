@@ -5,6 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor, nn
 
+from bitfold.devices import exact_exp, for_float64
 from bitfold.formats.grid import Grid, grouped, round_to_codes
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.linear import WeightModule, straight_through
@@ -42,8 +43,7 @@ class Scales(nn.Module):
         grid = self.grid(self.start)
         start = grid.stored_scale()
         if self.mode == "log":
-            # Devices disagree in the last bit of a float32 exp, which would move some scales.
-            value = (start * self.learned.detach().double().exp()).float()
+            value = (for_float64(start) * exact_exp(self.learned.detach())).float().to(start.device)
             # The same value and derivative, with no float64 tensor kept for backward.
             scale = torch.addcmul(value, value, self.learned - self.learned.detach())
         else:

@@ -2,13 +2,16 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bitfold.config.params import TrainParams
 from bitfold.methods.setup import Setup
 from bitfold.models.graph import Model, is_transposed, matrix_of
+from bitfold.tensorfile import Computed
 
 ADAPTER = "default"
 
@@ -42,10 +45,25 @@ def base_matrix(layer: Any) -> Tensor:
     return dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
 
 
-def merged_matrices(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Yield each layer's name and its adapter added, in float32, to the base that training saw."""
+def merged_matrices(model: Model) -> Iterator[tuple[str, Computed]]:
+    """Yield each layer's name and its adapter added, in float32, to the base that training saw.
+
+    A matrix is [out, in], and is computed when it is read.
+    """
     for name, module in model.named_modules():
         if hasattr(module, "get_delta_weight"):
-            base = module.get_base_layer()
-            delta = module.get_delta_weight(ADAPTER)
-            yield name, (base_matrix(base) + (delta.T if is_transposed(base) else delta)).cpu()
+            yield (
+                name,
+                Computed(
+                    (module.out_features, module.in_features),
+                    torch.float32,
+                    partial(_merged, module),
+                ),
+            )
+
+
+@torch.no_grad()
+def _merged(module: Any) -> Tensor:
+    base, delta = module.get_base_layer(), module.get_delta_weight(ADAPTER)
+    merged: Tensor = base_matrix(base) + (delta.T if is_transposed(base) else delta)
+    return merged.cpu()

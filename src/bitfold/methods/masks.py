@@ -12,6 +12,7 @@ from bitfold.config.jobs import Masking
 from bitfold.console import progress
 from bitfold.data.batches import collate
 from bitfold.data.store import TokenRow
+from bitfold.devices import for_float64
 from bitfold.errors import BitfoldError
 from bitfold.methods.hierarchical import Hierarchical
 from bitfold.models.graph import Model, matrix_of
@@ -54,6 +55,7 @@ def block_scores(
 
     `inputs` and `grad_outputs` have one row for each sample.
     """
+    inputs, grad_outputs, gradient = map(for_float64, (inputs, grad_outputs, gradient))
     a, g = Hierarchical(inputs, partitions), Hierarchical(grad_outputs, partitions)
     # The approximation's quadratic forms can be negative, and two would multiply to a high score.
     by_input = g.quadratic(gradient.T).clamp(min=0) / a.inverse_diagonal()[0]

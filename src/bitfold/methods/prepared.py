@@ -24,7 +24,8 @@ from bitfold.models.graph import (
     part_parameters,
     untie,
 )
-from bitfold.models.lazy import hold, materialize
+from bitfold.models.lazy import hold, map_sources, materialize
+from bitfold.tensorfile import AnyTensor, Computed
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Prepared:
             calibration.costs,
             calibration.routes,
         )
-        matrices = dict(lora.merged_matrices(self.model))
+        matrices: dict[str, AnyTensor] = dict(lora.merged_matrices(self.model))
         for name, module in self.model.named_modules():
             if isinstance(module, Linear):
                 fused = module.matrix.fuse()
@@ -71,7 +72,9 @@ class Prepared:
                 else:
                     matrices[name] = fused
         for name, matrix in matrices.items():
-            changes.floats[f"{name}.weight"] = matrix.T if name in self.transposed else matrix
+            if name in self.transposed:
+                matrix = Computed(tuple(matrix.shape[::-1]), matrix.dtype, Tensor.t, (matrix,))
+            changes.floats[f"{name}.weight"] = matrix
         for name, parameter in self.parameters().items():
             if (stock := name.replace(".base_layer.", ".")) in self.stock_names:
                 changes.floats[stock] = parameter.detach().to("cpu", copy=True)
@@ -86,12 +89,15 @@ def widen(module: nn.Module) -> None:
             parameter.data = parameter.data.float()
 
 
-def prepare(model: Model, setup: Setup, to_shard: bool = False) -> Prepared:
+def prepare(model: Model, setup: Setup, to_shard: bool = False, to_fuse: bool = False) -> Prepared:
     """Set a model up for its method, in place and on the CPU.
 
     With `to_shard` it keeps its dtypes, since sharding will `widen` its blocks one at a time.
+    With `to_fuse` no step will be taken, so its frozen matrices stay on disk.
     """
     model.requires_grad_(False)
+    if to_shard:
+        map_sources(model)
     parts = setup.train.parts
     untied = is_tied(model) and ("head" in parts) != ("embeddings" in parts)
     if untied:
@@ -105,12 +111,14 @@ def prepare(model: Model, setup: Setup, to_shard: bool = False) -> Prepared:
         raise BitfoldError(
             f"train.also: {some(frozen)} was rounded in calibration, so cannot train"
         )
-    Changes(frozen, setup.calibration.equalization.floats).apply(model)
+    Changes(frozen, dict(setup.calibration.equalization.floats)).apply(model)
     if setup.train.method != "none":
         import_module(f"{__package__}.{setup.train.method}").apply(model, setup)
-    hold(model)
-    if "embeddings" in parts:
-        materialize(model.get_input_embeddings())
+    if not to_fuse:
+        hold(model)
+    for layer in model.modules() if "embeddings" in parts else ():
+        if isinstance(layer, nn.Embedding):
+            materialize(layer)
     for part in parts:
         for parameter in part_parameters(model, part):
             parameter.requires_grad_()

@@ -47,9 +47,7 @@ def trained_checkpoint(
 
     def record(name: str, module: Any, *_: Any) -> None:
         weight = module.matrix.fuse()
-        entries[name] = LayerEntry(
-            scheme=weight.grid.scheme, shape=weight.shape, digest=weight.digest()
-        )
+        entries[name] = LayerEntry(scheme=weight.scheme, shape=weight.shape, digest=weight.digest())
 
     with ExitStack() as hooks:
         for name, module in rounded.items():

@@ -17,9 +17,9 @@ from bitfold.errors import BitfoldError, some
 from bitfold.models.experts import fused_parameters
 from bitfold.models.graph import Model
 from bitfold.models.hub import weight_files
-from bitfold.models.lazy import OnDisk
 from bitfold.models.load import model_outline
-from bitfold.models.stored import StoredNames, stored_tensors
+from bitfold.models.stored import StoredNames, source_tensors
+from bitfold.tensorfile import AnyTensor, Computed, loaded
 
 # Older files hold rotary frequencies, positions and causal masks.
 CONSTANTS = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
@@ -35,25 +35,24 @@ class SourceFiles:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self._folder = folder
         self._outline = model_outline(folder, trust_remote_code)
-        self._tensors: dict[str, OnDisk | Tensor] = dict(stored_tensors(folder))
+        self._tensors: dict[str, AnyTensor] = dict(source_tensors(folder))
         if not self._tensors:
             for file in weight_files(folder):
                 self._tensors |= _read_pickle(file)
         names = StoredNames(self._outline)
         self._places = {key: names.place(key) for key in self._tensors}
 
-    def _read(self, key: str) -> Tensor:
-        tensor = self._tensors[key]
-        return tensor.read() if isinstance(tensor, OnDisk) else tensor
-
     def _unread(self) -> list[str]:
         """Return the keys of the tensors that have no place in the model and are not constants."""
         return [k for k, place in self._places.items() if not place and not CONSTANTS.search(k)]
 
-    def carried(self) -> dict[str, Tensor]:
+    def carried(self) -> dict[str, AnyTensor]:
         """Return the tensors that belong to the model though transformers does not load them."""
-        keys = (key for key in self._unread() if _is_carried(key, self._outline))
-        return {key: self._read(key) for key in keys}
+        carried = {k: self._tensors[k] for k in self._unread() if _is_carried(k, self._outline)}
+        for key, tensor in carried.items():
+            if isinstance(tensor, Computed):  # No export could say how it was quantized.
+                carried[key] = Computed(tensor.shape, torch.bfloat16, Tensor.bfloat16, (tensor,))
+        return carried
 
     def check_names(self) -> None:
         """Refuse files that hold more or other tensors than config.json describes."""
@@ -64,7 +63,7 @@ class SourceFiles:
         if duplicates := [key for key, place in places.items() if counts[place.name] > 1]:
             raise self._refusal(f"holds one weight under several names: {some(duplicates)}")
         for key, place in places.items():
-            if place.shape and (shape := tuple(self._read(key).shape)) != place.shape:
+            if place.shape and (shape := tuple(self._tensors[key].shape)) != place.shape:
                 raise BitfoldError(
                     f"model.name: {key} is {list(shape)} in {self._folder}, but config.json makes "
                     f"it {list(place.shape)}"
@@ -88,9 +87,9 @@ class SourceFiles:
         """Refuse values that float32 cannot hold. Return whether all are in float16's range."""
         largest = 0.0
         for key, place in self._places.items():
-            tensor = self._read(key)
-            if not place or not place.is_float or not tensor.numel():
+            if not place or not place.is_float or not self._tensors[key].numel():
                 continue
+            tensor = loaded(self._tensors[key])
             kind = str(tensor.dtype).removeprefix("torch.")
             if not tensor.is_floating_point():
                 raise self._refusal(f"holds {key} as {kind}, where the model has floats")

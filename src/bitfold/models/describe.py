@@ -186,19 +186,19 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
     called = [b for b in all_blocks if any(f"{name}.".startswith(f"{b}.") for name in calls)]
     text_layers = [layers[target.name] for target in targets if target.block in called]
     known = {f"{name}.weight" for name in (*layers, name_of(model, embeddings), head_name)}
+    sizes = {key: tensor.numel() for key, tensor in model.named_parameters()}
+    sizes |= {f"{name}.weight": layer.count for name, layer in lazy_layers(model).items()}
     dtype = dtype or dtypes.most_common(1)[0][0]
     return Layout(
         model_type=model.config.model_type,
         seq2seq=bool(model.config.is_encoder_decoder),
         max_positions=getattr(model.config.get_text_config(), "max_position_embeddings", None),
-        weights=dtypes.total() + sum(layer.count for layer in lazy_layers(model).values()),
+        weights=sum(sizes.values()),
         dtype=dtype,
         wide=_float32_tensors(model, getattr(torch, dtype)),
         layers={target.name: target for target in targets},
         uncovered=[target for item in all_blocks.items() for target in _uncovered_targets(*item)],
-        others={
-            key: tensor.numel() for key, tensor in model.named_parameters() if key not in known
-        },
+        others={key: size for key, size in sizes.items() if key not in known},
         idle_blocks=[block for block in all_blocks if block not in called],
         block_groups=find_block_groups(model, called, calls[head_name][0][0]),
         chosen_experts=max(experts_per_token, default=1.0),

@@ -7,10 +7,14 @@ flags. Split, they are solved and trained as any other layer is.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from bitfold.tensorfile import AnyTensor, Computed, Unread, loaded
+
+T = TypeVar("T", bound=AnyTensor)
 
 PROJECTIONS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -39,24 +43,45 @@ class Fused:
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
         """Return a view of `tensor` for each expert and projection, by name in the split model."""
-        names = PROJECTIONS[self.key.removesuffix("_bias")]
-        kind = "bias" if tensor.ndim == 2 else "weight"
-        rows = tensor.mT if self.transposed and kind == "weight" else tensor
-        count = len(names)
-        parts = (
-            [rows[:, i::count] for i in range(count)] if self.interleaved else rows.chunk(count, 1)
-        )
         return {
-            f"{self.module}.{expert}.{name}.{kind}": part[expert]
-            for expert in range(len(tensor))
-            for name, part in zip(names, parts, strict=True)
+            key: piece
+            for expert, slab in enumerate(tensor)
+            for key, piece in self._pieces(expert, slab).items()
+        }
+
+    def _pieces(self, expert: int, slab: Tensor) -> dict[str, Tensor]:
+        names = PROJECTIONS[self.key.removesuffix("_bias")]
+        kind = "bias" if slab.ndim == 1 else "weight"
+        rows = slab.T if self.transposed and kind == "weight" else slab
+        count = len(names)
+        parts = [rows[i::count] for i in range(count)] if self.interleaved else rows.chunk(count)
+        named = zip(names, parts, strict=True)
+        return {f"{self.module}.{expert}.{name}.{kind}": part for name, part in named}
+
+    def unread_pieces(self, whole: Unread) -> dict[str, Unread]:
+        """Split a stored parameter. Reading a piece reads only its expert."""
+
+        def cut(expert: int, key: str, slab: Tensor) -> Tensor:
+            piece = self._pieces(expert, slab)[key]
+            return piece if piece.nbytes == slab.nbytes else piece.clone()  # to free the rest
+
+        like = torch.empty(self.shape[1:], device="meta")
+        return {
+            key: Computed(
+                tuple(piece.shape), whole.dtype, partial(cut, expert, key), (whole.slab(expert),)
+            )
+            for expert in range(self.shape[0])
+            for key, piece in self._pieces(expert, like).items()
         }
 
     def piece(self, key: str, tensor: Tensor) -> Tensor:
-        return self.split(tensor)[key]
+        expert = int(key.removeprefix(f"{self.module}.").partition(".")[0])
+        return self._pieces(expert, tensor[expert])[key]
 
     def keys(self) -> list[str]:
-        return list(self.split(torch.empty(self.shape, device="meta")))
+        names = PROJECTIONS[self.key.removesuffix("_bias")]
+        kind = "bias" if len(self.shape) == 2 else "weight"
+        return [f"{self.module}.{e}.{name}.{kind}" for e in range(self.shape[0]) for name in names]
 
     def join(self, pieces: Mapping[str, Tensor]) -> Tensor:
         dtype = torch.float32 if len({t.dtype for t in pieces.values()}) > 1 else None
@@ -100,12 +125,12 @@ def fused_parameters(model: nn.Module) -> dict[str, Fused]:
     return {fused.name: fused for name, module in modules for fused in _fused_in(name, module)}
 
 
-def split_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def split_tensors(model: nn.Module, tensors: Mapping[str, T]) -> dict[str, T | Tensor]:
     """Return a state dict with its fused experts split. Other tensors pass through."""
     fused = fused_parameters(model)
-    split: dict[str, Tensor] = {}
+    split: dict[str, T | Tensor] = {}
     for key, tensor in tensors.items():
-        split |= fused[key].split(tensor) if key in fused else {key: tensor}
+        split |= fused[key].split(loaded(tensor)) if key in fused else {key: tensor}
     return split
 
 

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from bitfold.errors import BitfoldError
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.linear import Linear
 from bitfold.models.lazy import Lazy, lazy_layers
+from bitfold.tensorfile import AnyTensor, Computed
 
 # transformers' models are typed too loosely to check: any attribute may be a tensor or a module.
 Model = Any
@@ -172,6 +174,17 @@ class Weights(Mapping[str, Tensor]):
 
     def __contains__(self, key: object) -> bool:
         return key in self._held or key in self._lazy
+
+    def unread(self) -> dict[str, AnyTensor]:
+        """Return the tensors in their stored types, with those that are on disk left there."""
+        tensors: dict[str, AnyTensor] = {key: t.cpu() for key, t in self._held.items()}
+        for key, layer in self._lazy.items():
+            if isinstance(layer.source, QuantizedWeight):
+                shape = layer.source.shape[::-1] if is_transposed(layer) else layer.source.shape
+                tensors[key] = Computed(shape, torch.float32, partial(getattr, layer, "stored"))
+            else:
+                tensors[key] = layer.source
+        return tensors
 
     def without(self, keys: Collection[str]) -> "Weights":
         """Drop `keys` in place, and return this mapping."""

@@ -18,10 +18,11 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
     *("chat_template.jinja", TEMPLATES),
 )
+ADAPTER_CONFIG = "adapter_config.json"
 OTHER_FILES = "*processor_config.json", "chat_template.json", "LICEN[CS]E*", "NOTICE*"
 
 
-def model_folder(ref: ModelRef) -> Path:
+def _folder(ref: ModelRef) -> Path:
     if ref.revision is None:
         return Path(ref.name)
     return cached_snapshot(ref.name, ref.revision) or download(
@@ -29,13 +30,55 @@ def model_folder(ref: ModelRef) -> Path:
     )
 
 
-def model_files(name: str) -> list[Path]:
+def model_folder(ref: ModelRef) -> Path:
+    """Return the folder with the model's config and weights. For an adapter it is its base's."""
+    return _folder(ref.base or ref)
+
+
+def adapter_folder(ref: ModelRef) -> Path | None:
+    return _folder(ref) if ref.base else None
+
+
+def tokenizer_folder(ref: ModelRef) -> Path:
+    """An adapter that was saved with a tokenizer may have been trained with tokens of its own."""
+    folder = adapter_folder(ref)
+    return folder if folder and (folder / "tokenizer_config.json").is_file() else model_folder(ref)
+
+
+def base_of(folder: Path) -> tuple[str, str | None] | None:
+    """Return the name and revision of the base, if the folder holds a peft adapter."""
+    if not (file := folder / ADAPTER_CONFIG).is_file():
+        return None
+    if any(not weights.name.startswith("adapter_") for weights in weight_files(folder)):
+        raise BitfoldError(
+            f"model.name: {folder} holds both a model and an adapter, which may or may not have "
+            "been merged into it. Move the adapter to a folder of its own."
+        )
+    try:
+        stated = read_json(file)
+        name, revision = stated["base_model_name_or_path"], stated.get("revision")
+    except (ValueError, KeyError, TypeError) as error:
+        raise BitfoldError(f"model.name: {file} is damaged ({first_line(error)})") from None
+    if not (name and isinstance(name, str)):
+        raise BitfoldError(f"model.name: {file} names no base. Set its base_model_name_or_path.")
+    return name, revision
+
+
+def quantization_of(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    parts = config, config.get("text_config") or {}
+    return next((p["quantization_config"] for p in parts if p.get("quantization_config")), {})
+
+
+def model_files(name: str, with_base: bool = True) -> list[Path]:
     """Return the files that a run reads from a model's folder. For a hub id there are none."""
     if not (folder := Path(name).expanduser()).is_dir():
         return []
     patterns = *TOKENIZER_FILES, *OTHER_FILES, "*config.json", "*.index.json", "README.md", "*.py"
     small_files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
-    return sorted({*small_files, *weight_files(folder)})
+    base = base_of(folder) if with_base else None
+    of_base = model_files(base[0], with_base=False) if base else []
+    return sorted({*small_files, *weight_files(folder), *folder.glob("adapter_model.*"), *of_base})
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -67,7 +110,7 @@ def with_stored_rules(tokenizer: Any, folder: Path) -> Any:
 
 
 def load_tokenizer(ref: ModelRef) -> Any:
-    folder = model_folder(ref)
+    folder = tokenizer_folder(ref)
     tokenizer = with_stored_rules(read_tokenizer(folder, ref.trust_remote_code), folder)
     if ref.chat_template:
         tokenizer.chat_template = ref.chat_template
@@ -93,18 +136,24 @@ def licence_of(folder: Path | None) -> dict[str, Any]:
     }
 
 
+def licence(ref: ModelRef, source: Path | None) -> dict[str, Any]:
+    """Return the licence of a model whose weights are in `source`. An adapter may have its own."""
+    return licence_of(adapter_folder(ref) if source else None) or licence_of(source)
+
+
 def cached_snapshot(name: str, revision: str | None, with_weights: bool = True) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    if isinstance(config, str) and (not with_weights or _has_all_weights(Path(config).parent)):
-        return Path(config).parent
+    for file in "config.json", ADAPTER_CONFIG:
+        config = try_to_load_from_cache(name, file, revision=revision)
+        if isinstance(config, str) and (not with_weights or _has_all_weights(Path(config).parent)):
+            return Path(config).parent
     return None
 
 
 def _has_all_weights(folder: Path) -> bool:
     """Return whether every shard is there. A download that broke off leaves only some."""
-    files = weight_files(folder)
+    files = weight_files(folder) or list(folder.glob("adapter_model.bin"))
     numbered = files and re.search(r"-of-(\d+)\.", files[0].name)
     return len(files) >= (int(numbered[1]) if numbered else 1)
 

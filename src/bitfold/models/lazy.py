@@ -2,42 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from bitfold.devices import traits
+from bitfold.devices import KV_CACHE_BYTES, free_bytes, traits
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.product import affine
-from bitfold.machine import free_memory
 from bitfold.models.experts import expert_modules
+from bitfold.tensorfile import AnyTensor, OnDisk, Unread, loaded
 
 # The share of a device's free memory that weights may take. The rest is for activations.
 SHARE_FOR_WEIGHTS = 0.7
 
-
-@dataclass(frozen=True)
-class OnDisk:
-    """A tensor in a safetensors file, which is read on demand."""
-
-    file: Path
-    key: str
-    part: Callable[[Tensor], Tensor] | None = None  # cuts out one expert's matrix
-
-    def read(self) -> Tensor:
-        # The file stays mapped only while the tensor lives.
-        with safe_open(self.file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(self.key)
-        return self.part(tensor) if self.part else tensor
-
-
-Stored = OnDisk | Tensor | QuantizedWeight
+Stored = AnyTensor | QuantizedWeight
 
 
 class Lazy(nn.Module):
@@ -77,9 +58,11 @@ class LazyConv1D(Lazy, Conv1D):
 
 class LazyEmbedding(Lazy, nn.Embedding):  # type: ignore[override]
     def forward(self, tokens: Tensor) -> Tensor:
-        if isinstance(self.source, OnDisk):
-            return self.source.read()[tokens.cpu()].to(tokens.device).float()
-        return super().forward(tokens)
+        if isinstance(self.source, Unread):
+            return self.source.rows(tokens.cpu()).to(tokens.device).float()
+        if isinstance(self.source, QuantizedWeight):
+            return self.source.to(tokens.device).rows(tokens)
+        return self.source.to(tokens.device)[tokens].float()
 
 
 # By class name, so that no family need be imported.
@@ -94,14 +77,18 @@ LAZY_TYPES: dict[str, Any] = {
 def can_be_lazy(layer: nn.Module) -> bool:
     """Return whether a layer's class is a known one. Others may compute more than the product."""
     is_stock = type(layer).__module__.startswith(("torch.", "transformers."))
-    return is_stock and type(layer).__name__ in LAZY_TYPES
+    return is_stock and (type(layer).__name__ in LAZY_TYPES or isinstance(layer, nn.Embedding))
+
+
+@cache
+def _lazy_type(stock: Any) -> Any:
+    """A family's own embedding keeps its `forward`, and the lookup that it calls becomes lazy."""
+    return LAZY_TYPES.get(stock.__name__) or type(stock.__name__, (stock, LazyEmbedding), {})
 
 
 def _compact(source: Stored, device: torch.device) -> Tensor | QuantizedWeight:
     """Return a source on `device`, without decoding it or changing its dtype."""
-    if isinstance(source, QuantizedWeight):
-        return replace(source, grid=source.grid.to(device), packed=source.packed.to(device))
-    return (source.read() if isinstance(source, OnDisk) else source).to(device)
+    return source.to(device) if isinstance(source, QuantizedWeight) else loaded(source).to(device)
 
 
 def make_lazy(layer: Any, source: Stored) -> None:
@@ -111,7 +98,7 @@ def make_lazy(layer: Any, source: Stored) -> None:
     del layer.weight
     layer.stock = type(layer)
     layer.source = source
-    layer.__class__ = LAZY_TYPES[layer.stock.__name__]
+    layer.__class__ = _lazy_type(layer.stock)
 
 
 def lazy_layers(model: nn.Module) -> dict[str, Lazy]:
@@ -131,6 +118,13 @@ def materialize(model: Any) -> Any:
     return model
 
 
+def map_sources(model: nn.Module) -> None:
+    """Map the matrices from their files, so that a process which keeps a shard reads no more."""
+    for layer in lazy_layers(model).values():
+        if isinstance(layer.source, OnDisk) and not isinstance(layer, nn.Embedding):
+            layer.source = layer.source.mapped()
+
+
 def hold(model: nn.Module) -> None:
     """Make lazy matrices frozen parameters of their stored dtype, so that they move and shard."""
     for layer in lazy_layers(model).values():
@@ -138,21 +132,24 @@ def hold(model: nn.Module) -> None:
             layer.source = nn.Parameter(layer.stored.contiguous(), requires_grad=False)
 
 
-def with_bfloat16_products(model: Any) -> Any:
+def with_bfloat16_products(model: Any, device: torch.device, memory_gb: float | None) -> Any:
     """Make the lazy linear layers and the head multiply in bfloat16, and leave all else in float32.
 
     Autocast would take attention along, which a CPU is ten times slower at for a single token.
     """
-    head = model.get_output_embeddings()
-    for layer in model.modules():
-        if isinstance(layer, LazyLinear):
-            layer.forward = partial(_bfloat16_product, layer.stored.bfloat16(), layer.bias)  # type: ignore[method-assign]
+    head = model.to(device).get_output_embeddings()
     if type(head) is nn.Linear:
-        head.forward = partial(_bfloat16_product, head.weight.bfloat16(), head.bias)  # type: ignore[method-assign]
+        narrow = head.weight.bfloat16()
+        head.forward = partial(_bfloat16_product, lambda: narrow, head.bias)  # type: ignore[method-assign]
+    for layer in to_device(model, device, memory_gb, torch.bfloat16).modules():
+        if isinstance(layer, LazyLinear):
+            stored = partial(getattr, layer, "stored")
+            layer.forward = partial(_bfloat16_product, stored, layer.bias)  # type: ignore[method-assign]
     return model
 
 
-def _bfloat16_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+def _bfloat16_product(stored: Callable[[], Tensor], bias: Tensor | None, inputs: Tensor) -> Tensor:
+    weight = stored().bfloat16()
     # For few rows, a CPU is faster with the weight on the left.
     outputs = (weight @ inputs.reshape(-1, inputs.shape[-1]).bfloat16().T).T
     outputs = outputs.to(inputs.dtype, memory_format=torch.contiguous_format)
@@ -163,11 +160,13 @@ def _bfloat16_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Te
 @contextmanager
 def cached_weights(block: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     """Read each lazy matrix once, for many uses. Experts are too many to hold in float32."""
-    layers = lazy_layers(block)
+    layers = {n: m for n, m in lazy_layers(block).items() if not isinstance(m, nn.Embedding)}
     sources = {layer: layer.source for layer in layers.values()}
     experts = tuple(f"{name}." for name in expert_modules(block))
     for name, layer in layers.items():
-        layer.source = layer.stored if name.startswith(experts) else layer.stored.to(dtype)
+        stored = layer.stored
+        stays = name.startswith(experts) and stored.itemsize < dtype.itemsize
+        layer.source = stored if stays else stored.to(dtype)
     try:
         yield
     finally:
@@ -176,27 +175,27 @@ def cached_weights(block: nn.Module, dtype: torch.dtype = torch.float32) -> Iter
 
 
 def to_device(
-    model: Any, device: torch.device, widen: bool = True, memory_gb: float | None = None
+    model: Any,
+    device: torch.device,
+    memory_gb: float | None = None,
+    dtype: torch.dtype = torch.float32,
+    widen: bool = True,
 ) -> Any:
     """Move a model to a device, with its lazy weights in the fastest form that fits.
 
-    The results are the same in each form. `widen` allows float32 copies of the weights.
+    If `widen` allows it, that is decoded, with linear layers in `dtype`. Or else a GPU holds as
+    many as it can as they are stored, and the rest are read at each use. The results are the same.
     """
-    layers = lazy_layers(model.to(device)).values()
-    on_gpu = traits(device).is_gpu
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory(memory_gb)
-    room = SHARE_FOR_WEIGHTS * free
-    weights = sum(layer.count for layer in layers)
-    if widen and 4 * weights <= room:
-        for layer in layers:
-            layer.source = layer.weight
-        return model
-    if not on_gpu:
-        return model
-    for layer in layers:
-        compact = _compact(layer.source, device)
-        room -= (compact if isinstance(compact, Tensor) else compact.packed).nbytes
-        if room < 0:
-            break
-        layer.source = compact
+    dtypes = {
+        layer: dtype if isinstance(layer, LazyLinear) else torch.float32
+        for layer in lazy_layers(model.to(device)).values()
+        if not (isinstance(layer, nn.Embedding) and isinstance(layer.source, OnDisk))
+    }
+    decoded = sum(layer.count * kind.itemsize for layer, kind in dtypes.items())
+    room = SHARE_FOR_WEIGHTS * (free_bytes(device, memory_gb) - min(KV_CACHE_BYTES, decoded))
+    for layer, kind in dtypes.items():
+        if widen and decoded <= room:
+            layer.source = layer.stored.to(kind)
+        elif traits(device).is_gpu and (room := room - layer.source.nbytes) >= 0:
+            layer.source = _compact(layer.source, device)
     return model

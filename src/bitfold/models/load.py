@@ -1,12 +1,15 @@
 """Loading the source model: whole, or without reading the matrices of its blocks."""
 
 from collections import Counter
+from collections.abc import Collection
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging
 
@@ -14,11 +17,14 @@ from bitfold.config.jobs import ModelRef
 from bitfold.config.layout import StoredDtype
 from bitfold.errors import BitfoldError, some
 from bitfold.files import read_json
-from bitfold.models.experts import fused_parameters, split_experts
-from bitfold.models.graph import Model, block_layers, is_tied, name_of
-from bitfold.models.hub import model_folder
-from bitfold.models.lazy import OnDisk, can_be_lazy, lazy_layers, make_lazy
-from bitfold.models.stored import locate, stored_tensors
+from bitfold.machine import MOST_CACHED_BYTES
+from bitfold.models.adapters import Adapter, Delta
+from bitfold.models.experts import Fused, fused_parameters, split_experts
+from bitfold.models.graph import Model, block_layers, is_tied
+from bitfold.models.hub import adapter_folder, model_folder
+from bitfold.models.lazy import can_be_lazy, lazy_layers, make_lazy
+from bitfold.models.stored import locate, source_tensors
+from bitfold.tensorfile import Computed, OnDisk, Unread
 
 
 def auto_class(config: Any) -> Any:
@@ -33,7 +39,7 @@ def auto_class(config: Any) -> Any:
 
 def check_is_float(config: Any) -> None:
     if getattr(config, "quantization_config", None):
-        raise BitfoldError("model.name: the model is already quantized. Start from float weights.")
+        raise BitfoldError("the model is already quantized. Start from float weights.")
 
 
 def _has_untied_head(model: Model) -> bool:
@@ -63,9 +69,32 @@ def load_folder(folder: Path, trust_remote_code: bool, dtype: Any = torch.float3
     return _from_pretrained(kind, folder, folder, dtype=dtype, **trust)
 
 
-def load_model(ref: ModelRef) -> Model:
-    """Load the untouched model in float32, frozen, on the CPU."""
-    return load_folder(model_folder(ref), ref.trust_remote_code)
+class Absent(nn.Module):
+    """Takes the place of a module that is not loaded, and has its attributes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        vars(self)["_outline"] = module  # Not as a child, or its weights would be loaded.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_outline"), name)
+
+
+def load_without(folder: Path, trust_remote_code: bool, absent: Collection[str]) -> Model:
+    """Have stock transformers load a folder in float32, all but the `absent` modules."""
+    kind = type(model_outline(folder, trust_remote_code))
+
+    def build(model: Model, *arguments: Any, **options: Any) -> None:
+        kind.__init__(model, *arguments, **options)
+        for name in absent:
+            model.set_submodule(name, Absent(model.get_submodule(name)))
+        present = dict(model.named_parameters(remove_duplicate=False))
+        ties = model.all_tied_weights_keys.items()
+        model.all_tied_weights_keys = {a: b for a, b in ties if a in present and b in present}
+
+    # transformers goes by a class's name and module.
+    part = type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
+    return _from_pretrained(part, folder, folder, dtype=torch.float32)
 
 
 def source_dtype(ref: ModelRef) -> torch.dtype:
@@ -85,8 +114,9 @@ def stored_dtype(ref: ModelRef) -> StoredDtype:
     """Return the dtype that most of the weights have in the model's files."""
     folder = model_folder(ref)
     counts: Counter[str] = Counter()
-    for tensor in map(OnDisk.read, stored_tensors(folder).values()):
-        counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+    for tensor in source_tensors(folder).values():
+        if isinstance(tensor, OnDisk):  # and not decoded
+            counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
     config = read_json(folder / "config.json")
     stated = config.get("dtype", config.get("torch_dtype"))
     dtype = max(counts, key=counts.__getitem__, default=stated)
@@ -97,7 +127,8 @@ def model_outline(folder: Path, trust_remote_code: bool) -> Model:
     """Build the modules that a folder's config describes, with no weights."""
     trust = {"trust_remote_code": trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    check_is_float(config)
+    for part in config, config.get_text_config():  # The weights are decoded as they are read.
+        vars(part).pop("quantization_config", None)
     with torch.device("meta"):
         return auto_class(config).from_config(config, dtype=torch.float32, **trust)
 
@@ -107,46 +138,76 @@ def open_model(ref: ModelRef, opened: dict[str, Model] | None = None) -> Model:
 
     `opened` is a cache: the first call loads the model and later ones copy it, which reads no file.
     """
-    if opened is None:
-        return _open(ref)
-    if ref.fingerprint not in opened:
-        model = _open(ref)
-        if not lazy_layers(model):
-            return model  # A copy would double all its weights.
+    if opened is None or ref.fingerprint not in opened:
+        folder = adapter_folder(ref)
+        model = open_adapted(ref, [Adapter(folder)] if folder else [])
+        held = sum(parameter.nbytes for parameter in model.parameters())
+        if opened is None or held > MOST_CACHED_BYTES or not lazy_layers(model):
+            return model
         opened[ref.fingerprint] = model
     return deepcopy(opened[ref.fingerprint])
 
 
-def _open(ref: ModelRef) -> Model:
-    folder = model_folder(ref)
-    outline = model_outline(folder, ref.trust_remote_code)
-    config = outline.config
-    if not (stored := stored_tensors(folder)):
-        return split_experts(load_model(ref))
-    located, conversions = locate(outline, stored)
-
-    layers = block_layers(outline)
-    if not (config.is_encoder_decoder or getattr(config, "tie_word_embeddings", True)):
-        layers[name_of(outline, outline.get_input_embeddings())] = outline.get_input_embeddings()
-    pieces = {f"{n}.weight": [f"{n}.weight"] for n, layer in layers.items() if can_be_lazy(layer)}
-    fused = fused_parameters(outline)
-    pieces |= {name: whole.keys() for name, whole in fused.items() if len(whole.shape) == 3}
-    pieces = {name: keys for name, keys in pieces.items() if all(key in located for key in keys)}
-    sources = {key: located[key] for keys in pieces.values() for key in keys}
-    # Stand-ins of the right shape, which take no memory.
-    state = {name: torch.zeros(1).expand(outline.get_parameter(name).shape) for name in pieces}
-    unread = {source.key for source in sources.values()}
-    state |= {key: source.read() for key, source in stored.items() if key not in unread}
-    model = _from_pretrained(
-        type(outline), folder, None, config=config, state_dict=state, dtype=torch.float32
-    )
-    model._weight_conversions = conversions
+def open_adapted(ref: ModelRef, adapters: list[Adapter]) -> Model:
+    """Open the files that hold the model's base, and merge these adapters into it, in turn."""
+    folder, sources = model_folder(ref), dict[str, Unread]()
+    unread: dict[str, list[str]] = {}  # the pieces of each parameter that is only a stand-in
+    if stored := source_tensors(folder):
+        outline = model_outline(folder, ref.trust_remote_code)
+        located, keys, conversions = locate(outline, stored)
+        unread = {
+            name: pieces
+            for name, pieces in _matrices(outline).items()
+            if all(key in located for key in pieces)
+            and not any(adapter.replaced_shape(name) for adapter in adapters)
+        }
+        sources = {key: located[key] for pieces in unread.values() for key in pieces}
+        # Stand-ins of the right shape, which take no memory.
+        state = {name: torch.zeros(1).expand(outline.get_parameter(name).shape) for name in unread}
+        left = {key for name in unread for key in keys[name]}
+        state |= {key: source.read() for key, source in stored.items() if key not in left}
+        options = {"config": outline.config, "state_dict": state, "dtype": torch.float32}
+        model = _from_pretrained(type(outline), folder, None, **options)
+        del options, state
+        model._weight_conversions = conversions
+        model.generation_config = _generation_config(folder)
+    else:
+        model = load_folder(folder, ref.trust_remote_code)
+    for adapter in adapters:
+        merges, deltas = adapter.merge_into(model, unread)
+        for key, merge in merges.items():
+            sources[key] = Computed(sources[key].shape, torch.float32, merge, (sources[key],))
+        for name, fused in fused_parameters(model).items():
+            for key in unread[name] if name in deltas else ():
+                add = partial(_with_delta, fused, key, deltas[name])
+                sources[key] = Computed(sources[key].shape, torch.float32, add, (sources[key],))
     split_experts(model)
     for key, source in sources.items():
         make_lazy(model.get_submodule(key.removesuffix(".weight")), source)
-    generation = transformers.GenerationConfig
-    if (folder / "generation_config.json").is_file():
-        model.generation_config = generation.from_pretrained(folder)
-    else:  # Older models keep these settings in config.json.
-        model.generation_config = generation.from_model_config(read_json(folder / "config.json"))
     return model
+
+
+def _with_delta(fused: Fused, key: str, delta: Delta, weight: Tensor) -> Tensor:
+    return weight.float() + fused.piece(key, delta())
+
+
+def _matrices(outline: Model) -> dict[str, list[str]]:
+    """Return the parameters that can stay on disk, each with its pieces in the split model."""
+    layers, config = block_layers(outline), outline.config
+    embeddings = outline.get_input_embeddings()
+    # Besides the main one, some families have a table of tokens for each block.
+    for name, layer in () if config.is_encoder_decoder else outline.named_modules():
+        is_head = layer is embeddings and getattr(config, "tie_word_embeddings", True)
+        is_table = getattr(layer, "num_embeddings", 0) == embeddings.num_embeddings
+        if is_table and not is_head:
+            layers[name] = layer
+    pieces = {f"{n}.weight": [f"{n}.weight"] for n, layer in layers.items() if can_be_lazy(layer)}
+    fused = fused_parameters(outline).items()
+    return pieces | {name: whole.keys() for name, whole in fused if len(whole.shape) == 3}
+
+
+def _generation_config(folder: Path) -> Any:
+    if (folder / "generation_config.json").is_file():
+        return transformers.GenerationConfig.from_pretrained(folder)
+    # Older models keep these settings in config.json.
+    return transformers.GenerationConfig.from_model_config(read_json(folder / "config.json"))

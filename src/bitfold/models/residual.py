@@ -44,7 +44,7 @@ def residual_gains(block: nn.Module, run: Callable[[], Any]) -> Gains:
         seen[block] = states_in(run()) - seen[block]
     size = seen[block].shape[-1], seen[block].numel()
     rows = {
-        module: output.flatten(0, -2)[:TRIED_TOKENS].double().cpu()
+        module: output.flatten(0, -2)[:TRIED_TOKENS].cpu().double()
         for module, output in seen.items()
         if (output.shape[-1], output.numel()) == size
     }

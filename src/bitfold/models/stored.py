@@ -1,12 +1,12 @@
 """Where each of a model's tensors is in its files, by transformers' own table of conversions."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -20,7 +20,8 @@ from bitfold.errors import BitfoldError, first_line, some
 from bitfold.files import read_json
 from bitfold.models.experts import PROJECTIONS, fused_parameters, has_sequential_experts
 from bitfold.models.graph import Model
-from bitfold.models.lazy import OnDisk
+from bitfold.models.quantized import decoded
+from bitfold.tensorfile import OnDisk, Unread, tensors_in
 
 STACKING = [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]
 
@@ -37,17 +38,21 @@ def stored_tensors(folder: Path) -> dict[str, OnDisk]:
     stored: dict[str, OnDisk] = {}
     for file in files:
         try:
-            with safe_open(file, "pt") as tensors:
-                keys = tensors.keys()
+            tensors = tensors_in(file)
         except (SafetensorError, FileNotFoundError) as error:
             raise BitfoldError(
                 f"model.name: {file} is missing, damaged or cut short ({first_line(error)}). "
                 "Copy or download it again."
             ) from None
-        if twice := sorted(stored.keys() & keys):
+        if twice := sorted(stored.keys() & tensors.keys()):
             raise BitfoldError(f"model.name: {file} and another shard both hold {some(twice)}")
-        stored |= {key: OnDisk(file.absolute(), key) for key in keys}
+        stored |= tensors
     return stored
+
+
+def source_tensors(folder: Path) -> dict[str, Unread]:
+    """Return the tensors of a source, as floats even if it is stored quantized."""
+    return decoded(folder, stored_tensors(folder))
 
 
 def _stacked_names(converter: Any) -> dict[str, str]:
@@ -114,20 +119,25 @@ class StoredNames:
         return [rule for rule in self._conversions if rule.was_used()]
 
 
-def locate(outline: Model, stored: dict[str, OnDisk]) -> tuple[dict[str, OnDisk], list[Any]]:
+def locate(
+    outline: Model, stored: dict[str, Unread]
+) -> tuple[dict[str, Unread], dict[str, list[str]], list[Any]]:
     """Return the stored tensors that need no conversion, by their names in the split model.
 
-    Also return the conversions that these files need, which saving must reverse.
+    Also return the keys that each parameter is stored under, and the conversions that these files
+    need, which saving must reverse.
     """
     names = StoredNames(outline)
     fused = fused_parameters(outline)
-    located = {}
+    located: dict[str, Unread] = {}
+    wholes = {piece: name for name, whole in fused.items() for piece in whole.keys()}  # noqa: SIM118
+    keys: dict[str, list[str]] = {}
     for key, source in stored.items():
         if not (place := names.place(key)) or place.shape is None:
             continue
+        keys.setdefault(wholes.get(place.name, place.name), []).append(key)
         if whole := fused.get(place.name):
-            for piece in whole.keys():  # noqa: SIM118
-                located[piece] = replace(source, part=partial(whole.piece, piece))
+            located |= whole.unread_pieces(source)
         else:
             located[place.name] = source
-    return located, names.used_conversions()
+    return located, keys, names.used_conversions()

@@ -4,7 +4,7 @@ The model's own forward pass still runs, so each block gets its true masks and p
 blocks before it only give back what they gave earlier.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -17,7 +17,9 @@ from bitfold.models.lazy import cached_weights
 
 Batches = list[dict[str, Tensor]]
 BlockGroup = Sequence[str]  # blocks that run together: one, unless they share a state
-Outputs = Mapping[str, Sequence[Any]]  # for each block, its output on each batch
+# What earlier blocks pass on, for one batch. By a stack's name, the output of its latest block. By
+# an argument's name and a key, what a block has put in a mapping, as Gemma 4's keys and values.
+Carried = dict[str | tuple[str, Any], Any]
 
 
 def stack_of(block: str) -> str:
@@ -27,6 +29,24 @@ def stack_of(block: str) -> str:
 def states_in(output: Any) -> Tensor:
     """Return the hidden states in a block's output. Some families' blocks return more."""
     states: Tensor = output if isinstance(output, Tensor) else output[0]
+    return states
+
+
+def map_states(carried: Carried, change: Callable[[Any, Tensor], Tensor]) -> Carried:
+    """Call `change` on each tensor that a gradient passes through, with a name for its place."""
+
+    def changed(key: Any, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return change((key, 0), value)
+        count = 1 if isinstance(key, str) else len(value)
+        return *(change((key, at), value[at]) for at in range(count)), *value[count:]
+
+    return {key: changed(key, value) for key, value in carried.items()}
+
+
+def states_of(carried: Carried) -> dict[Any, Tensor]:
+    states: dict[Any, Tensor] = {}
+    map_states(carried, states.setdefault)
     return states
 
 
@@ -65,60 +85,75 @@ class BlockStream:
     def tokens(self) -> int:
         return sum(batch["input_ids"].numel() for batch in self.batches)
 
-    def needs(self, position: int) -> list[str]:
-        """Return the blocks whose outputs a position reads: the latest of each stack."""
-        latest = {stack_of(group[-1]): group[-1] for group in self.block_groups[:position]}
-        return list(latest.values())
+    @property
+    def state_bytes(self) -> int:
+        """The size of all batches' hidden states between two blocks, in float32."""
+        return 4 * self.tokens * int(self._model.get_output_embeddings().in_features)
+
+    @property
+    def start(self) -> list[Carried]:
+        """The inputs of the first position."""
+        return [{} for _ in self.batches]
 
     @contextmanager
     def at(
-        self, position: int, given: Outputs, dtype: torch.dtype = torch.float32
-    ) -> Iterator[Callable[[int], Any]]:
-        """Yield a function from a batch's index to the group's output, or to the head's input."""
-        model = self._model
-        recalled: dict[str, Any] = {}
-        seen: list[Any] = []
+        self, position: int, dtype: torch.dtype = torch.float32
+    ) -> Iterator[Callable[[int, Carried], Any]]:
+        """Yield a function from a batch's index and its inputs to those of the next position.
+
+        At the last position it gives the head's input.
+        """
+        model, carried = self._model, Carried()
         names = self.block_groups[position] if position < len(self.block_groups) else ()
         group = [model.get_submodule(name) for name in names]
+        mappings: dict[str, tuple[MutableMapping[Any, Any], set[Any]]] = {}  # and the model's keys
+
+        def recall(_: nn.Module, __: Any, options: dict[str, Any]) -> None:
+            for name, mapping in options.items():
+                if isinstance(mapping, MutableMapping):
+                    mappings[name] = mapping, set(mapping)
+                    keys = (key for key in carried if isinstance(key, tuple) and key[0] == name)
+                    mapping.update({key[1]: carried[key] for key in keys})
 
         def stop(_: nn.Module, __: Any, output: Any) -> None:
-            seen.append(output)
+            carried[stack_of(names[-1])] = output
+            for name, (mapping, given) in mappings.items():
+                carried.update({(name, key): mapping[key] for key in mapping if key not in given})
             raise StopForward
 
-        def run(batch: int) -> Any:
-            recalled.update({stack_of(name): given[name][batch] for name in self.needs(position)})
-            if not group:
-                return hidden_states(model, self.batches[batch])
-            with suppress(StopForward):
-                model(**self.batches[batch], use_cache=False)
-            return seen.pop()
+        def run(batch: int, inputs: Carried) -> Any:
+            carried.update(inputs)
+            try:
+                if not group:
+                    return hidden_states(model, self.batches[batch])
+                with suppress(StopForward):
+                    model(**self.batches[batch], use_cache=False)
+                return dict(carried)
+            finally:
+                carried.clear()
+                mappings.clear()
 
         with ExitStack() as undo:
             for name in (name for earlier in self.block_groups[:position] for name in earlier):
                 block = model.get_submodule(name)
-                block.forward = lambda *_, name=name, **__: recalled[stack_of(name)]
+                block.forward = lambda *_, name=name, **__: carried[stack_of(name)]
                 undo.callback(delattr, block, "forward")
             for block in group:
                 undo.callback(block.cpu)
                 undo.enter_context(cached_weights(block.to(self.device), dtype))
             if group:
+                undo.enter_context(group[0].register_forward_pre_hook(recall, with_kwargs=True))
                 undo.enter_context(group[-1].register_forward_hook(stop))
             yield run
 
     @torch.no_grad()
     def advance(
-        self, position: int, given: Outputs, dtype: torch.dtype = torch.float32
-    ) -> dict[str, Sequence[Any]]:
-        """Run a group on every batch, and return the outputs that the next position needs."""
-        with self.at(position, given, dtype) as run:
-            return self.following(position, given, list(map(run, range(len(self.batches)))))
-
-    def following(
-        self, position: int, given: Outputs, outputs: Sequence[Any]
-    ) -> dict[str, Sequence[Any]]:
-        """Return what the next position needs, out of `given` and this position's `outputs`."""
-        available = {**given, self.block_groups[position][-1]: outputs}
-        return {name: available[name] for name in self.needs(position + 1)}
+        self, position: int, inputs: Iterable[Carried], dtype: torch.dtype = torch.float32
+    ) -> Iterator[Any]:
+        """Run a position on one batch after another, and yield what `at` gives for each."""
+        with self.at(position, dtype) as run:
+            for batch, carried in enumerate(inputs):
+                yield run(batch, carried)
 
 
 @torch.no_grad()
@@ -128,18 +163,19 @@ def find_block_groups(model: Model, called: list[str], expected: Tensor) -> list
     `expected` is the head's input when the whole model runs on the sample inputs.
     """
     block_groups = [[name] for name in called]
-    given: Outputs = {}
     stream = BlockStream(model, block_groups, [sample_inputs(model)], expected.device)
-    # A block may look for keys and values that an earlier one left for it.
+    # A block may look for a state that an earlier one left where `Carried` does not see it.
     with (
         suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError),
         ExitStack() as undo,
     ):
         undo.callback(model.to, expected.device)
+        inputs = stream.start
         for position in range(len(block_groups)):
-            given = stream.advance(position, given)
-        with stream.at(len(block_groups), given) as run:
-            if not (run(0) - expected).norm() > 1e-3 * expected.norm():
-                return block_groups
+            outputs = stream.advance(position, inputs)
+            inputs = [map_states(carried, lambda _, t: t.detach()) for carried in outputs]
+        (hidden,) = stream.advance(len(block_groups), inputs)
+        if not (hidden - expected).norm() > 1e-3 * expected.norm():
+            return block_groups
     stacks = dict.fromkeys(map(stack_of, called))
     return [[name for name in called if stack_of(name) == stack] for stack in stacks]

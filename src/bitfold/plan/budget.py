@@ -117,6 +117,7 @@ def _unquantized_bytes(
 ) -> int:
     layout, train, shapes = contents.layout, contents.params.train, dict(outline.shapes)
     total = outline.header_bytes + sized.activation_bytes(contents)
+    total += sized.shard_bytes(contents.params.quant.max_bytes or 0)
     total += sum(sized.float_bytes(contents, k, *stored) for k, stored in layout.carried.items())
     if layout.tied and not tied:
         shapes[layout.head.parameter] = [layout.head.rows, layout.head.columns]

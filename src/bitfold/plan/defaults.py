@@ -70,7 +70,7 @@ def without_idle_training(params: Params, layout: Layout, schemes: Schemes) -> P
     has_activations = bool(quant.act_bits or quant.kv_bits or quant.kv_type)
     steps = train.steps
     if steps is None and train.distils and solver == "guided":
-        bits = quant.target_bits or _bits_within(quant.max_bytes, layout, schemes) or bits
+        bits = quant.target_bits or bits_within(quant.max_bytes, layout, schemes) or bits
         steps = _steps_after_guided(train, bits, has_activations)
     # Each of these has a use for the train stage even if it takes no step.
     uses = train.start_from, train.hessian_draws, train.tensorboard, train.parts - {"norms"}
@@ -81,7 +81,7 @@ def without_idle_training(params: Params, layout: Layout, schemes: Schemes) -> P
     return _without_training(params, solver)
 
 
-def _bits_within(size: int | None, layout: Layout, schemes: Schemes) -> float | None:
+def bits_within(size: int | None, layout: Layout, schemes: Schemes) -> float | None:
     """Estimate the mean bits of a code in a file of `size` bytes, before they are allocated."""
     if not size:
         return None

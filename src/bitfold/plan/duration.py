@@ -1,5 +1,6 @@
 """An estimate of a run's time, from its products and the speed of this machine."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from bitfold.config.jobs import TokenizeJob
@@ -13,7 +14,7 @@ BREAK_EVEN_WIDTH = 1000
 SAMPLING_SLOWDOWN = 2.5  # A step has few rows, and reads all weights and the whole KV cache.
 # What rounding one weight takes, as so many operations of a product in float32.
 ROUNDING = {"rtn": 4e3, "gptq": 4e4, "guided": 1.2e5}
-BUDGET, DRIFT_PASSES = 1e4, 5
+BUDGET, EXPORTING, DRIFT_PASSES = 1e4, 4e3, 5
 START_UP = 20  # seconds
 TOKENS_PER_TASK_ITEM, CHAT_TEXT_TOKENS = 40, 2000
 
@@ -26,28 +27,33 @@ class Speed:
     fastest: float  # in bfloat16, where that is fast
 
 
-def seconds(plan: Plan, layout: Layout, tokenize: TokenizeJob, tokens: int, speed: Speed) -> float:
-    """`tokens` is the amount of calibration text."""
+def seconds(
+    plan: Plan, layout: Layout, tokenize: TokenizeJob, tokens: int, speed: Speed
+) -> dict[str, float]:
+    """Return the time of each stage that takes any. `tokens` is the amount of calibration text."""
     params, text = plan.params, plan.calibration
     forward = 2 * layout.active_weights * (1 + BREAK_EVEN_WIDTH / layout.head.columns)
     fast = speed.fastest if params.calibrate.precision == "auto" else speed.float32
 
     written = tokens / 2 if text and text.own and not layout.seq2seq else 0
-    total = START_UP + written * SAMPLING_SLOWDOWN * forward / fast
-    total += _scored_tokens(params, tokenize) * forward / speed.float32
+    scoring = _scored_tokens(params, tokenize) * forward / speed.float32
+    stages = defaultdict(float, resolve=START_UP, baseline=scoring, perplexity=scoring)
+    stages["tokenize"] = written * SAMPLING_SLOWDOWN * forward / fast
     if rounding := plan.calibrate.start.rounding if plan.calibrate.start else plan.ptq.rounding:
         if rounding.measurement.needs_text:
             passes = 3 if rounding.measurement.curvatures else 1
-            total += tokens * (passes * forward + _moments(layout)) / fast
+            measuring = "calibrate" if plan.calibrate.measurement else "ptq"
+            stages[measuring] += tokens * (passes * forward + _moments(layout)) / fast
         weights = sum(layout.targets[name].size for name in rounding.schemes)
         each = ROUNDING[rounding.solver.method] + (BUDGET if rounding.budget else 0)
-        total += weights * each / speed.float32
+        stages["calibrate" if plan.calibrate.start else "ptq"] += weights * each / speed.float32
+        stages["export"] = weights * EXPORTING * len(params.export.formats) / speed.float32
         if plan.calibrate.start and rounding.solver.drift_below:
-            total += tokens * DRIFT_PASSES * forward / fast
+            stages["calibrate"] += tokens * DRIFT_PASSES * forward / fast
     if (train := params.train).trains_anything:
         rows = (train.steps or 2 * STEPS) * train.batch_size * train.grad_accum
-        total += 4 * rows * params.data.text_len * forward / speed.float32
-    return total
+        stages["train"] = 4 * rows * params.data.text_len * forward / speed.float32
+    return dict(stages)
 
 
 def _moments(layout: Layout) -> float:
@@ -63,16 +69,10 @@ def _moments(layout: Layout) -> float:
 
 
 def _scored_tokens(params: Params, tokenize: TokenizeJob) -> float:
-    """Return the tokens that the original and the final model read, or write, to be scored."""
+    """Return the tokens that a model reads, or writes, to be scored."""
     tokens: float = params.perplexity.seq_len * (params.perplexity.max_windows or 0)
     tokens += TOKENS_PER_TASK_ITEM * len(params.lm_eval.tasks) * (params.lm_eval.limit or 0)
     if chat := tokenize.chat:
         answers = chat.answers * chat.max_new_tokens
         tokens += 2 * answers + chat.long_len + CHAT_TEXT_TOKENS
-    return 2 * tokens
-
-
-def in_words(seconds: float) -> str:
-    if seconds < 90:
-        return "a minute"
-    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+    return tokens

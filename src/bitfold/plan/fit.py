@@ -10,20 +10,21 @@ from bitfold.config.params import FLOAT_BITS, Params
 from bitfold.config.reading import overlay
 from bitfold.config.solver import Schemes
 from bitfold.console import say
-from bitfold.devices import CPU, CUDA
+from bitfold.devices import Hardware
 from bitfold.errors import BitfoldError
 from bitfold.plan.memory import Estimate
 from bitfold.plan.text import wanted_tokens
 
 GB = 1e9
 FEWEST_TOKENS = 8192  # to which the default calibration shrinks, on a machine that is short of room
+SMALL_DISK = 16 * GB  # which a run may take whatever its source
 Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Room:
     memory: float
-    gpu: float  # 0 without one
+    hardware: Hardware
     disk: float
     one_process: bool  # for all stages, which keeps a copy of the opened model
 
@@ -32,11 +33,11 @@ def _amounts(
     params: Params, layout: Layout, schemes: Schemes, room: Room
 ) -> Iterator[tuple[str, str, float, float]]:
     """Yield who needs what, how much, and how much there is."""
-    needs = Estimate(params, layout, schemes, CUDA if room.gpu else CPU)
+    needs = Estimate(params, layout, schemes, room.hardware)
     for stage, need in needs.stages().items():
         yield stage, "memory", needs.host(stage, need, room.one_process), room.memory
-        if room.gpu:
-            yield stage, "GPU memory", need.device, room.gpu
+        if room.hardware.gpu_bytes:
+            yield stage, "GPU memory", need.device, room.hardware.gpu_bytes
     yield "the run", "disk", needs.disk(cached=not room.one_process), room.disk
 
 
@@ -112,19 +113,30 @@ def check_fit(params: Params, layout: Layout, schemes: Schemes, room: Room) -> N
 
 
 def with_fitting_tokens(params: Params, layout: Layout, schemes: Schemes, room: Room) -> Params:
-    """Settle `calibrate.tokens: null`. It goes down in halves until this machine has room."""
+    """Settle `calibrate.tokens: null`. It goes down in halves until this machine has room.
+
+    On a GPU it also does if that keeps the disk within three times the source.
+    """
     if params.calibrate.samples != "auto" or params.calibrate.tokens:
         return params
-    tokens = wanted_tokens(params, layout, bool(room.gpu))
-    while True:
+    on_gpu = room.hardware.traits.is_gpu
+
+    def with_tokens(tokens: int) -> Params:
         calibrate = params.calibrate.model_copy(update={"tokens": tokens})
-        settled = params.model_copy(update={"calibrate": calibrate})
-        fits = all(
-            needed <= there for *_, needed, there in _amounts(settled, layout, schemes, room)
-        )
-        if fits or tokens <= FEWEST_TOKENS:
-            return settled
+        return params.model_copy(update={"calibrate": calibrate})
+
+    def disk(tokens: int) -> float:
+        return Estimate(with_tokens(tokens), layout, schemes, room.hardware).disk(cached=False)
+
+    tokens, fewest = wanted_tokens(params, layout, on_gpu), wanted_tokens(params, layout, False)
+    scratch = max(3 * layout.weights * (4 if layout.dtype == "float32" else 2), SMALL_DISK)
+    while tokens // 2 >= fewest and disk(tokens) > scratch and scratch >= disk(fewest):
+        tokens //= 2
+    while tokens > FEWEST_TOKENS and any(
+        needed > there for *_, needed, there in _amounts(with_tokens(tokens), layout, schemes, room)
+    ):
         tokens = max(tokens // 2, FEWEST_TOKENS)
+    return with_tokens(tokens)
 
 
 def longest_row(params: Params, layout: Layout, schemes: Schemes, most: int, room: Room) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
@@ -22,11 +21,19 @@ from bitfold.errors import BitfoldError, first_line, some
 from bitfold.export.gguf.architectures import architecture_of, file_tensors, obstacle
 from bitfold.export.gguf.read import GgufFile, parts_of
 from bitfold.export.gguf.rope import rope_base
+from bitfold.models.adapters import Adapter
 from bitfold.models.graph import Model, is_tied, name_of, shape_of
-from bitfold.models.hub import download, load_tokenizer, model_folder, weight_files
-from bitfold.models.load import auto_class, load_folder, load_model, open_model
+from bitfold.models.hub import (
+    ADAPTER_CONFIG,
+    adapter_folder,
+    download,
+    load_tokenizer,
+    model_folder,
+    weight_files,
+)
+from bitfold.models.load import auto_class, load_folder, open_adapted, open_model
+from bitfold.tensorfile import AnyTensor, Computed
 
-ADAPTER_CONFIG = "adapter_config.json"
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -140,7 +147,7 @@ def _unpacked(folder: Path, trust: bool) -> Model:
 
 
 def _adapter(name: str, folder: Path, original: ModelRef) -> Candidate:
-    from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+    from peft import PeftConfig, get_peft_model, get_peft_model_state_dict
     from peft.utils import load_peft_weights
 
     _check_tokenizer_files(folder, original)
@@ -161,10 +168,8 @@ def _adapter(name: str, folder: Path, original: ModelRef) -> Candidate:
     _check_shapes(stored, expected, original)
 
     def load() -> Model:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            adapted = PeftModel.from_pretrained(load_model(original), folder, torch_device="cpu")
-            return adapted.merge_and_unload().eval()
+        folders = filter(None, [adapter_folder(original), folder])
+        return open_adapted(original, list(map(Adapter, folders)))
 
     return Candidate(name, sorted(folder.glob("adapter_model.*")), load)
 
@@ -196,14 +201,21 @@ def _gguf(name: str, path: Path, original: ModelRef) -> Candidate:
         ):
             raise BitfoldError(f"its {key} is {stated:g}, and the original's is {value:g}")
 
+    def read(key: str, parts: list[tuple[str, int]]) -> torch.Tensor:
+        values = [file.matrix(*part).sub_(file.norm_offset(key)) for part in parts]
+        return torch.cat(values) if values[1:] else values[0]
+
     def load() -> Model:
-        parts: dict[str, list[Any]] = {}
+        parts: dict[str, list[tuple[str, int]]] = {}
         for stored, tensor in tensors.items():
-            for key, values in zip(tensor.keys, file.matrices(stored), strict=True):
-                parts.setdefault(key, []).append(values.sub_(file.norm_offset(key)))
+            for expert, key in enumerate(tensor.keys):
+                parts.setdefault(key, []).append((stored, expert))
         if untied:
-            parts[f"{name_of(model, head)}.weight"] = list(file.matrices("output.weight"))
-        floats = {key: torch.cat(parts.pop(key)) for key in list(parts)}
+            parts[f"{name_of(model, head)}.weight"] = [("output.weight", 0)]
+        floats: dict[str, AnyTensor] = {
+            key: Computed(_shape(model, key), torch.float32, partial(read, key, parts[key]))
+            for key in parts
+        }
         return Changes(floats=floats, untied=untied).apply(open_model(original))
 
     return Candidate(name, parts_of(path), load)

@@ -14,9 +14,9 @@ from bitfold.data.chat_tests import write_chat_tests
 from bitfold.data.encoding import Encoder
 from bitfold.data.store import TokenFiles
 from bitfold.data.tokenizing import write_splits
-from bitfold.devices import best_device
+from bitfold.devices import best_device, using
 from bitfold.errors import BitfoldError, explaining_limits, some
-from bitfold.evaluation.chat import add_endings, all_tests
+from bitfold.evaluation.chat import add_endings, all_tests, endings, original_endings
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 from bitfold.evaluation.scoring import nest, score_against, score_recording
 from bitfold.files import Metrics, publishable, watching
@@ -36,7 +36,7 @@ READ = (
     *(f"model.{key}" for key in ("revision", "add_bos", "trust_remote_code")),
     *(f"data.{key}" for key in ("test", "format", "seq_len", "max_tokens", "preset", "columns")),
     *("data.encoding", "data.quoting", "model.chat_template"),
-    *("perplexity", "lm_eval", "resources.memory_gb"),
+    *("perplexity", "lm_eval", "resources.memory_gb", "resources.device"),
 )
 
 
@@ -73,6 +73,7 @@ def judge(original: str, names: Sequence[str], given: Mapping[str, Any]) -> Judg
     with (
         TemporaryDirectory() as scratch,
         explaining_limits("eval", "the command again"),
+        using(params.resources.device),
         watching(partial(model_files, original)),
     ):
         return _judge(params, names, Workspace(Path(scratch), Path(scratch, "state"), models={}))
@@ -88,7 +89,12 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
     write_splits(job, tokenizer, (), files)
     if job.chat:
         encoder = Encoder(tokenizer, ref.add_bos, job.seq2seq)
-        write_chat_tests(job.chat, encoder, open_sampler(ref, tokenizer, workspace), files)
+        write_chat_tests(
+            job.chat,
+            encoder,
+            open_sampler(ref, tokenizer, workspace, params.resources.memory_gb),
+            files,
+        )
     tests = all_tests(files, windows)
     tasks = load_tasks(harness, files.last_word) if harness.params.tasks else None
 
@@ -105,7 +111,7 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
     model = placed(open_model(ref, workspace.models))
     head = Head.of(model).frozen_copy()
     figures = score_recording(model, tests, states)
-    add_endings(figures, files, None)
+    add_endings(figures, original_endings(files))
     before = record(model, weight_files(model_folder(ref)), figures)
     found = []
     for candidate in candidates:
@@ -113,7 +119,7 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
         say(f"Scoring {candidate.name}")
         model = placed(candidate.open())
         figures = score_against(model, tests, head, states)
-        add_endings(figures, files, model, tokenizer)
+        add_endings(figures, endings(files, model, tokenizer))
         after = record(model, candidate.files, figures)
         found.append(publishable({"candidate": candidate.name, **after}, candidate.name))
     return Judgement(publishable(before, ref.name), found)

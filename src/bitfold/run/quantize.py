@@ -27,7 +27,7 @@ from bitfold.files import (
     write_text,
 )
 from bitfold.report.public import public_metrics, public_params
-from bitfold.run.runner import STAGES, read_job, run_once, run_stage
+from bitfold.run.runner import STAGES, read_job, run_once, run_stage, whole_run
 from bitfold.run.workspace import Workspace
 
 METRICS, REPORT = "metrics.json", "report.html"
@@ -51,7 +51,8 @@ def quantize(
     workspace = Workspace(root, root / "state", "the same command again", models={})
 
     def run(name: str) -> None:
-        say(f"[{list(STAGES).index(name) + 1}/{len(STAGES)}] {name}: {STAGES[name].doing}")
+        status = f" ({whole.status()})" if (whole := whole_run(name, workspace)) else ""
+        say(f"[{list(STAGES).index(name) + 1}/{len(STAGES)}] {name}: {STAGES[name].doing}{status}")
         if before_stage:
             before_stage(name, workspace)
         run_stage(name, workspace)

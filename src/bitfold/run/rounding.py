@@ -1,8 +1,8 @@
 """The core, as `calibrate` and `ptq` use it: for the start of training, and for the final model."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic
 
@@ -29,10 +29,12 @@ from bitfold.formats.weight import QuantizedWeight
 from bitfold.methods.masks import choose_masks
 from bitfold.models.activations import observe_ranges, range_tensors
 from bitfold.models.graph import Model, distinct_tensors
+from bitfold.models.load import cast_if_exact
 from bitfold.models.stream import Batches
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.workspace import Workspace
 from bitfold.store import Store
+from bitfold.tensorfile import AnyTensor, Computed, loaded
 
 # The modules that decide the statistics. An edit of the solver alone leaves those as they are.
 MEASURING = "bitfold.core.measure", "bitfold.data.batches", "bitfold.models.load"
@@ -60,14 +62,14 @@ def open_stores(
     tuned = isinstance(job, PtqJob) and not read_manifest(fused).changes_nothing
     if tuned:
         inputs.append(fused / MANIFEST)
-    shared = None
+    shared, device = None, best_device().type  # It decides how the text is batched.
     if measurement and measurement.needs_text:
-        given = job.model_dump(include={"model", "samples"}), measurement.model_dump()
+        given = job.model_dump(include={"model", "samples"}), measurement.model_dump(), device
         code = list(map(code_fingerprint, MEASURING)), library_versions(MEASURING[0])
         key = hash_values(given, code, list(map(workspace.hash, inputs)))[:24]
         shared = workspace.statistics(key, tuned)
     with (
-        workspace.resuming(workspace.run_key(job, *inputs)) as work,
+        workspace.resuming(hash_values(workspace.run_key(job, *inputs), device)[:24]) as work,
         shared or nullcontext(work) as statistics,
     ):
         yield Stores(statistics, statistics.within("solver", job.code), work)
@@ -143,7 +145,9 @@ def calibrate(
             )
             for name, start in calibration.starts.items()
         }
-        Changes(layers, calibration.equalization.floats, activations=job.activations).apply(model)
+        Changes(layers, dict(calibration.equalization.floats), activations=job.activations).apply(
+            model
+        )
         observe_ranges(model.to(device), windows)
         calibration.ranges = range_tensors(model)
     return calibration, {"layers": len({*calibration.starts, *calibration.masks})} | metrics
@@ -166,7 +170,8 @@ def quantize_rest(
     if rounding := job.rounding:
         statistics = measure(model, windows, rounding.measurement, best_device(), stores.statistics)
         rounded = round_layers(statistics, rounding, keep_codes, stores)
-        changes.layers, changes.floats = rounded.solution.layers, dict(rounded.equalization.floats)
+        changes.layers = _unread(rounded.solution.layers)
+        changes.floats = dict(rounded.equalization.floats)
         changes.costs, changes.routes = rounded.costs, statistics.routes
         changes.measure_errors(model, rounded.equalization)
         metrics |= rounded.metrics
@@ -181,12 +186,33 @@ def quantize_rest(
     return changes, metrics
 
 
-def _rounded_floats(model: Model, dtype: torch.dtype, exempt: Iterable[str]) -> dict[str, Tensor]:
-    """Return the float tensors that rounding to `dtype` changes, rounded."""
+def _unread(layers: Mapping[str, QuantizedWeight]) -> dict[str, QuantizedWeight]:
+    """Return weights that are taken from the store at each use."""
+
+    def read(name: str, key: str) -> Tensor:
+        return loaded(layers[name].stored[key])
+
     return {
-        key: rounded.cpu()
-        for key, tensor in distinct_tensors(model).without(set(exempt)).items()
-        if tensor.is_floating_point()
+        name: replace(
+            weight,
+            stored={
+                key: Computed.like(tensor, partial(read, name, key))
+                for key, tensor in weight.stored.items()
+            },
+        )
+        for name, weight in layers.items()
+    }
+
+
+def _rounded_floats(
+    model: Model, dtype: torch.dtype, exempt: Iterable[str]
+) -> dict[str, AnyTensor]:
+    """Return the float tensors that rounding to `dtype` changes, rounded."""
+    floats = distinct_tensors(model).without(set(exempt)).unread()
+    return {
+        key: Computed(tuple(tensor.shape), dtype, partial(Tensor.to, dtype=dtype), (tensor,))
+        for key, tensor in floats.items()
+        if tensor.dtype.is_floating_point
         and "_quantizer." not in key
-        and not (rounded := tensor.to(dtype).float()).equal(tensor)
+        and cast_if_exact(loaded(tensor), dtype).dtype != dtype
     }

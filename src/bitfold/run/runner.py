@@ -1,6 +1,5 @@
 """The table of stages, and what surrounds each run of one."""
 
-import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +11,8 @@ from filelock import FileLock, Timeout
 
 from bitfold.config import jobs
 from bitfold.config.reading import read_params, read_yaml
-from bitfold.console import notice
+from bitfold.console import WholeRun, notice, showing
+from bitfold.devices import using
 from bitfold.errors import BitfoldError, explaining_limits
 from bitfold.files import (
     atomic_folder,
@@ -22,8 +22,8 @@ from bitfold.files import (
     visible_files,
     write_json,
 )
-from bitfold.machine import peak_memory
-from bitfold.run.workspace import TEMPLATE, Workspace
+from bitfold.machine import collect_garbage, peak_memory
+from bitfold.run.workspace import EXPECTED, TEMPLATE, Workspace
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ STAGES = {
 }
 # By the time that one of these ends, dvc has recorded the stage before it.
 AFTER_RESUMABLE = ("fuse", "perplexity", "export")
+PRIOR_SHARE, QUICKEST_SHARE = 0.2, 0.25  # of the estimated time
 READ_TRAINING_ROWS = ("calibrate", "train", "ptq")
 
 
@@ -67,7 +68,12 @@ def run_stage(name: str, workspace: Workspace) -> None:
             job = read_job(name, workspace)
             if name in READ_TRAINING_ROWS:
                 _check_rows(name, workspace)
-            with workspace.reading_inputs(job), atomic_folder(workspace.folder(name)) as draft:
+            with (
+                using(read_params(workspace.params_file).resources.device),
+                showing(whole_run(name, workspace)),
+                workspace.reading_inputs(job),
+                atomic_folder(workspace.folder(name)) as draft,
+            ):
                 metrics = import_module(stage_module(name)).run(
                     job, replace(workspace, draft=draft)
                 )
@@ -81,7 +87,31 @@ def run_stage(name: str, workspace: Workspace) -> None:
     except Timeout:
         raise BitfoldError(f"another process is running {name} here. Wait, or end it.") from None
     timing |= {"seconds": time.perf_counter() - started, "peak_memory_bytes": peak_memory()}
-    write_json(workspace.artifacts / "timings" / f"{name}.json", timing)
+    write_json(workspace.timing_file(name), timing)
+
+
+def whole_run(name: str, workspace: Workspace) -> WholeRun | None:
+    """Return resolve's estimate, corrected by how long the stages since then have really taken."""
+    if name == "resolve" or not (plan := workspace.timing_file(EXPECTED)).is_file():
+        return None
+    expected, names = read_json(plan), list(STAGES)
+    earlier, later = names[: names.index(name)], names[names.index(name) + 1 :]
+    files = {stage: workspace.timing_file(stage) for stage in earlier if stage in expected}
+    took = {
+        stage: read_json(file)["seconds"]
+        for stage, file in files.items()
+        if file.is_file() and file.stat().st_mtime_ns >= plan.stat().st_mtime_ns
+    }
+    # A stage that found its work done says nothing of the pace. The estimate counts as evidence
+    # too, or one short stage would set it.
+    telling = [stage for stage in took if took[stage] > QUICKEST_SHARE * expected[stage]]
+    prior = PRIOR_SHARE * sum(expected.values())
+    pace = (prior + sum(map(took.__getitem__, telling))) / (prior + sum(map(expected.get, telling)))
+    return WholeRun(
+        before=sum(took.get(stage, expected[stage]) for stage in files),
+        stage=pace * expected.get(name, 0),
+        after=pace * sum(expected.get(stage, 0) for stage in later),
+    )
 
 
 def read_job(name: str, workspace: Workspace) -> jobs.Job:
@@ -139,7 +169,7 @@ def run_once(name: str, workspace: Workspace, run: Callable[[], None]) -> None:
 
     def make() -> list[str]:
         run()
-        gc.collect(1)  # Hooks tie a model into cycles.
+        collect_garbage()
         return hashes(outputs)
 
     inputs, outputs = stage_files()[name]

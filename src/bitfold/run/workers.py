@@ -19,6 +19,8 @@ from pydantic import BaseModel
 from bitfold.checkpoint.manifest import MANIFEST, read_manifest
 from bitfold.config.cluster import Cluster
 from bitfold.config.jobs import TrainJob
+from bitfold.config.reading import read_params
+from bitfold.devices import using
 from bitfold.errors import BitfoldError, explaining_limits
 from bitfold.files import Metrics, hash_values, read_json, write_json, write_text
 from bitfold.machine import peak_memory, prepare_process
@@ -35,6 +37,7 @@ class Order(BaseModel):
     cluster: Cluster
     workspace: Workspace
     stage: int  # its process
+    device: str
 
 
 def train_here(job: TrainJob, cluster: Cluster, workspace: Workspace) -> Metrics:
@@ -79,9 +82,10 @@ def launch(job: TrainJob, cluster: Cluster, workspace: Workspace) -> Metrics:
     # The workers must import the code that this stage did.
     paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // local))}
+    device = read_params(workspace.params_file).resources.device
     with tempfile.TemporaryDirectory() as name:
         exchange, apart = Path(name), replace(workspace, models=None)
-        order = Order(job=job, cluster=cluster, workspace=apart, stage=os.getpid())
+        order = Order(job=job, cluster=cluster, workspace=apart, stage=os.getpid(), device=device)
         write_text(exchange / ORDER, order.model_dump_json())
         # The workers speak on standard output, which leaves standard error to torchrun's report.
         with subprocess.Popen(
@@ -127,7 +131,11 @@ def main(exchange: Path) -> None:
     prepare_process(order.job.model.weights)
     try:
         workspace = order.workspace
-        with explaining_limits("train", workspace.rerun), workspace.reading_inputs(order.job):
+        with (
+            using(order.device),
+            explaining_limits("train", workspace.rerun),
+            workspace.reading_inputs(order.job),
+        ):
             metrics = train_here(order.job, order.cluster, workspace)
     except BitfoldError as error:
         write_text(exchange / ERROR, str(error))

@@ -32,6 +32,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
 FINISHED = "finished"
 LIMITS = "limits"  # beside the jobs
+EXPECTED = "expected"  # beside the timings: the seconds that each stage should take
 QUICKLY_HASHED = 1 << 18  # bytes, which take less time than looking up their hash
 
 
@@ -88,6 +89,9 @@ class Workspace:
 
     def metrics_file(self, stage: str) -> Path:
         return self.metrics_folder / f"{stage}.json"
+
+    def timing_file(self, stage: str) -> Path:
+        return self.artifacts / "timings" / f"{stage}.json"
 
     def curve_file(self, split: str) -> Path:
         return self.metrics_folder / f"{split}_loss.csv"

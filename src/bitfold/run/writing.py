@@ -16,7 +16,9 @@ from bitfold.run.workspace import Workspace
 from bitfold.store import JsonStore
 
 
-def open_sampler(ref: ModelRef, tokenizer: Any, workspace: Workspace) -> Sampler:
+def open_sampler(
+    ref: ModelRef, tokenizer: Any, workspace: Workspace, memory_gb: float | None = None
+) -> Sampler:
     try:
         folder = cached_assets_path("bitfold", subfolder="samples")
     except (OSError, ValueError) as error:
@@ -27,4 +29,4 @@ def open_sampler(ref: ModelRef, tokenizer: Any, workspace: Workspace) -> Sampler
     code = code_fingerprint("bitfold.models.sampling")
     store = JsonStore(folder).within("model", ref.fingerprint, code)
     config = AutoConfig.from_pretrained(model_folder(ref), trust_remote_code=ref.trust_remote_code)
-    return Sampler(partial(open_model, ref, workspace.models), tokenizer, config, store)
+    return Sampler(partial(open_model, ref, workspace.models), tokenizer, config, store, memory_gb)

@@ -130,10 +130,12 @@ def join_world(train: TrainParams, cluster: Cluster, logs: Path) -> Iterator[Wor
 def _accelerator(train: TrainParams, cluster: Cluster, logs: Path) -> Accelerator:
     on_gpu = traits(best_device()).is_gpu
     local_processes = cluster.num_processes // cluster.num_machines
-    if on_gpu and local_processes > torch.cuda.device_count():
+    if on_gpu and local_processes > (
+        count := torch.get_device_module(best_device()).device_count()
+    ):
         raise BitfoldError(
             f"train.processes: {local_processes} on this machine need a GPU each, and it has "
-            f"{torch.cuda.device_count()}"
+            f"{count}"
         )
     return Accelerator(
         cpu=not on_gpu,

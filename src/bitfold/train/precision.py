@@ -14,7 +14,7 @@ from bitfold.models.precision import bears_bfloat16
 def choose_precision(job: TrainJob, open_source: Callable[[], Model], row: TokenRow) -> str:
     precision = job.train.precision
     on_gpu = traits(best_device()).is_gpu
-    if precision == "float16" and not on_gpu:
+    if precision == "float16" and best_device().type != "cuda":
         raise BitfoldError("train.precision: float16 needs a CUDA GPU; use auto or bfloat16")
     if precision != "auto":
         return precision

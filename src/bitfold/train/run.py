@@ -17,6 +17,7 @@ from bitfold.config.jobs import TrainJob
 from bitfold.config.params import TrainParams
 from bitfold.console import notice
 from bitfold.data.store import TokenFiles, TokenRows
+from bitfold.devices import best_device
 from bitfold.files import Metrics, atomic_folder
 from bitfold.layers.sharding import local
 from bitfold.methods.prepared import Prepared, prepare
@@ -169,6 +170,6 @@ def _metrics(prepared: Prepared, history: History, objective: str) -> Metrics:
         metrics["timing"]["model_bytes"] = sum(
             local(tensor).nbytes for tensor in prepared.model.state_dict().values()
         )
-        if torch.cuda.is_available():
+        if best_device().type == "cuda":
             metrics["timing"]["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated()
     return metrics

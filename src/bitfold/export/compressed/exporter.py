@@ -12,11 +12,13 @@ from bitfold.errors import some
 from bitfold.export.compressed import vllm
 from bitfold.export.compressed.config import INT8, storage
 from bitfold.export.exporter import (
+    SHARD_BYTES,
     TRANSFORMERS_EXAMPLE,
     Contents,
     ExportInput,
     SizedExporter,
     Written,
+    stock_loading,
 )
 from bitfold.formats.scheme import FLOAT_TYPES, SCALE_BYTES, Scheme, needs_bfloat16
 
@@ -41,7 +43,7 @@ class CompressedTensors(SizedExporter):
         return write_compressed(given, folder)
 
     def verify(self, given: ExportInput, folder: Path) -> float:
-        from bitfold.export.transformers_folder import verify_folder
+        from bitfold.export.stock_check import verify_folder
 
         return verify_folder(given.final, folder)
 
@@ -74,8 +76,10 @@ class CompressedTensors(SizedExporter):
         return quant.act_bits in (4, 8) and (quant.has_float_cache or not quant.kv_bits)
 
     def extra_memory(self, layout: Layout) -> int:
-        """transformers unpacks all experts as it loads them."""
-        return 4 * sum(target.size for target in layout.experts.values())
+        return stock_loading(layout, packed=True)
+
+    def shard_bytes(self, total: int) -> int:
+        return PREAMBLE * (2 * total // SHARD_BYTES)  # Any two shards in a row overfill one.
 
     def outline(self, final: "Standalone") -> Outline:
         from bitfold.models.graph import distinct_tensors

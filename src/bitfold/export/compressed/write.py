@@ -30,6 +30,7 @@ from bitfold.models.experts import has_sequential_experts
 from bitfold.models.graph import Model
 from bitfold.models.load import cast_if_exact
 from bitfold.models.stored import expert_names
+from bitfold.tensorfile import loaded
 
 
 class _Encoder:
@@ -38,14 +39,14 @@ class _Encoder:
     def __init__(self, given: ExportInput) -> None:
         self._final, self._layout = given.final, given.layout
         self._targets, self._expert_names = given.layout.targets, expert_names(given.final.model)
-        self.schemes = {name: w.grid.scheme for name, w in given.final.changes.layers.items()}
+        self.schemes = {name: w.scheme for name, w in given.final.changes.layers.items()}
         self.packed = weight_arguments(given.layout, self.schemes)
         self._unpacked = stored_in_float(given.layout, self.schemes)
         self.declared: StoredDtype = given.final.ref.dtype
         if needs_bfloat16(self.schemes.values()):
             self.declared = "bfloat16"
         self._dtype = getattr(torch, self.declared)
-        self._weights = stock_tensors(given.final.model)
+        self._weights = stock_tensors(given.final.model).unread()
         self._ranges = dict(_activation_ranges(given.final.model))
         self.keys = [*self._weights, *self._ranges]
         self.widening = Widening()
@@ -57,7 +58,12 @@ class _Encoder:
             return {key: self._ranges[key]}
         if name in self.packed:
             return self._encode_packed(name)
-        tensor = cast_if_exact(self._weights[key], self._dtype)
+        tensor = cast_if_exact(loaded(self._weights[key]), self._dtype)
+        tensor = (
+            tensor
+            if tensor.dtype == self._dtype or not tensor.is_floating_point()
+            else tensor.float()
+        )
         if name in self._unpacked:  # A runtime rounds its values, as it does a packed layer's.
             self._count_widening(name, self._unpacked[name], tensor.nbytes)
         elif key not in self._layout.wide and not _holds(self._dtype, tensor):

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 BLOCK = 32  # weights in the smallest block of any type
 ALIGNMENT = 32  # of each tensor in the file
+LARGEST_FILE = 48 * 10**9  # The Hub takes 50 GB.
+SHARD_HEADER = 256  # bytes, besides the entries of its tensors
 # What llama-quantize takes where a type's blocks of 256 do not divide the rows.
 FOR_OTHER_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -22,7 +24,7 @@ FOR_OTHER_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 class Gguf(SizedExporter):
     library, advice, language = "gguf", "With llama.cpp, or with Ollama:", "sh"
     example = (
-        'llama-completion -m model.gguf -p "Once upon a time"\nollama create my-model -f Modelfile'
+        'llama-completion -m {file} -p "Once upon a time"\nollama create my-model -f Modelfile'
     )
     types = budget_types = list(GGML_TYPES)
 
@@ -39,7 +41,7 @@ class Gguf(SizedExporter):
     def inspect(self, final: "Standalone") -> str | None:
         from bitfold.export.gguf.architectures import obstacle
 
-        return obstacle(final.model, final.tokenizer, final.source)
+        return obstacle(final.model, final.tokenizer, final.tokenizer_source)
 
     def obstacle(self, contents: Contents) -> str | None:
         schemes, targets = contents.schemes, contents.layout.targets
@@ -107,6 +109,10 @@ class Gguf(SizedExporter):
             kind = "Q6_K" if is_outer or (index - eighth) % 3 == 2 else kind
         fits = target.columns % GGML_TYPES[kind].block == 0
         return Scheme.named(kind if fits else FOR_OTHER_ROWS[kind])
+
+    def shard_bytes(self, total: int) -> int:
+        # Any two shards in a row overfill one.
+        return SHARD_HEADER * (2 * total // LARGEST_FILE + 1) if total > LARGEST_FILE else 0
 
     def quantized_bytes(self, contents: Contents, target: Target, scheme: Scheme) -> int:
         block, block_bytes = GGML_SIZES[scheme.ggml_type(target.columns)]

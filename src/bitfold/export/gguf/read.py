@@ -1,7 +1,6 @@
 """Reading a GGUF file as llama.cpp does. This shares only names with bitfold's writer."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +45,9 @@ class GgufFile:
                 "or have a type that is newer than that package."
             ) from None
         self._fields = readers[0].fields
+        self._files = {
+            t.name: p for p, r in zip(parts_of(path), readers, strict=True) for t in r.tensors
+        }
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self.architecture: str = self.get("general.architecture")
 
@@ -55,19 +57,22 @@ class GgufFile:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(map(int, self.tensors[name].shape[::-1]))
 
-    def matrices(self, name: str) -> Iterator[Tensor]:
-        """Yield a tensor's values with their rows in transformers' order, an expert at a time."""
+    def matrix(self, name: str, expert: int = 0) -> Tensor:
+        """Return a tensor's values, or one expert's, with their rows in transformers' order."""
         stored = self.tensors[name]
-        for data in stored.data if len(stored.shape) == 3 else [stored.data]:
-            values = torch.tensor(decode(data, stored.tensor_type))
-            kind = name.split(".")[-2]
-            if self.architecture in ROTATE_NEIGHBOURS and kind in ("attn_q", "attn_k"):
-                # Frequency i rotates a head's rows 2i and 2i + 1 in llama.cpp, but rows i and
-                # i + width / 2 in transformers.
-                heads = self.get(f"{self.architecture}.attention.head_count")
-                width = self.shape(name.replace("attn_k", "attn_q"))[0] // heads
-                values = torch.cat([head[odd::2] for head in values.split(width) for odd in (0, 1)])
-            yield values
+        like = stored.data[expert] if len(stored.shape) == 3 else stored.data
+        # The reader's own pages would stay in memory for as long as it lives.
+        start = stored.data_offset + expert * like.nbytes
+        data = np.fromfile(self._files[name], like.dtype, like.size, offset=start)
+        values = torch.from_numpy(decode(data.reshape(like.shape), stored.tensor_type))
+        kind = name.split(".")[-2]
+        if self.architecture in ROTATE_NEIGHBOURS and kind in ("attn_q", "attn_k"):
+            # Frequency i rotates a head's rows 2i and 2i + 1 in llama.cpp, but rows i and
+            # i + width / 2 in transformers.
+            heads = self.get(f"{self.architecture}.attention.head_count")
+            width = self.shape(name.replace("attn_k", "attn_q"))[0] // heads
+            values = torch.cat([head[odd::2] for head in values.split(width) for odd in (0, 1)])
+        return values
 
     def norm_offset(self, key: str) -> float:
         """Return the constant that the file has added to transformers' tensor `key`."""

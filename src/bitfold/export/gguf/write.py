@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from bitfold.checkpoint.standalone import Standalone
-from bitfold.errors import some
+from bitfold.errors import BitfoldError, some
 from bitfold.export.checked import weight_error
 from bitfold.export.exporter import ExportInput, Widening, Written
 from bitfold.export.gguf.architectures import (
@@ -26,6 +26,7 @@ from bitfold.export.gguf.architectures import (
     file_tensors,
     text_tensors,
 )
+from bitfold.export.gguf.exporter import LARGEST_FILE
 from bitfold.export.gguf.ollama import modelfile
 from bitfold.export.gguf.read import GgufFile
 from bitfold.export.gguf.rope import head_width, write_rope
@@ -34,7 +35,7 @@ from bitfold.files import write_text
 from bitfold.formats.scheme import GGML_SIZES
 from bitfold.models.chat import stop_tokens
 from bitfold.models.graph import distinct_tensors
-from bitfold.models.hub import licence_of
+from bitfold.models.hub import licence
 from bitfold.models.load import cast_if_exact, source_dtype
 
 FILE = "model.gguf"
@@ -72,7 +73,7 @@ class _Encoder:
         kinds = set()
         for key in tensor.keys:
             if weight := self._final.changes.layers.get(key.removesuffix(".weight")):
-                kinds.add(weight.grid.scheme.ggml_type(weight.shape[1]))
+                kinds.add(weight.scheme.ggml_type(weight.shape[1]))
                 shape: tuple[int, ...] = weight.shape
             else:
                 values = self._floats(name, key)
@@ -89,7 +90,7 @@ class _Encoder:
 
     def _rows(self, name: str, key: str, tensor: FileTensor, kind: str) -> Tensor:
         if weight := self._final.changes.layers.get(key.removesuffix(".weight")):
-            data, scheme = weight.grid.ggml(weight.codes()), weight.grid.scheme
+            data, scheme = weight.grid.ggml(weight.codes()), weight.scheme
             if not tensor.part and (extra := data.nbytes - scheme.nbytes(*weight.shape)) > 0:
                 reason = f"{scheme.bits:g} bits as {kind}, a scale every {GGML_SIZES[kind][0]}"
                 self.widening.add(reason, extra)
@@ -102,6 +103,7 @@ class _Encoder:
 def write_gguf(given: ExportInput, folder: Path) -> Written:
     final, encoder, tensors = given.final, _Encoder(given), file_tensors(given.final.model)
     writer, extras, remarks = _start(final, folder)
+    writer.split_max_size = LARGEST_FILE
     kinds, in_blocks = {}, Counter[str]()
     for name, tensor in tensors.items():
         kinds[name], shape = encoder.describe(name, tensor)
@@ -116,29 +118,45 @@ def write_gguf(given: ExportInput, folder: Path) -> Written:
         remarks.append(f"It holds only the text model, without {some(modules)}.")
     if "TQ1_0" in in_blocks:
         remarks.append("llama.cpp multiplies TQ1_0 only on a CPU, and Ollama lacks it.")
+    first = _first_file(folder).name
+    if first != FILE:
+        remarks.append(
+            f"It comes in shards, and llama.cpp is given the first. For Ollama, join them with "
+            f"`llama-gguf-split --merge {first} {FILE}`."
+        )
     write_text(
         folder / "Modelfile", modelfile(FILE, final.model.generation_config, final.tokenizer)
     )
     return Written(encoder.widening, remarks)
 
 
+def _first_file(folder: Path) -> Path:
+    return min(folder.glob("*.gguf"))
+
+
 def verify_gguf(final: Standalone, folder: Path) -> float:
-    file, weights, errors = GgufFile(folder / FILE), distinct_tensors(final.model), []
+    file, weights, errors = GgufFile(_first_file(folder)), distinct_tensors(final.model), []
     for name, tensor in file_tensors(final.model).items():
-        for key, values in zip(tensor.keys, file.matrices(name), strict=True):
-            expected = (weights[key] + file.norm_offset(key)).chunk(tensor.parts)[tensor.part]
-            errors.append(weight_error({key: values}, {key: expected}))
+        if "_exps" in name and file.shape(name)[0] != len(tensor.keys):
+            raise BitfoldError(f"the export loads back with another count of experts in {name}")
+        for expert, key in enumerate(tensor.keys):
+            expected = weights[key].chunk(tensor.parts)[tensor.part]
+            expected = expected + offset if (offset := file.norm_offset(key)) else expected
+            errors.append(weight_error({key: file.matrix(name, expert)}, {key: expected}))
     return max(errors)
 
 
 def header_bytes(final: Standalone) -> int:
     """Return the size of all but the model's tensors, which is the same whatever their types."""
-    weights, stand_in = distinct_tensors(final.model), torch.zeros(gguf.GGUF_DEFAULT_ALIGNMENT)
+    weights, stand_in = (
+        distinct_tensors(final.model).unread(),
+        torch.zeros(gguf.GGUF_DEFAULT_ALIGNMENT),
+    )
     tensors = file_tensors(final.model)
     with tempfile.TemporaryDirectory() as scratch:
         writer, extras, _ = _start(final, Path(scratch))
         for name, tensor in tensors.items():
-            axes = weights[tensor.keys[0]].ndim + ("_exps" in name)
+            axes = len(weights[tensor.keys[0]].shape) + ("_exps" in name)
             _declare(writer, name, "F32", (*[1] * (axes - 1), len(stand_in)))
         _finish(writer, "F32", [*extras, *[stand_in] * len(tensors)])
         return Path(scratch, FILE).stat().st_size - stand_in.nbytes * len(tensors)
@@ -169,6 +187,7 @@ def _finish(writer: gguf.GGUFWriter, commonest_type: str, tensors: Iterable[Tens
     # A file's type is only a label, and the K types have one for each of their mixes.
     labels, mostly = gguf.LlamaFileType.__members__, f"MOSTLY_{commonest_type}"
     writer.add_file_type(labels.get(mostly, labels.get(f"{mostly}_M", labels["ALL_F32"])))
+    writer.split_max_size = 0  # The tensors are divided by now. It would warn of a single file.
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -185,7 +204,7 @@ def _write_metadata(writer: gguf.GGUFWriter, final: Standalone) -> list[str]:
         final.save_settings(folder)
         shown = model_name(name, final.tokenizer)
         metadata = gguf.Metadata.load(None, folder, shown, final.ref.weights)
-        replace(metadata, **licence_of(final.source)).set_gguf_meta_model(writer)
+        replace(metadata, **licence(final.ref, final.source)).set_gguf_meta_model(writer)
         stops, rows = stop_tokens(final.model.generation_config, final.tokenizer), config.vocab_size
         return write_tokenizer(writer, final.tokenizer, folder, rows, final.ref.add_bos, stops)
 

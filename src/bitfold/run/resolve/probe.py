@@ -13,11 +13,12 @@ from typing import Any
 
 from bitfold.config.jobs import ModelRef
 from bitfold.config.layout import Layout, Outline
+from bitfold.devices import Hardware, best_device, gpu_memory, has_bfloat16, traits
 from bitfold.errors import BitfoldError, first_line
 from bitfold.export.exporter import SizedExporter
 from bitfold.export.table import exporter, obstacles
 from bitfold.files import hash_values
-from bitfold.models.hub import licence_of, load_tokenizer, model_folder
+from bitfold.models.hub import licence, load_tokenizer, model_folder, tokenizer_folder
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.workspace import Workspace
 
@@ -56,13 +57,14 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
         )
         raise BitfoldError(f"model.name: transformers cannot load {ref.name}: {cause}") from None
     # Without its files a tokenizer loads all the same, with little but its special tokens.
-    if not any((model_folder(ref) / name).is_file() for name in _vocabulary_files(tokenizer)):
+    if not any((tokenizer_folder(ref) / name).is_file() for name in _vocabulary_files(tokenizer)):
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
     layout = describe(model, tokenizer, stored_dtype(ref))
-    matrices = () if is_in_range else layout.targets
+    matrices = () if is_in_range and not ref.base else layout.targets
     return layout.model_dump() | {
         "obstacles": obstacles(Standalone(ref, model, Changes(), tokenizer, model_folder(ref))),
-        "carried": {key: (t.shape, t.itemsize) for key, t in source.carried().items()},
+        "has_adapter": bool(ref.base),
+        "carried": {key: (t.shape, t.dtype.itemsize) for key, t in source.carried().items()},
         "huge": [
             name
             for name in matrices
@@ -88,28 +90,26 @@ def model_outline(ref: ModelRef, export: str, workspace: Workspace) -> Outline:
         final = Standalone(ref, model, Changes(), load_tokenizer(ref), model_folder(ref))
         return sized.outline(final).model_dump()
 
-    key = ref.model_dump(), export, licence_of(model_folder(ref))
+    key = ref.model_dump(), export, licence(ref, model_folder(ref))
     return Outline.model_validate(_remembered(workspace, ask, "outline", *key))
 
 
-def gpu_memory(workspace: Workspace) -> int:
-    """Return the first GPU's bytes, or 0 without a GPU."""
+def hardware(workspace: Workspace, asked: str) -> Hardware:
+    """Return the device that `resources.device` means here."""
 
-    def ask() -> int:
-        import torch
+    def ask() -> tuple[str, int, bool]:
+        device = best_device()
+        return device.type, gpu_memory(device), has_bfloat16(device)
 
-        return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-
-    return int(_remembered(workspace, ask, "gpu", _machine()))
+    return Hardware(*_remembered(workspace, ask, "device", asked, _machine()))
 
 
-def product_speeds(workspace: Workspace) -> list[float]:
+def product_speeds(workspace: Workspace, kind: str) -> list[float]:
     """Return the operations a second of a large product, in float32 and at its fastest."""
 
     def ask() -> list[float]:
         import torch
 
-        from bitfold.devices import best_device, has_bfloat16, traits
         from bitfold.layers.product import product
 
         device, speeds = best_device(), []
@@ -123,7 +123,8 @@ def product_speeds(workspace: Workspace) -> list[float]:
             speeds.append(2 * side**3 / median(seconds))
         return [speeds[0], max(speeds)]
 
-    return list(_remembered(workspace, ask, "speed", _machine(), os.environ.get("OMP_NUM_THREADS")))
+    threads = os.environ.get("OMP_NUM_THREADS")
+    return list(_remembered(workspace, ask, "speed", kind, _machine(), threads))
 
 
 def _machine() -> object:

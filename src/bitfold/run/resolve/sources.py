@@ -14,7 +14,16 @@ from bitfold.data.readers import READABLE_KINDS, cached_commit
 from bitfold.data.textfiles import file_kind, read_lines
 from bitfold.errors import BitfoldError, first_line, some, suggest
 from bitfold.files import hash_values, missing, visible_files
-from bitfold.models.hub import TEMPLATES, download, licence_of, weight_files
+from bitfold.models.hub import (
+    ADAPTER_CONFIG,
+    TEMPLATES,
+    base_of,
+    download,
+    licence_of,
+    model_folder,
+    quantization_of,
+    weight_files,
+)
 from bitfold.run.resolve.probe import model_layout
 from bitfold.run.workspace import Workspace
 
@@ -24,12 +33,43 @@ NOT_LOADED = (".md", ".gguf", ".onnx", ".h5", ".msgpack", ".pt", ".pth")
 
 
 def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, Layout]:
-    name, revision = params.name, None
+    trust = params.trust_remote_code
+    ref, folder = _pinned(params.name, params.revision, trust, workspace)
+    if named := base_of(folder):
+        try:
+            name, revision = named
+            revision = None if Path(name).expanduser().is_dir() else revision
+            base, base_folder = _pinned(name, revision, trust, workspace)
+            if base_of(base_folder):
+                raise BitfoldError(f"{name} is an adapter too")
+        except BitfoldError as error:
+            raise BitfoldError(
+                f"model.name: {ref.name} is an adapter, and its base cannot be used: "
+                f"{str(error).removeprefix('model.name: ').rstrip('.')}. To name another, set "
+                f"base_model_name_or_path in its {ADAPTER_CONFIG}."
+            ) from None
+        fingerprint = hash_values(ref.fingerprint, base.fingerprint)
+        ref = ref.model_copy(update={"base": base, "fingerprint": fingerprint})
+    ref = ref.model_copy(update={"chat_template": read_template(params)})
+    layout = model_layout(ref, workspace)
+    if method := quantization_of(model_folder(ref)).get("quant_method"):
+        notice(
+            f"the source is quantized ({method}). The original that scores are compared with has "
+            "its decoded weights, and activations in float"
+        )
+    return described(ref, layout, params), layout
+
+
+def _pinned(
+    name: str, asked: str | None, trust: bool, workspace: Workspace
+) -> tuple[ModelRef, Path]:
+    """Return a model or an adapter, at the revision that is `asked`, and its folder."""
+    revision = None
     folder = Path(name).expanduser()
     if folder.suffix.lower() == ".gguf" and not folder.is_dir():
         raise _is_gguf(name)
     if folder.is_dir():
-        if params.revision:
+        if asked:
             raise BitfoldError(f"model.revision is for hub models, and {name} is a folder")
         workspace.check_outside(folder, "model.name")
         name = str(folder)
@@ -39,27 +79,18 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
     elif name.startswith((".", "/", "~")) or folder.exists():
         raise missing("model.name", name, "a folder")
     else:
-        folder = download(name, params.revision, params.trust_remote_code)
+        folder = download(name, asked, trust)
         fingerprint = revision = folder.name
-    if (folder / "adapter_config.json").is_file():
-        raise BitfoldError(
-            f"model.name: {name} holds a peft adapter. Merge it into its base with peft's "
-            "merge_and_unload(), and save the result to a folder of its own."
-        )
-    if not (folder / "config.json").is_file() or not weight_files(folder):
+    if (folder / ADAPTER_CONFIG).is_file():
+        if not any(folder.glob("adapter_model.*")):
+            raise BitfoldError(f"model.name: {name} has an {ADAPTER_CONFIG}, but no adapter_model")
+    elif not (folder / "config.json").is_file() or not weight_files(folder):
         if any(folder.glob("*.gguf")) or (revision and "gguf" in name.lower()):
             raise _is_gguf(name)
         raise BitfoldError(f"model.name: {name} needs a config.json and safetensors weights")
     licence_of(folder)  # The export will need it.
-    ref = ModelRef(
-        name=name,
-        revision=revision,
-        fingerprint=fingerprint,
-        trust_remote_code=params.trust_remote_code,
-        chat_template=read_template(params),
-    )
-    layout = model_layout(ref, workspace)
-    return described(ref, layout, params), layout
+    ref = ModelRef(name=name, revision=revision, fingerprint=fingerprint, trust_remote_code=trust)
+    return ref, folder
 
 
 def _is_gguf(name: str) -> BitfoldError:

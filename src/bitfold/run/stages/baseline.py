@@ -5,7 +5,7 @@ import time
 from bitfold.config.jobs import BaselineJob
 from bitfold.data.store import TokenFiles
 from bitfold.devices import best_device
-from bitfold.evaluation.chat import add_endings, all_tests
+from bitfold.evaluation.chat import add_endings, all_tests, original_endings
 from bitfold.evaluation.harness import evaluate_tasks, load_tasks
 from bitfold.evaluation.scoring import nest, score_recording
 from bitfold.files import Metrics, write_json
@@ -32,7 +32,7 @@ def run(job: BaselineJob, workspace: Workspace) -> Metrics:
 
     started = time.perf_counter()
     figures = score_recording(model, tests, workspace.output / STATES)
-    add_endings(figures, tokens, None)
+    add_endings(figures, original_endings(tokens))
     for test in tests:
         figures[test.name]["protocol"] = test.protocol(job.model)
     metrics = nest(figures) | {"timing": {"perplexity_seconds": time.perf_counter() - started}}

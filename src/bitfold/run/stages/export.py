@@ -61,5 +61,7 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
         if exporter(name).is_adapter and job.quantized:
             figures, remarks = None, [*remarks, BEFORE_PTQ]
         origin = Origin(params, tuned, again, figures, data)
-        write_text(folder / name / "README.md", model_card(name, final, remarks, origin))
+        write_text(
+            folder / name / "README.md", model_card(name, final, folder / name, remarks, origin)
+        )
     return metrics

@@ -31,7 +31,7 @@ def run(job: ModelJob, workspace: Workspace) -> Metrics:
         manifest.train, manifest.targets, Calibration.read(calibrated), manifest.activations
     )
     changes, expected = fuse_trained(
-        prepare(open_model(job.model, workspace.models), setup), trained
+        prepare(open_model(job.model, workspace.models), setup, to_fuse=True), trained
     )
     model = open_model(job.model, workspace.models)
     metrics: Metrics = {"layers": len(manifest.targets)}

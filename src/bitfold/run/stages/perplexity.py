@@ -5,9 +5,10 @@ import shutil
 from bitfold.config.jobs import PerplexityJob
 from bitfold.data.store import TokenFiles
 from bitfold.devices import best_device
-from bitfold.evaluation.chat import add_endings, all_tests
+from bitfold.evaluation.chat import add_endings, all_tests, endings
 from bitfold.evaluation.scoring import nest, score_against, score_recording
 from bitfold.files import Metrics, write_json
+from bitfold.machine import collect_garbage
 from bitfold.models.head import Head
 from bitfold.models.hub import load_tokenizer
 from bitfold.models.load import open_model
@@ -24,14 +25,15 @@ def run(job: PerplexityJob, workspace: Workspace) -> Metrics:
     if job.tuned:
         model = open_final(job.model, workspace, job.memory_gb, "fuse")
         tuned = score_against(model, tests, *original)
-        add_endings(tuned, tokens, model, tokenizer)
+        add_endings(tuned, endings(tokens, model, tokenizer))
         score_recording(model, tests, scratch)
         write_samples(model, job.model, workspace, TUNED)
         head = Head.of(model)
         del model
+        collect_garbage()
     model = open_final(job.model, workspace, job.memory_gb)
     figures = score_against(model, tests, *original)
-    add_endings(figures, tokens, model, tokenizer)
+    add_endings(figures, endings(tokens, model, tokenizer))
     if job.tuned:
         for name, rounding in score_against(model, tests, head, scratch).items():
             figures[name] |= {"tuned": tuned[name], "rounding": rounding}

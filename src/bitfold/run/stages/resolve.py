@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,26 +12,28 @@ from bitfold.config import jobs
 from bitfold.config.layout import Layout
 from bitfold.config.params import Params
 from bitfold.config.reading import read_params
-from bitfold.console import say
+from bitfold.console import in_words, say
 from bitfold.data.builtin import texts_fingerprint
+from bitfold.devices import Hardware
+from bitfold.errors import BitfoldError
 from bitfold.export.exporter import Contents
 from bitfold.export.table import check_formats
 from bitfold.files import visible_files, watching, write_json, write_text
 from bitfold.machine import total_memory
-from bitfold.models.hub import model_files
+from bitfold.models.hub import model_files, model_folder, quantization_of
 from bitfold.plan.budget import takes_default_size
 from bitfold.plan.checks import check_combinations
 from bitfold.plan.defaults import with_method
-from bitfold.plan.duration import Speed, in_words, seconds
+from bitfold.plan.duration import Speed, seconds
 from bitfold.plan.fit import GB, Room, check_fit, longest_row, with_fitting_tokens
 from bitfold.plan.plan import Plan, make_plan
 from bitfold.plan.text import all_tokens
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.resolve.data import resolve_inputs, resolve_windows
-from bitfold.run.resolve.probe import gpu_memory, model_outline, product_speeds
+from bitfold.run.resolve.probe import hardware, model_outline, product_speeds
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.runner import stage_module
-from bitfold.run.workspace import LIMITS, Workspace
+from bitfold.run.workspace import EXPECTED, LIMITS, Workspace
 
 # What tokenize imports only if the model writes text.
 SAMPLING = (
@@ -53,7 +56,7 @@ def job_files(params: Params, workspace: Workspace, must_fit: bool = True) -> di
         model = {str(file): workspace.hash(file) for file in model_files(params.model.name)}
     files = {LIMITS: limits.model_dump_json() + "\n"}
     for name, job in made.items():
-        unused = SAMPLING if isinstance(job, jobs.TokenizeJob) and not job.samples else ()
+        unused = _unused(job)
         pins = {
             "code": code_fingerprint(stage_module(name), unused),
             "libraries": library_versions(stage_module(name), unused),
@@ -61,6 +64,19 @@ def job_files(params: Params, workspace: Workspace, must_fit: bool = True) -> di
         }
         files[name] = job.model_copy(update=pins).model_dump_json(indent=1) + "\n"
     return files
+
+
+def _unused(job: jobs.Job) -> tuple[str, ...]:
+    """Return the modules that a stage could import but will not. It outlasts their changes."""
+    unused: tuple[str, ...] = ()
+    if isinstance(job, jobs.TokenizeJob) and not job.samples:
+        unused += SAMPLING
+    if isinstance(job, jobs.ModelJob) and not isinstance(job, jobs.ExportJob):
+        if not job.model.base:
+            unused += ("bitfold.models.adapters",)
+        if not quantization_of(model_folder(job.model)):
+            unused += ("compressed_tensors",)
+    return unused
 
 
 def _other_inputs(job: jobs.Job) -> dict[str, str]:
@@ -153,24 +169,39 @@ def _limits(
     room = _room(params, workspace)
     params = with_fitting_tokens(params, layout, plan.schemes, room)
     check_fit(params, layout, plan.schemes, room)
-    tokens = all_tokens(params, layout, bool(room.gpu))
-    time = in_words(seconds(plan, layout, tokenize, tokens, Speed(*product_speeds(workspace))))
+    tokens = all_tokens(params, layout, room.hardware.traits.is_gpu)
+    speed = Speed(*product_speeds(workspace, params.resources.device))
+    expected = seconds(plan, layout, tokenize, tokens, speed)
     amount = f", with up to {tokens:,} tokens of calibration" if plan.calibration else ""
+    workspace.timing_file(EXPECTED).unlink(missing_ok=True)
     if not (params.train.tunes and params.train.steps is None):  # An epoch's length is not known.
+        time = in_words(sum(expected.values()))
         say(f"The whole run takes about {time} on this machine{amount}.")
+        write_json(workspace.timing_file(EXPECTED), expected)
     row_len = None
     if not params.data.seq_len:
         row_len = longest_row(params, layout, plan.schemes, tokenize.row_len, room)
-    return jobs.Limits(row_len=row_len, calibration_tokens=params.calibrate.tokens)
+    return jobs.Limits(
+        row_len=row_len,
+        calibration_tokens=params.calibrate.tokens,
+        memory_gb=params.resources.memory_gb,
+    )
 
 
 def _room(params: Params, workspace: Workspace) -> Room:
     given = params.resources
     # What an earlier run left will be reused or replaced.
     earlier = 2 * _bytes_in(workspace.artifacts) + _bytes_in(workspace.state / "statistics")
+    device = hardware(workspace, given.device)
+    if given.gpu_gb and given.device == "cpu":
+        raise BitfoldError("resources.gpu_gb has no effect with resources.device: cpu")
+    if given.gpu_gb:  # It may plan for another machine.
+        device = replace(
+            device if device.gpu_bytes else Hardware("cuda", 0, True), gpu_bytes=given.gpu_gb * GB
+        )
     return Room(
         given.memory_gb * GB if given.memory_gb else total_memory(),
-        given.gpu_gb * GB if given.gpu_gb else gpu_memory(workspace),
+        device,
         given.disk_gb * GB if given.disk_gb else shutil.disk_usage(workspace.root).free + earlier,
         workspace.models is not None,
     )

@@ -62,7 +62,8 @@ class _Writer:
     def sampler(self) -> Any:
         from bitfold.run.writing import open_sampler
 
-        return open_sampler(self._job.model, self._encoder.tokenizer, self._workspace)
+        memory_gb = self._workspace.read_limits().memory_gb
+        return open_sampler(self._job.model, self._encoder.tokenizer, self._workspace, memory_gb)
 
     def windows(self, own: OwnText, tokens: int) -> tuple[list[list[int]], list[list[int]]]:
         from bitfold.data.own_text import own_windows
