@@ -236,6 +236,7 @@ def main() -> None:
     texts = options.questions, options.wikitext, options.code, options.german
     if missing := [path for path in texts if not path.is_file()]:
         parser.error(f"there is no {missing[0]}. The German text is from Debian's fortunes-de.")
+    prepare_process()  # before torch makes a tensor, or it would not use huge pages
     for name in options.models:
         contest = Contest(ENTRIES[name], options, options.work / name)
         prepare_process(contest.weights)

@@ -29,7 +29,7 @@ from bitfold.formats.scheme import Scheme, Search
 from bitfold.models.describe import describe
 from bitfold.models.graph import sample_logits
 from bitfold.models.lazy import lazy_layers
-from bitfold.models.load import open_model
+from bitfold.models.load import load_folder, open_model
 from bitfold.plan.defaults import with_method
 from bitfold.plan.fit import Room, with_fitting_tokens
 from bitfold.plan.memory import Estimate
@@ -170,7 +170,12 @@ def test_blocks_that_share_keys_and_values_are_measured_alone_as_together(
     opened = open_model(
         ModelRef(name=str(model_folder("gemma4_text")), revision=None, fingerprint="")
     )
-    assert isinstance(lazy_layers(opened)["model.embed_tokens_per_layer"].source, OnDisk)
+    table, read = lazy_layers(opened)["model.embed_tokens_per_layer"].source, OnDisk.read
+    monkeypatch.setattr(
+        OnDisk, "read", lambda t: pytest.fail("read whole") if t is table else read(t)
+    )
+    stock = load_folder(model_folder("gemma4_text"), False)
+    torch.testing.assert_close(sample_logits(opened), sample_logits(stock), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("solver", ["rtn", "guided"])

@@ -31,13 +31,18 @@ class Gram:
 
     def add(self, inputs: Tensor) -> None:
         rows = inputs.reshape(-1, inputs.shape[-1])
-        width = traits(rows.device).rows_per_panel * (1 if rows.dtype == torch.float32 else 3)
-        for start in range(0, rows.shape[1], width):
-            panel = slice(start, start + width)
-            if rows.dtype == torch.float32:
-                self.upper[panel, start:].addmm_(rows[:, panel].T, rows[:, start:])
-            else:
-                self.upper[panel, start:] += rows[:, panel].T @ rows[:, start:]
+        panel, width = traits(rows.device).rows_per_panel, rows.shape[1]
+        if rows.dtype == torch.float32:
+            for top in range(0, width, panel):
+                band = slice(top, top + panel)
+                self.upper[band, top:].addmm_(rows[:, band].T, rows[:, top:])
+            return
+        # A product in 16 bits is widened before it is added, so it is made in cached tiles.
+        columns = rows.T.contiguous()
+        for top in range(0, width, 2 * panel):
+            for left in range(top, width, 3 * panel):
+                band, across = slice(top, top + 2 * panel), slice(left, left + 3 * panel)
+                self.upper[band, across].add_(columns[band] @ columns[across].T)
 
     def matrix(self) -> Tensor:
         """Return the whole matrix. It is mirrored in place, since at 7B one of them takes 2 GB."""

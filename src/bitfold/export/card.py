@@ -45,6 +45,7 @@ def model_card(
         if ref.revision
         else ref.fingerprint and f"SHA-256 {ref.fingerprint}"
     )
+    merged = f", merged into {markdown(ref.base.name)}" if ref.base else ""
     chosen = exporter(name)
     auto = "AutoModelForSeq2SeqLM" if seq2seq else "AutoModelForCausalLM"
     relation = "adapter" if chosen.is_adapter else "finetune" if origin.tuned else "quantized"
@@ -60,7 +61,7 @@ def model_card(
         f"---\n{header.to_yaml()}\n---",
         f"# {markdown(ref.name)}, as {name}",
         f"Made by bitfold {version('bitfold')} from {markdown(ref.name)}"
-        f"{f' ({pinned})' if pinned else ''}. The source model's licence applies.",
+        f"{f' ({pinned})' if pinned else ''}{merged}. The source model's licence applies.",
         *map(markdown, remarks),
         "## Loading",
         chosen.advice,

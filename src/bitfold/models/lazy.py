@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,6 +65,15 @@ class LazyEmbedding(Lazy, nn.Embedding):  # type: ignore[override]
         return self.source.to(tokens.device)[tokens].float()
 
 
+class LazyScaledEmbedding(LazyEmbedding):
+    """Gemma's, whose own `forward` would read the whole table to learn its type."""
+
+    embed_scale: Tensor
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens) * self.embed_scale
+
+
 # By class name, so that no family need be imported.
 LAZY_TYPES: dict[str, Any] = {
     "Linear": LazyLinear,
@@ -77,13 +86,8 @@ LAZY_TYPES: dict[str, Any] = {
 def can_be_lazy(layer: nn.Module) -> bool:
     """Return whether a layer's class is a known one. Others may compute more than the product."""
     is_stock = type(layer).__module__.startswith(("torch.", "transformers."))
-    return is_stock and (type(layer).__name__ in LAZY_TYPES or isinstance(layer, nn.Embedding))
-
-
-@cache
-def _lazy_type(stock: Any) -> Any:
-    """A family's own embedding keeps its `forward`, and the lookup that it calls becomes lazy."""
-    return LAZY_TYPES.get(stock.__name__) or type(stock.__name__, (stock, LazyEmbedding), {})
+    name = type(layer).__name__
+    return is_stock and (name in LAZY_TYPES or name.endswith("ScaledWordEmbedding"))
 
 
 def _compact(source: Stored, device: torch.device) -> Tensor | QuantizedWeight:
@@ -98,7 +102,7 @@ def make_lazy(layer: Any, source: Stored) -> None:
     del layer.weight
     layer.stock = type(layer)
     layer.source = source
-    layer.__class__ = _lazy_type(layer.stock)
+    layer.__class__ = LAZY_TYPES.get(layer.stock.__name__, LazyScaledEmbedding)
 
 
 def lazy_layers(model: nn.Module) -> dict[str, Lazy]:
