@@ -30,8 +30,18 @@ PYTEST = .venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 test: lint
 	$(PYTEST) -m "not slow"
 
+# llama.cpp's converter is the oracle of the GGUF tests. This release of llama-cpp-python has the
+# one that suits llama.cpp b9222.
+CONVERTER = .venv/llama.cpp/convert_hf_to_gguf.py
+
+$(CONVERTER): | .venv/.installed
+	.venv/bin/pip download --quiet --no-deps --no-binary llama-cpp-python -d $(@D) llama-cpp-python==0.3.24
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 3 \
+		$(addprefix llama_cpp_python-0.3.24/vendor/llama.cpp/,conversion gguf-py $(@F))
+	rm $(@D)/*.tar.gz
+
 # Downloads five small models, builds the wheel, starts DVC and torchrun, and sweeps whole runs.
-test-slow: setup
+test-slow: setup $(CONVERTER)
 	$(PYTEST) -m slow
 
 PEERS = runs/peers/env

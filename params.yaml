@@ -155,6 +155,8 @@ answers:
 
 export:
   formats: [compressed-tensors]  # also dense, gguf, peft, bitfold
+  gguf_from: null              # a float GGUF of the model, for an architecture outside the table
+  mmproj: null                 # your own projector for a vision model, to ship unchanged
 
 gate:
   ignore: []                   # figures that `bitfold gate` leaves out, such as lm_eval.piqa.*

@@ -30,7 +30,8 @@ from bitfold.data.prompts import Prompter
 from bitfold.data.store import TokenFiles, TokenRows, write_rows
 from bitfold.devices import best_device, has_bfloat16
 from bitfold.evaluation.scoring import TestSet, score_against, score_recording
-from bitfold.export.gguf.architectures import file_tensors
+from bitfold.export.gguf.from_table import from_table
+from bitfold.export.gguf.sources import Sources
 from bitfold.files import read_json_lines
 from bitfold.machine import prepare_process
 from bitfold.models.head import Head
@@ -157,8 +158,8 @@ class Contest:
         writer.add_array("imatrix.datasets", ["calibration"])
         writer.add_uint32("imatrix.chunk_count", tokens // WINDOW)
         writer.add_uint32("imatrix.chunk_size", WINDOW)
-        for name, tensor in file_tensors(model).items():
-            layers = [key.removesuffix(".weight") for key in tensor.keys]  # one for each expert
+        for name, tensor in from_table(Sources(model, {})).tensors.items():
+            layers = [p.key.removesuffix(".weight") for p in tensor.pieces]  # one for each expert
             if layers[0] in sums:
                 seen = np.float32([[counts.get(layer, tokens)] for layer in layers])
                 writer.add_tensor(f"{name}.in_sum2", torch.stack([sums[n] for n in layers]).numpy())

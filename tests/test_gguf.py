@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -15,9 +14,9 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, LlamaTokenizer
 
 from bitfold.errors import BitfoldError
-from bitfold.export.gguf.architectures import ARCHITECTURES
 from bitfold.export.gguf.read import decode
 from bitfold.export.gguf.tokenizer import SPLITTERS
+from bitfold.export.gguf.write import Encoder
 from bitfold.formats.scheme import Scheme
 from bitfold.formats.uniform import Uniform
 from bitfold.formats.weight import QuantizedWeight
@@ -102,12 +101,15 @@ def test_the_refusal_names_narrow_types_where_the_rows_take_them(project, tmp_pa
         project.run(BOTH | {"model.name": str(folder), "quant.bits": 3}, "resolve")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_a_wrong_order_of_queries_and_keys_fails_the_export(new_project, family, monkeypatch):
-    wrong = replace(ARCHITECTURES[family], interleaves=not ARCHITECTURES[family].interleaves)
-    monkeypatch.setitem(ARCHITECTURES, family, wrong)
-    with pytest.raises(BitfoldError, match=r"other weights in .*q_proj"):
-        new_project(family).run(BOTH | {"train.method": "none"}, "export")
+def test_a_wrong_byte_fails_the_export(project, monkeypatch):
+    def flipped(self, name, kind, encode=Encoder.encode):
+        data = encode(self, name, kind)
+        data[-1] ^= name == "blk.1.attn_k.weight"
+        return data
+
+    monkeypatch.setattr(Encoder, "encode", flipped)
+    with pytest.raises(BitfoldError, match=r"other weights in blk\.1\.attn_k"):
+        project.run(BOTH | {"train.method": "none"}, "export")
 
 
 def test_a_granite_without_rotary_attention_is_refused(project, tmp_path):
@@ -210,6 +212,7 @@ def llama_log_probabilities(file, text):
     """Of the second half of two windows, from the file that llama-perplexity keeps for KL."""
     kept = text.with_suffix(".logits")
     options = "-c", CONTEXT, "--chunks", 2, "-t", 1, "--kl-divergence-base", kept
+    options += "-ctk", "f32", "-ctv", "f32", "-fa", "off"
     llama("llama-perplexity", "-m", file, "--no-escape", "-f", text, *options)
     header = np.fromfile(kept, np.int32, 3 + 2 * CONTEXT, offset=len("_logits_"))
     vocabulary = header[1]
@@ -227,10 +230,10 @@ GEMMA_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
 ARCHITECTURE_CASES = {
-    **{
-        family: (family, {})
-        for family in ("qwen3", "qwen3_moe", "mixtral", "granitemoe", "phi3", "gemma3")
-    },
+    "gemma3 with another period": (
+        "gemma3_text",
+        {"layer_types": ["sliding_attention", "full_attention"] * 3},
+    ),
     "gemma3 with scaled rope": (
         "gemma3_text",
         {"rope_parameters": GEMMA_ROPE, "final_logit_softcapping": 5.0},
@@ -276,7 +279,15 @@ def test_each_architecture_has_transformers_tokens_and_logits(project, tmp_path,
         ("qwen3_moe", {"norm_topk_prob": False}, "normalize the chosen"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "experts in every block"),
         ("gemma3_text", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar"),
-        ("gemma3_text", {"layer_types": ["full_attention"] * 6}, "every sixth block"),
+        (
+            "gemma3_text",
+            {"layer_types": ["sliding_attention"] + ["full_attention"] * 5},
+            "even intervals",
+        ),
+        ("deepseek_v3", {"rope_interleave": False}, "neighbouring rows"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("lfm2", {"conv_bias": True}, "no biases"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "keys and values of other blocks"),
         ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8.0}}, "YaRN's beta_fast"),
         ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "type dynamic"),
     ],
@@ -292,13 +303,17 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3"])
-def test_gemmas_and_phi_4s_tokenizers_split_alike_in_llama_cpp(project, tmp_path, family):
-    if family == "phi3":
+@pytest.mark.parametrize(
+    ("family", "splitter"),
+    [("gemma3_text", None), ("gemma4_text", None)]
+    + [("phi3", name) for name in ("gpt-4o", "qwen35", "deepseek-v3")],
+)
+def test_other_families_tokenizers_split_alike_in_llama_cpp(project, tmp_path, family, splitter):
+    if splitter:
         own = make_tokenizer()
-        (words,) = next(key for key, name in SPLITTERS.items() if name == "gpt-4o")
+        patterns = next(key for key, name in SPLITTERS.items() if name == splitter)
         steps = (
-            pre_tokenizers.Split(Regex(words), "isolated"),
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns),
             pre_tokenizers.ByteLevel(False, use_regex=False),
         )
         own.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
@@ -307,12 +322,14 @@ def test_gemmas_and_phi_4s_tokenizers_split_alike_in_llama_cpp(project, tmp_path
         own = GemmaTokenizer(
             learned["vocab"], list(map(tuple, learned["merges"])), bos_token="<s>", eos_token="</s>"
         )
-    folder = save_model(tmp_path / "model", family, own, vocab_size=544)
+    sizes = {"vocab_size": 544} | ({"vocab_size_per_layer_input": 544} if "4" in family else {})
+    folder = save_model(tmp_path / "model", family, own, **sizes)
     changes = {"model.name": str(folder), "train.method": "none", "ptq.method": "rtn"}
     file = project.run(BOTH | changes, "export").artifact("export/gguf/model.gguf")
     text = "Größe 12345, it's  here, camelCase a/b\n\n" + corpus()[0].strip()
     found = llama("llama-tokenize", "-m", file, "--no-escape", "-p", text, "--ids")[0]
-    assert json.loads(found) == AutoTokenizer.from_pretrained(folder)(text)["input_ids"]
+    start = [own.bos_token_id] if family == "gemma4_text" else []
+    assert json.loads(found) == start + AutoTokenizer.from_pretrained(folder)(text)["input_ids"]
 
 
 @needs_llama_cpp

@@ -12,11 +12,19 @@ from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 import bitfold
+from bitfold.checkpoint.changes import Changes
+from bitfold.checkpoint.standalone import Standalone
+from bitfold.config.params import ExportParams, ModelParams
+from bitfold.export.checked import export
+from bitfold.export.exporter import ExportInput
 from bitfold.files import read_json, write_json_lines
 from bitfold.models.graph import sample_logits
-from bitfold.models.hub import cached_snapshot
-from bitfold.models.load import load_folder
+from bitfold.models.hub import cached_snapshot, load_tokenizer
+from bitfold.models.load import load_folder, open_model
+from bitfold.run.resolve.sources import resolve_model
+from tests.converter import convert
 from tests.test_api import OWN_LOOP, PREPARE
+from tests.test_converter import assert_is_the_converters, needs_converter, tensors_of
 from tests.test_gguf import completion, needs_llama_cpp
 from tests.test_published import lora, opened, save_adapter
 from tests.tiny import fp8_copy
@@ -153,6 +161,24 @@ def test_a_chat_model_in_84_mb_still_chats_in_llama_cpp(tmp_path):
         pytest.skip(needs_llama_cpp.kwargs["reason"])
     asked = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     assert "Paris" in completion(tmp_path / "out/model.gguf", asked, 10)
+
+
+@needs_converter
+def test_smollm2_has_the_converters_file_by_either_way(project, tmp_path):
+    name = f"{SMOL}-Instruct"
+    python(tmp_path, "-c", f"from bitfold.models.hub import *; download({name!r}, None, False)")
+    source = cached_snapshot(name, None)
+    # Both go by the folder's name.
+    (folder := tmp_path / "SmolLM2-135M-Instruct").symlink_to(source)
+    theirs = convert(folder, tmp_path / "float.gguf", real_tokenizer=True)
+    ref, layout = resolve_model(ModelParams(name=name), project.workspace)
+    final = Standalone(ref, open_model(ref), Changes(), load_tokenizer(ref), source)
+    for way, file in ("table", None), ("file", str(theirs)):
+        export(ExportInput(final, layout, ExportParams(gguf_from=file)), "gguf", tmp_path / way)
+    assert_is_the_converters(
+        tmp_path / "table/model.gguf", theirs, ["add_space_prefix"], with_tokenizer=True
+    )
+    assert tensors_of(tmp_path / "file/model.gguf") == tensors_of(theirs)
 
 
 def test_mxfp4_bears_the_block_that_cancels_smollm2s_huge_activations(tmp_path):

@@ -13,6 +13,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import bitfold
+import bitfold.run.quantize
 from bitfold.commands.main import main
 from bitfold.config.reading import nested
 from bitfold.errors import BitfoldError
@@ -170,13 +171,13 @@ def test_draft_layers_are_carried_over_and_ignored(project, tmp_path, family, pr
     assert matrices <= set(config["quantization_config"]["ignore"])
 
 
-def test_draft_layers_count_towards_a_size_and_are_refused_by_gguf(project, source):
+def test_draft_layers_count_towards_a_size_and_a_gguf_says_that_it_lacks_them(project, source):
     rewrite(source, {"mtp.fc.weight": torch.randn(256, 64).bfloat16()})
     project.run(NEAREST | {"quant.max_mb": 0.14}, "export")
     assert project.metrics("export")["compressed_tensors"]["bytes"] <= 140_000
     assert "mtp.fc.weight" in tensors_of(project.artifact("export/compressed-tensors"))
-    with pytest.raises(BitfoldError, match=r"cannot write gguf: .*mtp\.fc\.weight"):
-        project.run({"export.formats": ["gguf"]}, "resolve")
+    project.run(NEAREST | {"export.formats": ["gguf"]}, "export")
+    assert "It lacks mtp.fc, which" in project.artifact("export/gguf/README.md").read_text()
 
 
 def test_a_head_of_its_own_ships_untied_whatever_the_config_says(project, source):
@@ -275,7 +276,7 @@ def test_a_weight_past_float16_is_refused_or_left_in_float(project, source, solv
     with pytest.raises(BitfoldError, match=r"layers\.1\.mlp\.down_proj: a weight is larger than"):
         project.run(changes, "resolve")
     project.run(changes | {"quant.layers": [{"match": "1.mlp", "bits": 16}]}, "export")
-    stored = GgufFile(project.artifact("export/gguf/model.gguf")).matrix("blk.1.ffn_down.weight")
+    stored = GgufFile(project.artifact("export/gguf/model.gguf")).whole("blk.1.ffn_down.weight")
     assert stored.equal(weight.float())
 
 
@@ -339,8 +340,8 @@ def values_in(folder, export):
     """Every tensor of an export as its own reader gives it, in no order and under no name."""
     if export == "gguf":
         file = GgufFile(folder / "model.gguf")
-        experts = {name: [1, *file.shape(name)[:-2]][-1] for name in file.tensors}
-        return [file.matrix(name, at) for name in experts for at in range(experts[name])]
+        tensors = map(file.whole, file.tensors)
+        return [part for tensor in tensors for part in (tensor if tensor.ndim == 3 else [tensor])]
     if export == "bitfold":
         bitfold.load(folder).export(folder := folder.with_name("unpacked"), "dense")
     stored = list(tensors_of(folder).values())
@@ -369,6 +370,9 @@ def test_an_export_holds_a_changed_tensor_or_is_refused_by_its_name(
             assert key in str(error) and not project.artifact(f"export/{export}").exists()
             continue
         assert value is not None, f"{export} made up {key}"
+        if export == "gguf" and key.startswith("mtp."):  # llama.cpp drafts for none of these.
+            assert "It lacks mtp." in project.artifact("export/gguf/README.md").read_text()
+            continue
         is_quantized = re.match(r"model\.layers\..*(_proj|\.w\d)\.weight$", key)
         allowed = value.double().abs().max() / 200 if is_quantized else 0
         assert any(

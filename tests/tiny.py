@@ -88,6 +88,13 @@ _WRAPPED_LLAMA |= {
     "pad_token_id": 0,
     "tie_word_embeddings": False,
 }
+_QWEN35_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
+_QWEN35_TOWER |= {"patch_size": 4, "num_position_embeddings": 16}
+_QWEN35_MOE = _QWEN35 | _MIXTURE | {"num_experts": 4, "shared_expert_intermediate_size": 64}
+del _QWEN35_MOE["intermediate_size"]
+_GEMMA4 = _LLAMA | {"num_hidden_layers": 4, "head_dim": 16, "global_head_dim": 32}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
+_GEMMA4 |= {"pad_token_id": 0}
 # Only the tests of families and of experts take all of these.
 MORE_FAMILIES = {
     "qwen3": (tf.Qwen3Config, _LLAMA | {"head_dim": 32}),
@@ -103,10 +110,19 @@ MORE_FAMILIES = {
     ),
     "qwen3_5": (
         tf.Qwen3_5Config,
-        {
-            "text_config": _QWEN35,
-            "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
-        },
+        {"text_config": _QWEN35, "vision_config": _QWEN35_TOWER},
+    ),
+    "qwen3_5_moe": (
+        tf.Qwen3_5MoeConfig,
+        {"text_config": _QWEN35_MOE, "vision_config": _QWEN35_TOWER},
+    ),
+    "deepseek_v3": (
+        tf.DeepseekV3Config,
+        _MIXTURE
+        | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+        | {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4}
+        | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+        | {"moe_intermediate_size": 128},
     ),
     "gemma3_text": (tf.Gemma3TextConfig, _GEMMA3),
     "gemma3": (
@@ -119,10 +135,24 @@ MORE_FAMILIES = {
     ),
     "gemma4_text": (
         tf.Gemma4TextConfig,
-        _LLAMA
-        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "global_head_dim": 16}
-        | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+        _GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 32},
+    ),
+    "gemma4": (
+        tf.Gemma4Config,
+        {
+            "text_config": _GEMMA4
+            | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0}
+            | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+            | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+            "vision_config": _TOWER
+            | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+            | {"head_dim": 16, "patch_size": 4, "position_embedding_size": 256}
+            | {"use_clipped_linears": False, "standardize": True},
+            "audio_config": {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+            | {"output_proj_dims": 32},
+        },
     ),
     "phi3": (tf.Phi3Config, _LLAMA),
     "glm4_moe": (
@@ -180,16 +210,22 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE):
 
 def make_model(family="llama", **overrides):
     kind, settings = (FAMILIES | MORE_FAMILIES)[family]
-    config = kind(**deepcopy(settings | overrides))
+    return random_model(kind, settings | overrides)
+
+
+def random_model(kind, settings):
+    config = kind(**deepcopy(settings))
     torch.manual_seed(0)
     auto = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
     auto = tf.AutoModelForImageTextToText if "vision_config" in settings else auto
     model = auto.from_config(config).eval()
     with torch.no_grad():
         # Zero biases and unit norms would hide a mix-up.
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.ndim == 1:
                 parameter += 0.05 * torch.randn_like(parameter)
+            if config.model_type.startswith("gemma4") and "k_norm" in name:
+                parameter /= len(parameter) ** 0.5  # Nothing else scales its attention.
     return model
 
 

@@ -31,7 +31,7 @@ LIMITS = (
     (
         _system_errors(errno.ENOSPC, errno.EDQUOT) + r"|\d+ requested and \d+ written",
         "the disk filled up",
-        "Free space, or lower calibrate.tokens,",
+        "Free space, raise any `ulimit -f`, or lower calibrate.tokens,",
     ),
     ("CUDA out of memory|MPS backend out of memory", "the GPU ran out of memory", None),
     (

@@ -174,3 +174,11 @@ def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
 def read_json_lines(path: Path, limit: int | None = None) -> list[Any]:
     with path.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in islice(lines, limit) if line.strip()]
+
+
+def parts_of(path: Path) -> list[Path]:
+    """Return all shards of a GGUF file that has been divided, or else just `path`."""
+    if not (match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
+        return [path]
+    names = (f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1))
+    return list(map(path.with_name, names))

@@ -10,9 +10,18 @@ from bitfold.report.text import plain_table
 
 
 def eval(
-    original: str, candidate: list[str], data: list[str], set_param: list[str], json: bool
+    original: str,
+    candidate: list[str],
+    data: list[str],
+    gguf_from: str | None,
+    set_param: list[str],
+    json: bool,
 ) -> None:
-    params = settings_from({"data.test": data[0] if len(data) == 1 else data or None}, set_param)
+    flags = {
+        "data.test": data[0] if len(data) == 1 else data or None,
+        "export.gguf_from": gguf_from,
+    }
+    params = settings_from(flags, set_param)
     prepare_process()
 
     from bitfold.run.judge import judge

@@ -65,6 +65,12 @@ def make_parser() -> argparse.ArgumentParser:
         help="your text, to calibrate on too: a file, a folder or hub:NAME",
     )
     quantize.add_argument("--only-data", action="store_true", help="calibrate on nothing else")
+    quantize.add_argument(
+        "--gguf-from",
+        metavar="FLOAT.gguf",
+        help="a float GGUF of the model, for any architecture that llama.cpp runs",
+    )
+    quantize.add_argument("--mmproj", metavar="FILE", help="your own projector, to ship unchanged")
     repeatable("-S", "--set-param", metavar="KEY=VALUE", help="set any key of params.yaml")
     quantize.add_argument("--overwrite", action="store_true", help="replace an earlier result")
 
@@ -76,6 +82,9 @@ def make_parser() -> argparse.ArgumentParser:
     repeatable = partial(judge.add_argument, action="append", default=[])
     repeatable("--data", metavar="SOURCE", help="text to score: a file, a folder or hub:NAME")
     repeatable("-S", "--set-param", metavar="KEY=VALUE", help="such as perplexity.max_windows=32")
+    judge.add_argument(
+        "--gguf-from", metavar="FLOAT.gguf", help="a float GGUF, for other architectures' files"
+    )
     judge.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     init = command("project", "init", "make a git and DVC project that runs the pipeline")

@@ -29,6 +29,8 @@ def quantize(
     max_mb: float | None,
     data: list[str],
     only_data: bool,
+    gguf_from: str | None,
+    mmproj: str | None,
     set_param: list[str],
     overwrite: bool,
 ) -> None:
@@ -41,7 +43,10 @@ def quantize(
         overlay(params, {"quant": {"type": None, "target_bits": None, "max_mb": None}})
     flags = {
         "model.name": model,
-        "export.formats": format or None,
+        "export.formats": format
+        or (["gguf"] if (gguf_from or mmproj) and "export" not in params else None),
+        "export.gguf_from": gguf_from,
+        "export.mmproj": mmproj,
         "quant.bits": bits,
         "quant.type": type,
         "quant.max_mb": max_mb,

@@ -11,7 +11,7 @@ from bitfold.config.layout import Layout, StoredDtype, Target
 from bitfold.config.params import (
     AnswersParams,
     Columns,
-    ExportFormat,
+    ExportParams,
     LmEvalParams,
     RowFormat,
     TrainParams,
@@ -267,6 +267,7 @@ class TrainJob(ModelJob):
 class PtqJob(ModelJob):
     samples: Samples
     rounding: Rounding | None
+    tables: dict[str, Scheme] = {}  # which are too large to solve, and are rounded to nearest
     activations: Activations | None
     weights: int  # more than the source has, if training untied the head
     block_weights: dict[str, int]
@@ -294,7 +295,8 @@ class AnswersJob(ScoringJob):
 
 class ExportJob(ModelJob):
     layout: Layout
-    formats: list[ExportFormat]
+    settings: ExportParams
+    files: dict[str, str] = {}  # that the settings name, with their hashes
     quantized: bool
     most_bytes: int | None = None  # of the first format
     must_end: bool = False  # whether to fail if a chat model's answers have stopped ending
@@ -306,5 +308,6 @@ class ReportJob(ModelJob):
     tunes: bool
     targets: dict[str, Target]
     floats: dict[str, int]  # the bytes of each kind of tensor that is not quantized
+    notes: list[str] = []  # on the layers that an export cannot hold in every type
     data: dict[str, list[Source]]
     params: dict[str, Any]

@@ -34,6 +34,20 @@ class Target(Strict):
         return self.rows * self.columns
 
 
+class Storage(Strict):
+    """What one export asks of a model's tensors, whatever their schemes."""
+
+    obstacle: str | None = None  # why it cannot hold the model in any form
+    # By layer: a number that the blocks of its type must divide. 0: it stays in float.
+    widest_blocks: dict[str, int] = {}
+    notes: list[str] = []  # that tell the user so
+    merged: list[list[str]] = []  # layers that share a tensor of the file
+    # The number of values that a key gives to each tensor, unless it is all of them to one.
+    parts: dict[str, list[int]] = {}
+    wide: list[str] = []  # the keys that it stores in float32
+    fixed: list[str] = []  # the keys whose values must not change
+
+
 class Layout(Strict):
     model_type: str
     seq2seq: bool
@@ -52,6 +66,7 @@ class Layout(Strict):
     attention: list[str]  # modules that attend through transformers' AttentionInterface
     embeddings: Target
     head: Target
+    tables: list[Target] = []  # further embeddings of the tokens, such as Gemma 4's for each block
     tied: bool
     has_bos: bool
     adds_bos: bool
@@ -61,12 +76,14 @@ class Layout(Strict):
     own_linear: bool = False  # whether the family has a class of its own for linear layers
     packs_experts: bool = False  # whether transformers reads them from compressed-tensors
     has_adapter: bool = False  # whether the source is a peft adapter, merged into its base
-    obstacles: dict[str, str] = {}  # by export: why it cannot hold this model in any form
+    storage: dict[str, Storage] = {}  # by export
 
     @cached_property
     def targets(self) -> dict[str, Target]:
         """Every matrix that can be quantized."""
-        return self.layers | {target.name: target for target in (self.embeddings, self.head)}
+        return self.layers | {
+            target.name: target for target in (self.embeddings, self.head, *self.tables)
+        }
 
     def outside(self, tied: bool) -> list[Target]:
         """Return the matrices outside the blocks. Training may untie them."""

@@ -328,6 +328,13 @@ class AnswersParams(Strict):
 
 class ExportParams(Strict):
     formats: list[ExportFormat] = ["compressed-tensors"]
+    gguf_from: Text | None = None
+    mmproj: Text | None = None
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The user's files that the gguf export reads, by their keys."""
+        return self.model_dump(include={"gguf_from", "mmproj"}, exclude_none=True)
 
 
 class Tolerance(Strict):

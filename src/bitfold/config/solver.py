@@ -42,6 +42,7 @@ class SolverSettings(Strict):
     damping: float | None  # None: by the evidence
     drift_below: float  # Drift is corrected if the blocks' mean bits are below this.
     dtype: StoredDtype  # in which the norms that equalization changes will be stored
+    fixed: list[str] = []  # tensors that equalization must leave as they are
 
     def damping_for(self, width: int, tokens: int) -> float:
         """Return the damping of a second moment of this width, from so many tokens."""

@@ -6,15 +6,13 @@ matrices, with each expert's rows below those of the one before.
 
 from collections.abc import Iterator
 from types import EllipsisType
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from bitfold.formats.grid import Grid
+from bitfold.formats.grid import G
 from bitfold.layers.product import product
 
-G = TypeVar("G", bound=Grid)
 Members = EllipsisType | int | slice  # an index of the batch's axis
 
 

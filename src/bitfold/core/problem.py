@@ -135,11 +135,13 @@ def make_problem(
     rescalable = [name for name in targets if schemes[name].group_size != "tensor"]
     fp4 = [name for name in targets if schemes[name].is_float and schemes[name].in_blocks]
     all_folds = cache(partial(find_folds, statistics.model, groups, rescalable))
+    fixed = sorted({key.rpartition(".")[0] for key in settings.fixed})
 
     def equalize(position: int) -> Equalization:
         equalization, folds = Equalization(), all_folds()
         for (curvature,) in plain.curvatures(position, dense, with_outputs=False):
-            if fold := folds.get(names := tuple(curvature.heights)):
+            fold = folds.get(names := tuple(curvature.heights))
+            if fold and fold.producer not in fixed:
                 weight = torch.cat(list(plain.weights(names)[0].values()))
                 gains = best_gains(curvature, fold, weight)
                 if any(name in fp4 for name in names):
@@ -148,7 +150,7 @@ def make_problem(
                 equalization.add(statistics.model, names, fold, gains, dtype)
         return equalization
 
-    store = store.within("gains", groups, rescalable, fp4, settings.damping, settings.dtype)
+    store = store.within("gains", groups, rescalable, fp4, fixed, settings.damping, settings.dtype)
     equalization = Equalization()
     for position in progress(statistics.positions[:-1], "Equalizing", "block"):
         equalization |= store.get(position, partial(equalize, position))

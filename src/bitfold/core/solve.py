@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from bitfold.config.solver import Schemes, mean_block_bits
 from bitfold.console import progress
@@ -15,12 +16,18 @@ from bitfold.core.drift import Correction, DriftPass, Streams
 from bitfold.core.guided import guided
 from bitfold.core.problem import Problem
 from bitfold.core.rounder import Rounder, Solved, by_rows, gptq
+from bitfold.devices import best_device
 from bitfold.formats.grid import Grid, quantize, round_to_codes
+from bitfold.formats.scheme import Scheme, Search
 from bitfold.formats.weight import QuantizedWeight
+from bitfold.models.graph import shape_of
+from bitfold.models.lazy import LazyEmbedding
 from bitfold.store import Add, Store
+from bitfold.tensorfile import loaded
 
 # Tied embeddings are also looked up, and plain GPTQ does not know what errors cost there.
 TIED_DAMPING = 0.3
+TABLE_PART = 1 << 24  # weights
 
 Layer = TypeVar("Layer")
 # Makes what is kept of a layer, from its name, its grid and its positions just before rounding.
@@ -170,6 +177,20 @@ def _solve_with_drift(problem: Problem, schemes: Schemes, keep: Keep[Layer], sto
 
     with drift.stream:
         store.scan("Drift", statistics.positions[:-1], step, drift.start, drift.stream.device)
+
+
+def round_table(table: nn.Embedding, scheme: Scheme, search: Search) -> QuantizedWeight:
+    """Round a table of tokens to nearest, a part at a time. It may be half of the model."""
+    rows, columns = shape_of(table)
+    look_up = LazyEmbedding.forward if isinstance(table, LazyEmbedding) else nn.Embedding.forward
+    # Parts of 40 rows end with a whole byte of any packing.
+    step = rows if scheme.group_size == "tensor" else 40 * max(1, TABLE_PART // 40 // columns)
+    parts = []
+    for indices in progress(torch.arange(rows).split(step), "Rounding a table", "part"):
+        grid, positions = quantize(look_up(table, indices).to(best_device()), scheme, search)  # type: ignore[arg-type]
+        parts.append(QuantizedWeight.from_positions(positions, grid).stored)
+    stored = {key: torch.cat([loaded(part[key]) for part in parts]) for key in parts[0]}
+    return QuantizedWeight(scheme, (rows, columns), stored)
 
 
 def _nearest(problem: Problem, schemes: Schemes, names: list[str]) -> Solved:

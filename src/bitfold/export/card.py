@@ -14,7 +14,6 @@ from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.jobs import Source
 from bitfold.config.params import Params
 from bitfold.config.reading import flatten, override
-from bitfold.export.checksums import WEIGHTS
 from bitfold.export.table import exporter
 from bitfold.files import Metrics
 from bitfold.models.hub import licence
@@ -38,7 +37,6 @@ def model_card(
     name: str, final: Standalone, folder: Path, remarks: list[str], origin: Origin
 ) -> str:
     """Return the card of the export in `folder`."""
-    first = min((path.name for path in folder.iterdir() if path.suffix in WEIGHTS), default="")
     ref, seq2seq = final.ref.public(), final.model.config.is_encoder_decoder
     pinned = (
         f"revision {ref.revision}"
@@ -65,9 +63,7 @@ def model_card(
         *map(markdown, remarks),
         "## Loading",
         chosen.advice,
-        code_block(
-            chosen.example.replace("{auto}", auto).replace("{file}", first), chosen.language
-        ),
+        code_block(chosen.example_for(folder).replace("{auto}", auto), chosen.language),
     ]
     if origin.metrics:
         columns, *rows = table(summary(origin.metrics))

@@ -9,7 +9,7 @@ from torch import Tensor
 from bitfold.checkpoint.standalone import Standalone
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
-from bitfold.export.checksums import WEIGHTS, write_sums
+from bitfold.export.checksums import model_files, write_sums
 from bitfold.export.exporter import ExportInput
 from bitfold.export.table import exporter
 from bitfold.files import Metrics
@@ -29,7 +29,7 @@ def export(given: ExportInput, name: str, folder: Path) -> tuple[Metrics, list[s
         notice(f"{name}: {sentence}")
     error = exporter(name).verify(given, folder)
     metrics = {
-        "bytes": sum(path.stat().st_size for path in folder.iterdir() if path.suffix in WEIGHTS),
+        "bytes": sum(path.stat().st_size for path in model_files(folder)),
         "max_weight_error": error,
         "widened_layers": widening.layers,
         "widening_bytes": widening.extra_bytes,
@@ -45,6 +45,11 @@ def check_carried(found: Mapping[str, AnyTensor], final: Standalone) -> None:
             raise BitfoldError(f"the export loads back without the source's {key}")
 
 
+def _gap(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Equal infinities have no gap."""
+    return ours.new_zeros(()) if (ours == theirs).all() else (ours - theirs).abs_().max()
+
+
 def weight_error(found: Mapping[str, Tensor], expected: Mapping[str, AnyTensor]) -> float:
     """Return the largest difference, and raise an error unless that is 0."""
     errors = {}
@@ -56,11 +61,11 @@ def weight_error(found: Mapping[str, Tensor], expected: Mapping[str, AnyTensor])
         pairs = zip(
             *(torch.atleast_1d(t).chunk(count) for t in (read, loaded(tensor))), strict=True
         )
-        gaps = [(ours.cpu().float() - theirs.cpu()).abs_().max() for ours, theirs in pairs]
+        gaps = [_gap(ours.cpu().float(), theirs.cpu()) for ours, theirs in pairs]
         errors[key] = float(torch.stack(gaps).max())
     if differing := [key for key, error in errors.items() if error != 0]:
         raise BitfoldError(
             f"the export loads back with other weights in {some(differing)}, "
             f"by up to {max(errors[key] for key in differing):.3g}"
         )
-    return max(errors.values(), default=0.0)
+    return max(errors.values())

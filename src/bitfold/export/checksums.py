@@ -7,6 +7,13 @@ from bitfold.files import hash_file, visible_files, write_text
 
 SUMS = "SHA256SUMS"
 WEIGHTS = ".safetensors", ".gguf"
+PROJECTOR = "mmproj"  # llama.cpp knows a vision model's second file by this in its name.
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Return the files whose size is the export's: its weights, without a projector."""
+    files = (file for file in sorted(folder.iterdir()) if file.suffix in WEIGHTS)
+    return [file for file in files if PROJECTOR not in file.name]
 
 
 def write_sums(folder: Path) -> str:

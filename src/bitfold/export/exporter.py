@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from bitfold.config.jobs import Activations
-from bitfold.config.layout import Layout, Outline, StoredDtype, Target
-from bitfold.config.params import Params
+from bitfold.config.layout import Layout, Outline, Storage, StoredDtype, Target
+from bitfold.config.params import ExportParams, Params
 from bitfold.config.solver import Budget, Schemes
 from bitfold.files import Metrics
 from bitfold.formats.scheme import TYPES, Scheme
@@ -52,6 +52,7 @@ class Contents:
 class ExportInput:
     final: "Standalone"
     layout: Layout
+    settings: ExportParams = field(default_factory=ExportParams)
     # The checkpoints of train and fuse, which only an adapter needs.
     trained: Path | None = None
     fused: Path | None = None
@@ -109,9 +110,16 @@ class Exporter(ABC):
     def verify(self, given: ExportInput, folder: Path) -> float:
         """Read the folder with the format's own reader, and return its `weight_error`."""
 
-    def inspect(self, final: "Standalone") -> str | None:
-        """Return why the format cannot hold this model, whatever its schemes."""
-        return None
+    def example_for(self, folder: Path) -> str:
+        return self.example
+
+    def inspect(self, final: "Standalone", settings: ExportParams) -> Storage:
+        """Return what the format asks of this model's layers, whatever their schemes."""
+        return Storage()
+
+    def way_around(self, params: Params) -> str:
+        """Return what to add to the `obstacle` that `inspect` found."""
+        return ""
 
     def obstacle(self, contents: Contents) -> str | None:
         """Return why the format cannot hold these contents exactly."""
@@ -124,9 +132,9 @@ class Exporter(ABC):
         """Return what the user should know before the work."""
         return []
 
-    def expert_stack(self, expert: Target) -> object | None:
-        """Return a key that is equal for the experts' layers that must have one scheme."""
-        return None
+    def shared_schemes(self, layout: Layout) -> list[list[str]]:
+        """Return the sets of layers that must have one scheme."""
+        return []
 
     def float_type(self, layout: Layout) -> StoredDtype | None:
         """Return the type to which a runtime rounds the tensors that stay in float, if it does."""
@@ -156,7 +164,7 @@ class SizedExporter(Exporter):
     fuses_layers: ClassVar[bool] = False  # whether query, key and value need the same scheme
 
     @abstractmethod
-    def outline(self, final: "Standalone") -> Outline: ...
+    def outline(self, final: "Standalone", settings: ExportParams) -> Outline: ...
 
     @abstractmethod
     def quantized_bytes(self, contents: Contents, target: Target, scheme: Scheme) -> int: ...

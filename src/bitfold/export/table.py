@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from bitfold.config.layout import Layout
-from bitfold.config.params import EXPORTS
+from bitfold.config.layout import Layout, Storage
+from bitfold.config.params import EXPORTS, ExportParams
 from bitfold.errors import BitfoldError, some
 from bitfold.export.exporter import Contents, Exporter
 
@@ -19,9 +20,17 @@ def exporter(name: str) -> Exporter:
     return instance
 
 
-def obstacles(final: "Standalone") -> dict[str, str]:
-    """Return, for each export that cannot hold this model in any form, the reason."""
-    return {name: reason for name in EXPORTS if (reason := exporter(name).inspect(final))}
+def inspect(final: "Standalone", settings: ExportParams) -> dict[str, Storage]:
+    return {name: exporter(name).inspect(final, settings) for name in EXPORTS}
+
+
+def storages(formats: Sequence[str], layout: Layout) -> list[Storage]:
+    return [layout.storage[name] for name in formats if name in layout.storage]
+
+
+def widest_blocks(formats: Sequence[str], layout: Layout) -> dict[str, int]:
+    """Return the layers that these formats cannot hold in every type. See `Storage`."""
+    return {n: block for s in storages(formats, layout) for n, block in s.widest_blocks.items()}
 
 
 def check_formats(formats: Sequence[str], contents: Contents) -> None:
@@ -36,8 +45,9 @@ def check_formats(formats: Sequence[str], contents: Contents) -> None:
 
 def _obstacle(name: str, contents: Contents) -> str | None:
     chosen, schemes = exporter(name), contents.schemes
-    if obstacle := contents.layout.obstacles.get(name):
-        return obstacle
+    for storage in storages([name], contents.layout):
+        if storage.obstacle:
+            return storage.obstacle + chosen.way_around(contents.params)
     if contents.activations and not (chosen.holds_activations or chosen.is_adapter):
         return (
             "it has no way to say that activations are quantized, so it would not be the model "
@@ -46,20 +56,17 @@ def _obstacle(name: str, contents: Contents) -> str | None:
     for scheme in schemes.values():
         if scheme.type and scheme.type not in chosen.types:
             return f"it has no type {scheme.type}"
-    for names in expert_stacks([name], contents.layout):
+    for names in shared_schemes([name], contents.layout):
         if len({schemes.get(layer) for layer in names}) > 1:
             return f"it has one scheme for {some(names, 2)}, and quant.layers gives them several"
     return chosen.obstacle(contents)
 
 
-def expert_stacks(formats: Sequence[str], layout: Layout) -> list[tuple[str, ...]]:
-    """Return the sets of experts' layers that must have one scheme, in the strictest format."""
-    by_format = []
-    for chosen in map(exporter, formats):
-        stacks: dict[object, list[str]] = {}
-        for name, target in layout.experts.items():
-            if (key := chosen.expert_stack(target)) is not None:
-                stacks.setdefault(key, []).append(name)
-        if stacks:
-            by_format.append(list(map(tuple, stacks.values())))
-    return min(by_format, key=len, default=[])
+def shared_schemes(formats: Sequence[str], layout: Layout) -> list[tuple[str, ...]]:
+    """Return the sets of layers that must have one scheme. Sets that overlap are joined."""
+    set_of: dict[str, tuple[str, ...]] = {}
+    for names in (names for name in formats for names in exporter(name).shared_schemes(layout)):
+        earlier = {id(found): found for name in names if (found := set_of.get(name))}
+        joined = tuple(dict.fromkeys(chain(*earlier.values(), names)))
+        set_of |= dict.fromkeys(joined, joined)
+    return list({id(names): names for names in set_of.values()}.values())

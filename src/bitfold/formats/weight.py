@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitfold.formats.grid import Grid, format_of, round_to_codes
 from bitfold.formats.packing import pack, unpack
-from bitfold.formats.scheme import Scheme
+from bitfold.formats.scheme import GGML_TYPES, Scheme
 from bitfold.tensorfile import AnyTensor, bytes_of, loaded
 
 WEIGHTS_AT_ONCE = 1 << 25  # Rounding and decoding take several floats for each.
@@ -61,11 +61,22 @@ class QuantizedWeight:
             values[rows] = grid.rows(rows).decode(codes[rows])
         return values
 
+    def take(self, rows: Tensor) -> "QuantizedWeight":
+        """Return the weight of some rows. Where it can, it leaves the others packed."""
+        scheme, shape = self.scheme, (len(rows), self.shape[1])
+        if scheme.type in GGML_TYPES:
+            stored = {k: loaded(t).view(self.shape[0], -1)[rows] for k, t in self.stored.items()}
+            return QuantizedWeight(scheme, shape, stored | {"codes": stored["codes"].flatten()})
+        if shape[1] % scheme.word[0]:
+            packed = pack(self.codes()[rows], scheme)
+        else:
+            packed = self.packed.view(self.shape[0], -1)[rows].flatten()
+        grid = self.grid if scheme.group_size == "tensor" else self.grid.rows(rows)
+        return self.from_packed(packed, grid, shape)
+
     def rows(self, indices: Tensor) -> Tensor:
         """Decode only some rows, as an embedding looks them up."""
-        grid, flat = self.grid, indices.flatten()
-        grid = grid if self.scheme.group_size == "tensor" else grid.rows(flat)
-        return grid.decode(self.codes()[flat]).view(*indices.shape, -1)
+        return self.take(indices.flatten()).dequantize().view(*indices.shape, -1)
 
     def digest(self) -> str:
         digest = hashlib.sha256()

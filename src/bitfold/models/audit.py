@@ -26,6 +26,7 @@ CONSTANTS = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attentio
 # Layers that predict further tokens, for speculative decoding. transformers does not build them.
 DRAFT_LAYERS = re.compile(r"(^|\.)mtp[._]")
 DRAFT_COUNTS = "num_nextn_predict_layers", "num_mtp_layers"  # of blocks that follow the last one
+BOUNDS = re.compile(r"\.(in|out)put_(min|max)$")  # of Gemma 4's clipping. Infinity means none.
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -93,6 +94,8 @@ class SourceFiles:
             kind = str(tensor.dtype).removeprefix("torch.")
             if not tensor.is_floating_point():
                 raise self._refusal(f"holds {key} as {kind}, where the model has floats")
+            if BOUNDS.search(key) and not tensor.isnan().any():
+                continue
             low, high = (tensor.float() if tensor.itemsize == 1 else tensor).aminmax()
             if not (low.isfinite() and high.isfinite()):
                 raise self._refusal(f"holds NaN or infinity in {key}")

@@ -23,6 +23,7 @@ from bitfold.models.graph import (
     is_transposed,
     name_of,
     shape_of,
+    token_tables,
     trace_calls,
 )
 from bitfold.models.head import Head
@@ -50,7 +51,7 @@ NAMES: dict[Role, tuple[str, ...]] = {
         "dense_4h_to_h",
         "shared_mlp.output_linear",
     ),
-    "router": ("gate", "router", "shared_expert_gate"),
+    "router": ("gate", "router", "router.proj", "shared_expert_gate"),
 }
 FUSED_ROLES = (("query", "key", "value"), ("gate", "up"))
 
@@ -140,6 +141,12 @@ def _float32_tensors(model: Model, dtype: torch.dtype) -> list[str]:
     ]
 
 
+def adds_bos(model: Model, tokenizer: Any) -> bool:
+    """Gemma 4 needs that token though its tokenizer may not add it, and llama.cpp always does."""
+    bos, is_gemma4 = tokenizer.bos_token_id, model.config.model_type.startswith("gemma4")
+    return bos is not None and (is_gemma4 or tokenizer("a")["input_ids"][0] == bos)
+
+
 def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> Layout:
     """Return the layout of a model whose experts are split.
 
@@ -185,7 +192,8 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
     bos = tokenizer.bos_token_id
     called = [b for b in all_blocks if any(f"{name}.".startswith(f"{b}.") for name in calls)]
     text_layers = [layers[target.name] for target in targets if target.block in called]
-    known = {f"{name}.weight" for name in (*layers, name_of(model, embeddings), head_name)}
+    tables = token_tables(model)
+    known = {f"{name}.weight" for name in (*layers, *tables, name_of(model, embeddings), head_name)}
     sizes = {key: tensor.numel() for key, tensor in model.named_parameters()}
     sizes |= {f"{name}.weight": layer.count for name, layer in lazy_layers(model).items()}
     dtype = dtype or dtypes.most_common(1)[0][0]
@@ -209,9 +217,10 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         attention=find_attention(model),
         embeddings=_target(name_of(model, embeddings), embeddings, "embedding"),
         head=_target(head_name, head, "head"),
+        tables=[_target(name, table, "embedding") for name, table in tables.items()],
         tied=is_tied(model),
         has_bos=bos is not None,
-        adds_bos=bos is not None and tokenizer("a")["input_ids"][0] == bos,
+        adds_bos=adds_bos(model, tokenizer),
         chats=not model.config.is_encoder_decoder and chats(tokenizer),
         thinks=thinks(tokenizer),
     )

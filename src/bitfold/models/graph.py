@@ -58,6 +58,18 @@ def block_layers(model: Model) -> dict[str, nn.Module]:
     }
 
 
+def token_tables(model: Model) -> dict[str, nn.Module]:
+    """Return the embeddings that some families have besides the main ones, for their blocks."""
+    main = model.get_input_embeddings()
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if getattr(layer, "num_embeddings", 0) == main.num_embeddings
+        and layer is not main
+        and not model.config.is_encoder_decoder
+    }
+
+
 def is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, Conv1D)
 

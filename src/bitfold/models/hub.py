@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the hub. No torch import."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -117,8 +118,7 @@ def load_tokenizer(ref: ModelRef) -> Any:
     return tokenizer
 
 
-def licence_of(folder: Path | None) -> dict[str, Any]:
-    """Return what a model's card says of its licence, under the Hub's keys."""
+def _card_header(folder: Path | None, keys: Iterable[str]) -> dict[str, Any]:
     from huggingface_hub import metadata_load
     from yaml import YAMLError
 
@@ -131,9 +131,20 @@ def licence_of(folder: Path | None) -> dict[str, Any]:
             f"the header of {folder / 'README.md'} cannot be read ({first_line(error)}), so the "
             "export would lose the licence that it states. Mend the header."
         ) from None
-    return {
-        key: stated[key] for key in ("license", "license_name", "license_link") if stated.get(key)
-    }
+    return {key: stated[key] for key in keys if stated.get(key)}
+
+
+def licence_of(folder: Path | None) -> dict[str, Any]:
+    """Return what a model's card says of its licence, under the Hub's keys."""
+    return _card_header(folder, ("license", "license_name", "license_link"))
+
+
+def public_header(ref: ModelRef, source: Path | None) -> dict[str, Any]:
+    """Return what an export may repeat of the source's card. A local one may name paths."""
+    origins = ("base_model", "datasets") if ref.revision else ()
+    return _card_header(source, ("tags", "pipeline_tag", "language", *origins)) | licence(
+        ref, source
+    )
 
 
 def licence(ref: ModelRef, source: Path | None) -> dict[str, Any]:

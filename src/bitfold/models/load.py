@@ -20,7 +20,7 @@ from bitfold.files import read_json
 from bitfold.machine import MOST_CACHED_BYTES
 from bitfold.models.adapters import Adapter, Delta
 from bitfold.models.experts import Fused, fused_parameters, split_experts
-from bitfold.models.graph import Model, block_layers, is_tied
+from bitfold.models.graph import Model, block_layers, is_tied, name_of, token_tables
 from bitfold.models.hub import adapter_folder, model_folder
 from bitfold.models.lazy import can_be_lazy, lazy_layers, make_lazy
 from bitfold.models.stored import locate, source_tensors
@@ -193,14 +193,10 @@ def _with_delta(fused: Fused, key: str, delta: Delta, weight: Tensor) -> Tensor:
 
 def _matrices(outline: Model) -> dict[str, list[str]]:
     """Return the parameters that can stay on disk, each with its pieces in the split model."""
-    layers, config = block_layers(outline), outline.config
-    embeddings = outline.get_input_embeddings()
-    # Besides the main one, some families have a table of tokens for each block.
-    for name, layer in () if config.is_encoder_decoder else outline.named_modules():
-        is_head = layer is embeddings and getattr(config, "tie_word_embeddings", True)
-        is_table = getattr(layer, "num_embeddings", 0) == embeddings.num_embeddings
-        if is_table and not is_head:
-            layers[name] = layer
+    layers, config = block_layers(outline) | token_tables(outline), outline.config
+    if not (config.is_encoder_decoder or getattr(config, "tie_word_embeddings", True)):
+        embeddings = outline.get_input_embeddings()
+        layers[name_of(outline, embeddings)] = embeddings
     pieces = {f"{n}.weight": [f"{n}.weight"] for n, layer in layers.items() if can_be_lazy(layer)}
     fused = fused_parameters(outline).items()
     return pieces | {name: whole.keys() for name, whole in fused if len(whole.shape) == 3}

@@ -107,6 +107,12 @@ def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
     return values.mul_(_powers(scales).bfloat16()[..., None]).flatten(-2).mT
 
 
+def rotates_activations(settings: Mapping[str, Any]) -> bool:
+    """Return whether a compressed-tensors config has a transform that is not in the weights."""
+    groups = (settings.get("transform_config") or {}).get("config_groups", {}).values()
+    return any(not use["location"].startswith("weight") for g in groups for use in g["apply"])
+
+
 def _compressed(tensors: Tensors, settings: Settings) -> None:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
@@ -114,9 +120,8 @@ def _compressed(tensors: Tensors, settings: Settings) -> None:
 
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise BitfoldError("model.name: its weights are stored sparse, which is no longer read")
-    for group in (settings.get("transform_config") or {}).get("config_groups", {}).values():
-        if any(not use["location"].startswith("weight") for use in group["apply"]):
-            raise BitfoldError("model.name: it rotates activations as it runs, as no export can")
+    if rotates_activations(settings):
+        raise BitfoldError("model.name: it rotates activations as it runs, as no export can")
     try:
         config = QuantizationConfig.model_validate(settings)
     except ValueError as error:

@@ -9,7 +9,7 @@ from bitfold.config.solver import Budget, Unit
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
 from bitfold.export.exporter import Contents, SizedExporter
-from bitfold.export.table import expert_stacks, exporter
+from bitfold.export.table import exporter, shared_schemes, widest_blocks
 from bitfold.formats.scheme import TYPES, Scheme
 from bitfold.plan.schemes import allocated_layers, choose_schemes
 
@@ -63,6 +63,7 @@ def with_default_size(params: Params, layout: Layout, outline: Outline, tied: bo
     assert isinstance(sized, SizedExporter)
     if not (free := allocated_layers(params.quant, layout, schemes)):
         return params
+    free += [table.name for table in layout.tables if layout.embeddings.name in free]
     schemes |= {name: sized.usual_scheme(layout, layout.targets[name], tied) for name in free}
     contents = Contents(with_size(1), layout, schemes)
     total = sum(sized.quantized_bytes(contents, layout.targets[n], s) for n, s in schemes.items())
@@ -80,6 +81,8 @@ def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:
     if not (free := allocated_layers(params.quant, layout, schemes)):
         raise BitfoldError("quant.max_mb has nothing to allocate: quant.layers sets every layer")
 
+    widths = widest_blocks(params.export.formats, layout)
+
     def allowed(name: str) -> list[Scheme]:
         if not sized.budget_types:
             return _up_to(schemes[name], schemes[name].width)
@@ -87,7 +90,7 @@ def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:
         return [
             Scheme.named(kind)
             for kind in sized.budget_types
-            if targets[name].columns % TYPES[kind].block == 0
+            if widths.get(name, targets[name].columns) % TYPES[kind].block == 0
             and not (TYPES[kind].codebook and moves_codes)
         ]
 
@@ -137,9 +140,9 @@ def _unquantized_bytes(
 
 
 def _units(contents: Contents, free: list[str], fuses: bool) -> list[tuple[str, ...]]:
-    """Return the sets of layers that get one scheme: stacks of experts, and fused layers."""
+    """Return the sets of layers that get one scheme: those that a file merges, and fused layers."""
     schemes, targets, is_free = contents.schemes, contents.layout.targets, set(free).__contains__
-    stacks = expert_stacks(contents.params.export.formats, contents.layout)
+    stacks = shared_schemes(contents.params.export.formats, contents.layout)
     if split := [names for names in stacks if 0 < sum(map(is_free, names)) < len(names)]:
         raise BitfoldError(
             f"export.formats: a file has one scheme for {some(split[0], 2)}, and quant.layers "

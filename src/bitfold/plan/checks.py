@@ -90,6 +90,8 @@ def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
         f"quant.max_mb is the size of the first of export.formats, which must be "
         f"{' or '.join(sized)}",
     )
+    for key in params.export.files:
+        yield "gguf" not in formats, f"export.{key} needs gguf in export.formats (--format gguf)"
     for name in formats[1:]:
         yield (
             any(kind not in exporter(name).types for kind in types),

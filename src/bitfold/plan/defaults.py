@@ -16,6 +16,7 @@ from bitfold.config.methods import MOST_DEFAULT_STEPS, STEPS
 from bitfold.config.params import FLOAT_BITS, USUAL_BITS, Params, TrainParams
 from bitfold.config.solver import Measurement, Schemes, Solver, SolverSettings, mean_block_bits
 from bitfold.errors import BitfoldError
+from bitfold.export.table import storages
 from bitfold.formats.scheme import Search
 from bitfold.machine import LARGE_MODEL
 
@@ -129,6 +130,7 @@ def solver_settings(
         damping=DAMPING[solver] if damping is None else damping,
         drift_below=drift_below(params, layout) if solver == "guided" else 0,
         dtype=layout.dtype,
+        fixed=[key for s in storages(params.export.formats, layout) for key in s.fixed],
     )
 
 

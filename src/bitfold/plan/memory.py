@@ -80,8 +80,8 @@ class Estimate:
         )
         # Embeddings that neither train nor serve as the head stay on disk.
         on_disk = not (layout.tied or layout.seq2seq or "embeddings" in train.parts)
-        tables = sum(size for size in layout.others.values() if size >= layout.embeddings.size)
-        tables = 0 if layout.seq2seq or "embeddings" in train.parts else tables
+        tables = sum(table.size for table in layout.tables)
+        tables = 0 if "embeddings" in train.parts else tables
         self._held = 4 * (self._outside - tables - (layout.embeddings.size if on_disk else 0))
         shapes = [(scheme, targets[n].rows, targets[n].columns) for n, scheme in schemes.items()]
         self._packed = sum(scheme.nbytes(*shape) for scheme, *shape in shapes)

@@ -103,6 +103,7 @@ def make_plan(given: Params, ref: ModelRef, layout: Layout, outline: Outline | N
     stated = given.model_dump(include=SECTIONS_THAT_MAKE_WEIGHTS, exclude_unset=True)
     for key in idle_settings(asked):
         remove_key(stated, key)
+    stated |= {"export": params.export.files} if params.export.files else {}
     jobs = _Jobs(contents, ref, budget, tied)
     calibrate, train, ptq = jobs.calibrate(), jobs.train(), jobs.ptq()
     if params.train.start_from:
@@ -181,13 +182,17 @@ class _Jobs:
 
     def ptq(self) -> PtqJob:
         params, layout, schemes = self._params, self._layout, self._schemes
-        rest = {name: scheme for name, scheme in schemes.items() if name not in self._rounded}
+        tables = {
+            table.name: schemes[table.name] for table in layout.tables if table.name in schemes
+        }
+        rest = {n: s for n, s in schemes.items() if n not in self._rounded and n not in tables}
         activations = None if params.train.traits.rounds else self._activations
         float_type = self._float_type()
         return PtqJob(
             model=self._ref,
             samples=text.samples(params, layout) if rest or activations else 0,
             rounding=self._rounding(rest, params.ptq.method) if rest else None,
+            tables=tables,
             activations=activations,
             weights=layout.weights + (layout.head.size if layout.tied != self._tied else 0),
             float_type=float_type,
@@ -224,7 +229,9 @@ class _Jobs:
         with_outside = params.quant.max_mb or (
             defaults.rounds_outside_early(params) and not trains_outside
         )
-        schemes = self._schemes if with_outside else self._rounded
+        tables = [table.name for table in layout.tables]
+        schemes = {name: scheme for name, scheme in self._schemes.items() if name not in tables}
+        schemes = schemes if with_outside else self._rounded
         return Start(
             rounding=self._rounding(schemes, params.calibrate.init),
             storage=defaults.position_storage(params, layout),

@@ -15,8 +15,10 @@ from bitfold.config.solver import Schemes
 from bitfold.errors import BitfoldError, some
 from bitfold.export.compressed.config import is_int8
 from bitfold.export.exporter import SizedExporter
-from bitfold.export.table import exporter
-from bitfold.formats.scheme import TYPES, Scheme, too_large, types_near
+from bitfold.export.table import exporter, widest_blocks
+from bitfold.formats.scheme import GGML_SIZES, TYPES, Scheme, too_large, types_near
+
+SAFE_TYPES = "IQ4_NL", "Q5_0", "Q8_0"  # Their blocks are of 32.
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -111,6 +113,14 @@ def choose_schemes(params: Params, layout: Layout, tied: bool) -> Schemes:
             f"them, from {params.export.formats[0]}. Remove that rule, or put gguf or bitfold "
             "first in export.formats."
         )
+    if embeddings := schemes.get(layout.embeddings.name):
+        is_free = quant.max_mb and allocated_layers(quant, layout, [layout.embeddings.name])
+        for table in layout.tables:
+            schemes[table.name] = _table_scheme(params, layout, table) if is_free else embeddings
+    for name, block in widest_blocks(params.export.formats, layout).items():
+        # A router has a scheme only if a rule names it, and the export refuses that.
+        if (scheme := schemes.get(name)) and layout.targets[name].role != "router":
+            schemes[name] = _within(scheme, block, layout.targets[name].columns)
     # A runtime loads the scales in the model's type, and a server takes bfloat16 for float32.
     exact = layout.dtype != "float16"
     chosen = {
@@ -122,6 +132,28 @@ def choose_schemes(params: Params, layout: Layout, tied: bool) -> Schemes:
         raise too_large(huge)
     _check_groups(chosen, layout.targets)
     return chosen
+
+
+def _bits_of(kind: str) -> float:
+    block, size = GGML_SIZES[kind]
+    return 8 * size / block
+
+
+def _table_scheme(params: Params, layout: Layout, table: Target) -> Scheme:
+    """Return the widest of the usual types that has no more bits than the file's mean."""
+    mean = 8 * (params.quant.max_bytes or 0) / layout.weights
+    kinds = SAFE_TYPES if table.columns % 256 else ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+    return Scheme.named([kinds[0], *(kind for kind in kinds if _bits_of(kind) <= mean)][-1])
+
+
+def _within(scheme: Scheme, widest_block: int, columns: int) -> Scheme | None:
+    """Return the scheme if its blocks fit, and else a safe type with as many bits."""
+    if not widest_block:
+        return None
+    kind = scheme.ggml_type(columns)
+    if kind not in GGML_SIZES or widest_block % GGML_SIZES[kind][0] == 0:
+        return scheme
+    return Scheme.named(next(safe for safe in SAFE_TYPES if _bits_of(safe) >= _bits_of(kind)))
 
 
 def _float_embeddings(params: Params) -> bool:
@@ -147,7 +179,8 @@ def allocated_layers(quant: QuantParams, layout: Layout, names: Collection[str])
     return [
         name
         for name in names
-        if (name not in fixed if name in outer else _is_allocated(_rule_for(name, quant, layout)))
+        if name not in {table.name for table in layout.tables}
+        and (name not in fixed if name in outer else _is_allocated(_rule_for(name, quant, layout)))
     ]
 
 
@@ -279,7 +312,7 @@ def _input_type(quant: QuantParams, weights: Scheme) -> str:
 
 def left_in_float(layout: Layout, schemes: Schemes, tied: bool) -> dict[str, int]:
     """Return the bytes of each kind of tensor that is not quantized, largest first."""
-    matrices = [*layout.layers.values(), *layout.outside(tied)]
+    matrices = [*layout.layers.values(), *layout.outside(tied), *layout.tables]
     sizes = {t.parameter: t.size for t in matrices if t.name not in schemes} | layout.others
     towers, found = {b.rpartition(".")[0] for b in layout.idle_blocks}, Counter[str]()
     for key, size in sizes.items():

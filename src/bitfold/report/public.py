@@ -13,6 +13,7 @@ PATHS = {
     "data": ("train", "validation", "test", "rows"),
     "train": ("accelerate_config", "start_from"),
     "lm_eval": ("include_path", "files"),
+    "export": ("gguf_from", "mmproj"),
 }
 # The metrics of tokenize that quote the data: its column names and its chat roles.
 QUOTES = "unused", "unknown_roles"

@@ -2,27 +2,29 @@
 
 import contextlib
 import io
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import gguf
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import MANIFEST
 from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, first_line, some
-from bitfold.export.gguf.architectures import architecture_of, file_tensors, obstacle
-from bitfold.export.gguf.read import GgufFile, parts_of
-from bitfold.export.gguf.rope import rope_base
+from bitfold.export.checksums import model_files
+from bitfold.export.gguf.folder import matched_template
+from bitfold.export.gguf.from_table import from_table
+from bitfold.export.gguf.read import GgufFile
+from bitfold.export.gguf.restore import as_in_file, restored, squeezed, used_shapes
+from bitfold.export.gguf.sources import Sources
+from bitfold.files import parts_of
 from bitfold.models.adapters import Adapter
-from bitfold.models.graph import Model, is_tied, name_of, shape_of
+from bitfold.models.graph import Model
 from bitfold.models.hub import (
     ADAPTER_CONFIG,
     adapter_folder,
@@ -32,7 +34,8 @@ from bitfold.models.hub import (
     weight_files,
 )
 from bitfold.models.load import auto_class, load_folder, open_adapted, open_model
-from bitfold.tensorfile import AnyTensor, Computed
+from bitfold.models.quantized import rotates_activations
+from bitfold.tensorfile import loaded
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -60,7 +63,7 @@ def _reading(name: str) -> Iterator[None]:
         raise BitfoldError(f"{name} cannot be loaded: {first_line(error)}") from None
 
 
-def find_candidate(name: str, original: ModelRef) -> Candidate:
+def find_candidate(name: str, original: ModelRef, float_file: str | None = None) -> Candidate:
     """Refuse a candidate that is not a form of the original, before any weight is read."""
     with _reading(name):
         path = Path(name).expanduser()
@@ -69,13 +72,14 @@ def find_candidate(name: str, original: ModelRef) -> Candidate:
         if not path.exists():
             path = download(name, None, original.trust_remote_code)
         if path.is_file():
-            return _gguf(name, path, original)
+            return _gguf(name, path, original, float_file)
         if (path / ADAPTER_CONFIG).is_file():
             return _adapter(name, path, original)
         if (path / MANIFEST).is_file() or ((path / "config.json").is_file() and weight_files(path)):
             return _folder(name, path, original)
-        if len(found := {parts_of(file)[0] for file in path.glob("*.gguf")}) == 1:
-            return _gguf(name, found.pop(), original)
+        files = (file for file in model_files(path) if file.suffix == ".gguf")
+        if len(found := {parts_of(file)[0] for file in files}) == 1:
+            return _gguf(name, found.pop(), original, float_file)
         if found:
             raise BitfoldError(f"it holds {some(sorted(f.name for f in found))}. Name one.")
         raise BitfoldError("it holds no weights with a config.json, no adapter and no GGUF file")
@@ -130,10 +134,8 @@ def _folder(name: str, folder: Path, original: ModelRef) -> Candidate:
     if (folder / MANIFEST).is_file():
         return Candidate(name, weight_files(folder), lambda: Standalone.load(folder, trust).model)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    transforms = getattr(config, "quantization_config", {}).get("transform_config") or {}
-    for group in transforms.get("config_groups", {}).values():
-        if any(not use["location"].startswith("weight") for use in group["apply"]):
-            raise BitfoldError("it rotates activations as it runs, which transformers would skip")
+    if rotates_activations(getattr(config, "quantization_config", {})):
+        raise BitfoldError("it rotates activations as it runs, which transformers would skip")
     return Candidate(name, weight_files(folder), partial(_unpacked, folder, trust))
 
 
@@ -174,55 +176,35 @@ def _adapter(name: str, folder: Path, original: ModelRef) -> Candidate:
     return Candidate(name, sorted(folder.glob("adapter_model.*")), load)
 
 
-def _gguf(name: str, path: Path, original: ModelRef) -> Candidate:
-    file, model = GgufFile(path), open_model(original)
+def _gguf(name: str, path: Path, original: ModelRef, float_file: str | None) -> Candidate:
+    file, sources = GgufFile(path), Sources(open_model(original), {})
     _check_vocabulary(dict(enumerate(file.get("tokenizer.ggml.tokens") or ())), original)
-    if found := obstacle(model):
-        raise BitfoldError(f"bitfold cannot read a GGUF file of {original.name}: {found}")
-    architecture = gguf.MODEL_ARCH_NAMES[architecture_of(model).name]
-    if file.architecture != architecture:
-        raise BitfoldError(f"its architecture is {file.architecture}, not {architecture}")
-    tensors, head = file_tensors(model), model.get_output_embeddings()
-    untied = is_tied(model) and "output.weight" in file.tensors
-    expected: dict[str, tuple[int, ...]] = {"output.weight": shape_of(head)} if untied else {}
-    for key, tensor in tensors.items():
-        rows, *rest = _shape(model, tensor.keys[0])
-        shape = rows // tensor.parts, *rest
-        expected[key] = (len(tensor.keys), *shape) if "_exps" in key else shape
-    weights = {key: file.shape(key) for key in file.tensors if not key.startswith("rope_")}
-    _check_shapes(weights, expected, original)
-    config = model.config.get_text_config()
-    for key, value in (
-        ("rope.freq_base", rope_base(config)),
-        ("attention.head_count", config.num_attention_heads),
-    ):
-        if not math.isclose(
-            stated := file.get(f"{architecture}.{key}") or value, value, rel_tol=1e-6
+    if float_file:
+        template = matched_template(original, float_file)
+    else:
+        try:
+            template = from_table(sources)
+        except BitfoldError as error:
+            raise BitfoldError(
+                f"{error}. To score it, also give a float GGUF of {original.name} as --gguf-from"
+            ) from None
+    if file.architecture != template.architecture:
+        raise BitfoldError(f"its architecture is {file.architecture}, not {template.architecture}")
+    tensors = as_in_file(template, file, sources)
+    found = used_shapes(file, tensors, template, sources)
+    _check_shapes(found, {key: squeezed(tensor.shape) for key, tensor in tensors.items()}, original)
+    for key in "rope.freq_base", "attention.head_count":
+        stated = file.get(f"{file.architecture}.{key}")
+        usual = template.keys.get(f"{template.architecture}.{key}")
+        if stated and usual and not np.allclose(stated, usual.value, rtol=1e-6):
+            raise BitfoldError(f"its {key} is {stated}, and the original's is {usual.value}")
+    for key in template.given if template.fixed else ():
+        if key not in file.tensors or not file.whole(key).equal(
+            loaded(template.given[key]).float()
         ):
-            raise BitfoldError(f"its {key} is {stated:g}, and the original's is {value:g}")
-
-    def read(key: str, parts: list[tuple[str, int]]) -> torch.Tensor:
-        values = [file.matrix(*part).sub_(file.norm_offset(key)) for part in parts]
-        return torch.cat(values) if values[1:] else values[0]
+            raise BitfoldError(f"its {key} is not the float file's, and cannot be read back")
 
     def load() -> Model:
-        parts: dict[str, list[tuple[str, int]]] = {}
-        for stored, tensor in tensors.items():
-            for expert, key in enumerate(tensor.keys):
-                parts.setdefault(key, []).append((stored, expert))
-        if untied:
-            parts[f"{name_of(model, head)}.weight"] = [("output.weight", 0)]
-        floats: dict[str, AnyTensor] = {
-            key: Computed(_shape(model, key), torch.float32, partial(read, key, parts[key]))
-            for key in parts
-        }
-        return Changes(floats=floats, untied=untied).apply(open_model(original))
+        return restored(file, tensors, sources).apply(open_model(original))
 
     return Candidate(name, parts_of(path), load)
-
-
-def _shape(model: Model, key: str) -> tuple[int, ...]:
-    module, _, last = key.rpartition(".")
-    layer = model.get_submodule(module)
-    is_matrix = last == "weight" and isinstance(layer, torch.nn.Linear | torch.nn.Embedding)
-    return shape_of(layer) if is_matrix else tuple(getattr(layer, last).shape)

@@ -36,7 +36,7 @@ READ = (
     *(f"model.{key}" for key in ("revision", "add_bos", "trust_remote_code")),
     *(f"data.{key}" for key in ("test", "format", "seq_len", "max_tokens", "preset", "columns")),
     *("data.encoding", "data.quoting", "model.chat_template"),
-    *("perplexity", "lm_eval", "resources.memory_gb", "resources.device"),
+    *("perplexity", "lm_eval", "resources.memory_gb", "resources.device", "export.gguf_from"),
 )
 
 
@@ -83,7 +83,7 @@ def _judge(params: Params, names: Sequence[str], workspace: Workspace) -> Judgem
     job, layout = resolve_inputs(params, workspace, trains=False)
     ref, windows = job.model, resolve_windows(params, layout, job.model.add_bos)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
-    candidates = [find_candidate(name, ref) for name in names]
+    candidates = [find_candidate(name, ref, params.export.gguf_from) for name in names]
     files, states = TokenFiles(workspace.root), workspace.root / "states"
     tokenizer = load_tokenizer(ref)
     write_splits(job, tokenizer, (), files)

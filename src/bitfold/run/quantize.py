@@ -192,7 +192,7 @@ def _publish(workspace: Workspace, values: dict[str, Any], jobs: str, output: Pa
         shutil.rmtree(folder, ignore_errors=True)
     job = read_job("export", workspace)
     assert isinstance(job, ExportJob)
-    for name in job.formats:
+    for name in job.settings.formats:
         (workspace.folder("export") / name).rename(draft / name if draft.exists() else draft)
     if (logs := workspace.artifacts / "tensorboard").exists():
         shutil.copytree(logs, draft / logs.name)

@@ -18,13 +18,14 @@ from bitfold.core.allocate import allocate, estimate_costs
 from bitfold.core.equalize import Equalization
 from bitfold.core.measure import Statistics, measure
 from bitfold.core.problem import make_problem
-from bitfold.core.solve import Keep, Layer, Solution, keep_codes, solve
+from bitfold.core.solve import Keep, Layer, Solution, keep_codes, round_table, solve
 from bitfold.data.batches import inference_batches
 from bitfold.data.store import TokenFiles, TokenRow
 from bitfold.devices import best_device
 from bitfold.files import Metrics, hash_values
 from bitfold.formats.grid import Grid
 from bitfold.formats.positions import PositionStorage
+from bitfold.formats.scheme import Search
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.methods.masks import choose_masks
 from bitfold.models.activations import observe_ranges, range_tensors
@@ -175,6 +176,9 @@ def quantize_rest(
         changes.costs, changes.routes = rounded.costs, statistics.routes
         changes.measure_errors(model, rounded.equalization)
         metrics |= rounded.metrics
+    for name, scheme in job.tables.items():
+        table = partial(round_table, model.get_submodule(name), scheme, Search(feedback=False))
+        changes.layers[name] = stores.work.get(name, table)
     changes.apply(model)
     if job.float_type:
         floats = _rounded_floats(model, getattr(torch, job.float_type), job.exempt)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bitfold.config.layout import Layout, Outline, StoredDtype, Target
-from bitfold.config.params import Params
+from bitfold.config.params import ExportParams, Params
 from bitfold.config.solver import Budget
 from bitfold.errors import some
 from bitfold.export.compressed import vllm
@@ -64,8 +64,8 @@ class CompressedTensors(SizedExporter):
         verdicts = vllm.judge(layout, schemes | smallest, activations), verdict
         return next((verdict.sentences() for verdict in verdicts if verdict.obstacles), [])
 
-    def expert_stack(self, expert: Target) -> object:
-        return "all experts"
+    def shared_schemes(self, layout: Layout) -> list[list[str]]:
+        return [list(layout.experts)] if layout.experts else []
 
     def float_type(self, layout: Layout) -> StoredDtype | None:
         return None if layout.dtype == "float32" else layout.dtype
@@ -81,7 +81,7 @@ class CompressedTensors(SizedExporter):
     def shard_bytes(self, total: int) -> int:
         return PREAMBLE * (2 * total // SHARD_BYTES)  # Any two shards in a row overfill one.
 
-    def outline(self, final: "Standalone") -> Outline:
+    def outline(self, final: "Standalone", settings: ExportParams) -> Outline:
         from bitfold.models.graph import distinct_tensors
 
         shapes = {key: list(tensor.shape) for key, tensor in distinct_tensors(final.model).items()}

@@ -1,22 +1,27 @@
-"""The table of architectures that llama.cpp computes as transformers does."""
+"""The table of architectures that llama.cpp computes as transformers does.
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+The names of keys and tensors are llama.cpp's, and the tests compare each family with its converter.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gguf
+import torch
 from gguf import MODEL_ARCH
+from torch import Tensor
 
-from bitfold.errors import BitfoldError, some
-from bitfold.export.gguf.rope import rope_obstacle
-from bitfold.export.gguf.tokenizer import rules_of, splitter
-from bitfold.models.graph import Model, Weights, distinct_tensors, is_tied, name_of
+from bitfold.export.gguf.rope import head_width, rope_parameters
+from bitfold.export.gguf.template import FileTensor, Piece
 
-IN_EVERY_BLOCK = "attn_norm", "attn_output", "ffn_norm"
-GEMMA_PERIOD = 6  # Every sixth block attends to all tokens.
+Keys = dict[str, Any]  # without the architecture's name in front. None is left out.
+Obstacles = Iterator[tuple[bool, str]]  # whether each holds, and what llama.cpp does
+# Makes the file's tensors of one in the model's own order, from the config, its kind and itself.
+Arrange = Callable[[Any, str, FileTensor], dict[str, FileTensor]]
+
 GEMMA_27B_BLOCKS = 62
+NO_BIASES = "llama.cpp has no attention biases here"
 
 
 @dataclass(frozen=True)
@@ -24,203 +29,395 @@ class Architecture:
     """How llama.cpp computes one family of models, and how that differs from transformers."""
 
     name: MODEL_ARCH
-    # llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves.
-    interleaves: bool = False
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
     activation: str = "silu"
     slides: bool = False  # whether llama.cpp keeps to a sliding window
-    norm_offset: float = 0.0  # transformers adds this to a norm's weight, and llama.cpp does not
-    # Layers that llama.cpp knows by Llama's names. With several, each takes a share of the rows.
-    renamed: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    feed_forward: str = "intermediate_size"  # the config's key for the MLP's inner size
-    keys: Callable[[gguf.GGUFWriter, Any], None] | None = None  # writes the family's extra keys
-    obstacle: Callable[[Any], str | None] | None = None  # says why a config cannot be written
+    # A block's tensors that the gguf package has no right name for, by how their keys end.
+    # Where there are several names, each takes an equal share of the rows.
+    named: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    arrange: Arrange = lambda _, kind, tensor: {kind: tensor}
+    keys: Callable[[Any], Keys] = lambda _: {}
+    obstacles: Callable[[Any], Obstacles] = lambda _: iter(())
+    drafts: bool = False  # whether llama.cpp runs its draft layers
+    # How the names end of tensors that others' files may have, and that llama.cpp does not use.
+    spare: tuple[str, ...] = ()
 
 
-def _granite_keys(writer: gguf.GGUFWriter, config: Any) -> None:
-    writer.add_attention_scale(config.attention_multiplier)
-    writer.add_embedding_scale(config.embedding_multiplier)
-    writer.add_residual_scale(config.residual_multiplier)
-    writer.add_logit_scale(config.logits_scaling)
+def _reordered(tensor: FileTensor, order: Tensor) -> FileTensor:
+    return replace(tensor, pieces=[Piece(tensor.pieces[0].key, order)])
 
 
-def _granite_obstacle(config: Any) -> str | None:
-    attends = all(kind in ("attention", "full_attention") for kind in config.layer_types)
-    if attends and not config.num_local_experts and config.position_embedding_type == "rope":
-        return None
-    return "Granite is written only with rotary attention in every block, and no experts"
+def _period(layer_types: list[str]) -> int | None:
+    """Return n if every n-th block has full attention, and no other."""
+    full = [kind == "full_attention" for kind in layer_types]
+    period = [*full, True].index(True) + 1
+    return period if full == [(i + 1) % period == 0 for i in range(len(full))] else None
 
 
-def _expert_keys(writer: gguf.GGUFWriter, config: Any) -> None:
-    writer.add_expert_count(config.num_local_experts)
-    writer.add_expert_used_count(config.num_experts_per_tok)
-    if width := getattr(config, "moe_intermediate_size", None):
-        writer.add_expert_feed_forward_length(width)
+def _experts(config: Any) -> Keys:
+    return {
+        "expert_count": getattr(config, "num_local_experts", None) or config.num_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),
+    }
 
 
-def _granite_moe_keys(writer: gguf.GGUFWriter, config: Any) -> None:
-    _granite_keys(writer, config)
-    _expert_keys(writer, config)
+# Llama and Granite.
 
 
-def _qwen3_moe_obstacle(config: Any) -> str | None:
-    if config.mlp_only_layers or config.decoder_sparse_step != 1:
-        return "llama.cpp expects experts in every block"
-    if not config.norm_topk_prob:
-        return "llama.cpp would normalize the chosen experts' weights"
-    return _bias_obstacle(config)
+def _interleave(config: Any, kind: str, tensor: FileTensor) -> dict[str, FileTensor]:
+    """llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves."""
+    if kind.startswith(("attn_q.", "attn_k.")):
+        halves = torch.arange(tensor.shape[0]).view(-1, 2, head_width(config) // 2)
+        tensor = _reordered(tensor, halves.mT.flatten())
+    return {kind: tensor}
 
 
-def _bias_obstacle(config: Any) -> str | None:
-    return "llama.cpp has no attention biases here" if config.attention_bias else None
+def _granite_keys(config: Any) -> Keys:
+    return {
+        "attention.scale": float(config.attention_multiplier),
+        "embedding_scale": float(config.embedding_multiplier),
+        "residual_scale": float(config.residual_multiplier),
+        "logit_scale": float(config.logits_scaling),
+    }
 
 
-def _gemma3_keys(writer: gguf.GGUFWriter, config: Any) -> None:
-    writer.add_sliding_window(config.sliding_window)
-    writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
-    if config.final_logit_softcapping:
-        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+def _granite4_obstacles(config: Any) -> Obstacles:
+    recurs = any(kind not in ("attention", "full_attention") for kind in config.layer_types)
+    yield (
+        recurs or bool(config.num_local_experts) or config.position_embedding_type != "rope",
+        "bitfold's table has Granite 4 only with rotary attention in every block, and no experts",
+    )
 
 
-def _gemma3_obstacle(config: Any) -> str | None:
-    count = config.num_hidden_layers
-    width = config.hidden_size / config.num_attention_heads
-    if config.query_pre_attn_scalar != (width if count == GEMMA_27B_BLOCKS else config.head_dim):
-        return "llama.cpp would scale attention by another query_pre_attn_scalar"
-    full = [kind == "full_attention" for kind in config.layer_types]
-    if full != [(index + 1) % GEMMA_PERIOD == 0 for index in range(count)]:
-        return "llama.cpp has full attention in every sixth block, and only there"
-    if config.rope_parameters["sliding_attention"]["rope_type"] != "default":
-        return "llama.cpp does not scale the rotary embeddings of sliding attention"
-    if config.use_bidirectional_attention:
-        return "llama.cpp would attend only backwards"
-    return _bias_obstacle(config)
+# Qwen.
 
 
-_LLAMA_ROPES = ("default", "linear", "yarn", "llama3")
-_LLAMA = Architecture(MODEL_ARCH.LLAMA, True, _LLAMA_ROPES)
+def _qwen3_obstacles(config: Any) -> Obstacles:
+    yield config.attention_bias, NO_BIASES
+
+
+def _qwen3_moe_obstacles(config: Any) -> Obstacles:
+    has_dense = bool(config.mlp_only_layers) or config.decoder_sparse_step != 1
+    yield has_dense, "llama.cpp expects experts in every block"
+    yield not config.norm_topk_prob, "llama.cpp would normalize the chosen experts' weights"
+    yield config.attention_bias, NO_BIASES
+
+
+def _sections(config: Any) -> list[int]:
+    """Return how many frequencies turn with time, height, width and a fourth position."""
+    return [*rope_parameters(config).get("mrope_section", (11, 11, 10)), 0][:4]
+
+
+def _qwen35_keys(config: Any) -> Keys:
+    return {
+        "rope.dimension_sections": _sections(config),
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        "full_attention_interval": _period(config.layer_types),
+    }
+
+
+def _qwen35_moe_keys(config: Any) -> Keys:
+    shared = {"expert_shared_feed_forward_length": config.shared_expert_intermediate_size}
+    return _qwen35_keys(config) | _experts(config) | shared
+
+
+def _qwen35_obstacles(config: Any) -> Obstacles:
+    yield not _period(config.layer_types), "llama.cpp expects full attention at even intervals"
+    yield (
+        config.linear_key_head_dim != config.linear_value_head_dim,
+        "llama.cpp expects linear attention's keys and values to be equally wide",
+    )
+    sections, turned = _sections(config), rope_parameters(config)["partial_rotary_factor"]
+    places = (i % sum(sections) for i in range(int(config.head_dim * turned) // 2))
+    yield (
+        any(place >= 3 * sections[place % 3] for place in places),
+        "with this mrope_section, llama.cpp would leave some of a head unrotated",
+    )
+    yield config.attention_bias, NO_BIASES
+
+
+def _qwen35_arrange(config: Any, kind: str, tensor: FileTensor) -> dict[str, FileTensor]:
+    """Value head v reads key head v % n in llama.cpp, and v // (heads a key) in transformers."""
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    stem, inner = kind.partition(".")[0], values * config.linear_value_head_dim
+
+    def in_turn(size: int) -> Tensor:
+        return torch.arange(size).view(keys, values // keys, -1).transpose(0, 1).flatten()
+
+    if kind.endswith("norm.weight") and stem != "ssm_norm":
+        return {kind: replace(tensor, change="1 + w")}
+    if keys == values:
+        pass
+    elif stem in ("attn_qkv", "ssm_conv1d"):  # The values come last.
+        first = tensor.shape[0] - inner
+        tensor = _reordered(tensor, torch.cat([torch.arange(first), first + in_turn(inner)]))
+    elif stem in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
+        tensor = _reordered(tensor, in_turn(tensor.shape[0]))
+    elif stem == "ssm_out":
+        tensor = replace(tensor, columns=in_turn(inner))
+    return {kind: replace(tensor, change="-exp(w)") if stem == "ssm_a" else tensor}
+
+
+# Gemma.
+
+
+def _gemma_keys(config: Any) -> Keys:
+    return {
+        "attention.sliding_window": config.sliding_window,
+        "rope.freq_base_swa": float(config.rope_parameters["sliding_attention"]["rope_theta"]),
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0) or None,
+    }
+
+
+def _gemma_obstacles(config: Any) -> Obstacles:
+    yield (
+        config.rope_parameters["sliding_attention"]["rope_type"] != "default",
+        "llama.cpp does not scale the rotary embeddings of sliding attention",
+    )
+    yield (
+        config.use_bidirectional_attention in (True, "all"),
+        "llama.cpp would attend only backwards",
+    )
+    yield config.attention_bias, NO_BIASES
+
+
+def _gemma3_keys(config: Any) -> Keys:
+    period = _period(config.layer_types)
+    return _gemma_keys(config) | {
+        "attention.sliding_window_pattern": None if period == 6 else period
+    }
+
+
+def _gemma3_obstacles(config: Any) -> Obstacles:
+    is_27b = config.num_hidden_layers == GEMMA_27B_BLOCKS
+    scalar = config.hidden_size / config.num_attention_heads if is_27b else config.head_dim
+    yield (
+        config.query_pre_attn_scalar != scalar,
+        "llama.cpp would scale attention by another query_pre_attn_scalar",
+    )
+    yield not _period(config.layer_types), "llama.cpp expects full attention at even intervals"
+    yield from _gemma_obstacles(config)
+
+
+def _gemma3_arrange(_: Any, kind: str, tensor: FileTensor) -> dict[str, FileTensor]:
+    return {kind: replace(tensor, change="1 + w") if kind.endswith("norm.weight") else tensor}
+
+
+def _gemma4_keys(config: Any) -> Keys:
+    blocks = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+    slides = [kind == "sliding_attention" for kind in config.layer_types]
+    narrow = blocks[slides.index(True) if any(slides) else -1].head_dim
+    heads = [block.num_key_value_heads for block in blocks]
+    shared, inner = config.num_kv_shared_layers, config.intermediate_size
+    inners = [inner] * (len(blocks) - shared) + [2 * inner] * shared
+    experts = {
+        "expert_count": config.num_experts,
+        "expert_used_count": config.top_k_experts,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+    }
+    return {
+        **_gemma_keys(config),
+        **(experts if config.enable_moe_block else {}),
+        # Without this key, llama.cpp would cap the logits at 30.
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+        "feed_forward_length": inners if config.use_double_wide_mlp else inner,
+        "attention.head_count_kv": heads if len(set(heads)) > 1 else heads[0],
+        "attention.shared_kv_layers": shared,
+        "attention.sliding_window_pattern": slides,
+        "attention.key_length_swa": narrow,
+        "attention.value_length_swa": narrow,
+        "rope.dimension_count_swa": narrow,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+    }
+
+
+def _gemma4_obstacles(config: Any) -> Obstacles:
+    yield (
+        bool(config.hidden_size_per_layer_input)
+        and config.vocab_size_per_layer_input != config.vocab_size,
+        "llama.cpp expects per-layer embeddings for every token",
+    )
+    last = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers][-2:]
+    yield (
+        bool(config.num_kv_shared_layers) and last != ["sliding_attention", "full_attention"],
+        "llama.cpp would share the keys and values of other blocks",
+    )
+    yield from _gemma_obstacles(config)
+
+
+# gpt-oss, LFM2 and DeepSeek.
+
+
+def _gpt_oss_keys(config: Any) -> Keys:
+    period = _period(config.layer_types)
+    return _experts(config) | {
+        "expert_feed_forward_length": config.intermediate_size,
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": None if period == 2 else period,
+    }
+
+
+def _gpt_oss_obstacles(config: Any) -> Obstacles:
+    yield not _period(config.layer_types), "llama.cpp expects full attention at even intervals"
+    yield (
+        (config.swiglu_alpha, config.swiglu_limit) != (1.702, 7.0),
+        "llama.cpp would use its own swiglu_alpha and swiglu_limit",
+    )
+    yield not config.attention_bias, "llama.cpp needs attention biases here"
+
+
+def _lfm2_keys(config: Any) -> Keys:
+    heads = [0 if kind == "conv" else config.num_key_value_heads for kind in config.layer_types]
+    return {"attention.head_count_kv": heads, "shortconv.l_cache": config.conv_L_cache}
+
+
+def _lfm2_obstacles(config: Any) -> Obstacles:
+    yield config.conv_bias, "llama.cpp has no biases in these convolutions"
+
+
+def _deepseek_keys(config: Any) -> Keys:
+    """llama.cpp attends in the latent space, with one head of keys and values."""
+    rank, rotated = config.kv_lora_rank, config.qk_rope_head_dim
+    groups = config.n_group if (config.topk_group or 1) < (config.n_group or 1) else 1
+    growth = rope_parameters(config).get("mscale_all_dim")
+    return _experts(config) | {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": config.q_lora_rank or 0,
+        "attention.kv_lora_rank": rank,
+        "attention.key_length": rank + rotated,
+        "attention.value_length": rank,
+        "attention.key_length_mla": config.qk_nope_head_dim + rotated,
+        "attention.value_length_mla": config.v_head_dim,
+        "leading_dense_block_count": config.first_k_dense_replace,
+        "expert_shared_count": config.n_shared_experts,
+        "expert_group_count": groups,
+        "expert_group_used_count": config.topk_group if groups > 1 else 1,
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
+        "expert_weights_scale": float(config.routed_scaling_factor),
+        "expert_weights_norm": config.norm_topk_prob or None,
+        "rope.scaling.yarn_log_multiplier": growth and 0.1 * growth,
+    }
+
+
+def _deepseek_obstacles(config: Any) -> Obstacles:
+    rope, blocks = rope_parameters(config), config.num_hidden_layers
+    yield not config.rope_interleave, "llama.cpp would rotate neighbouring rows of a head"
+    yield (
+        rope.get("mscale") != rope.get("mscale_all_dim"),
+        "llama.cpp would take YaRN's mscale_all_dim for its mscale too",
+    )
+    is_lite = blocks in (26, 27) or (blocks, config.vocab_size) == (48, 128256)
+    yield (
+        is_lite and bool(config.q_lora_rank),
+        f"llama.cpp takes a model of {blocks} blocks for one with no q_lora_rank",
+    )
+    yield config.attention_bias, NO_BIASES
+
+
+def _deepseek_arrange(config: Any, kind: str, tensor: FileTensor) -> dict[str, FileTensor]:
+    """llama.cpp takes the queries into the latent space, by the transpose of the keys' matrix."""
+    if kind != "attn_kv_b.weight":
+        return {kind: tensor}
+    heads, rank, width = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
+    rows = torch.arange(tensor.shape[0]).view(heads, -1)
+    keys, values = (_reordered(tensor, part.flatten()) for part in rows.tensor_split([width], 1))
+    return {
+        "attn_k_b.weight": replace(keys, shape=(heads, rank, width), transposed=True),
+        "attn_v_b.weight": replace(values, shape=(heads, config.v_head_dim, rank)),
+    }
+
+
+_LLAMA = Architecture(
+    MODEL_ARCH.LLAMA, ("default", "linear", "yarn", "llama3"), arrange=_interleave
+)
+_GRANITE = Architecture(MODEL_ARCH.GRANITE, ("default",), arrange=_interleave, keys=_granite_keys)
+_QWEN35 = Architecture(
+    MODEL_ARCH.QWEN35,
+    named={"dt_bias": ("ssm_dt.bias",)},
+    arrange=_qwen35_arrange,
+    keys=_qwen35_keys,
+    obstacles=_qwen35_obstacles,
+    drafts=True,
+)
 # By the model_type of transformers' text model.
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
-    "mixtral": Architecture(MODEL_ARCH.LLAMA, True, _LLAMA_ROPES, keys=_expert_keys),
+    "mixtral": replace(_LLAMA, keys=_experts),
     "qwen2": Architecture(MODEL_ARCH.QWEN2),
-    "qwen3": Architecture(MODEL_ARCH.QWEN3, obstacle=_bias_obstacle),
-    "qwen3_moe": Architecture(MODEL_ARCH.QWEN3MOE, keys=_expert_keys, obstacle=_qwen3_moe_obstacle),
+    "qwen3": Architecture(MODEL_ARCH.QWEN3, obstacles=_qwen3_obstacles),
+    "qwen3_moe": Architecture(MODEL_ARCH.QWEN3MOE, keys=_experts, obstacles=_qwen3_moe_obstacles),
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5_moe_text": replace(_QWEN35, name=MODEL_ARCH.QWEN35MOE, keys=_qwen35_moe_keys),
     "gemma3_text": Architecture(
         MODEL_ARCH.GEMMA3,
         rope_types=("default", "linear"),
         activation="gelu_pytorch_tanh",
         slides=True,
-        norm_offset=1.0,
+        arrange=_gemma3_arrange,
         keys=_gemma3_keys,
-        obstacle=_gemma3_obstacle,
+        obstacles=_gemma3_obstacles,
     ),
-    "phi3": Architecture(MODEL_ARCH.PHI3, rope_types=("default", "longrope")),
-    "granite": Architecture(MODEL_ARCH.GRANITE, True, ("default",), keys=_granite_keys),
-    "granitemoe": Architecture(
-        MODEL_ARCH.GRANITE_MOE,
-        interleaves=True,
-        rope_types=("default",),
-        renamed={
-            "block_sparse_moe.router": ("mlp.gate",),
-            "block_sparse_moe.experts": ("mlp.experts",),
+    "gemma4_text": Architecture(
+        MODEL_ARCH.GEMMA4,
+        rope_types=("proportional",),
+        activation="gelu_pytorch_tanh",
+        slides=True,
+        named={
+            "layer_scalar": ("layer_output_scale.weight",),
+            "router.scale": ("ffn_gate_inp.scale",),
+            "router.per_expert_scale": ("ffn_down_exps.scale",),
+            "experts.gate_proj.weight": ("ffn_gate_up_exps.weight",),
+            "experts.up_proj.weight": ("ffn_gate_up_exps.weight",),
         },
-        keys=_granite_moe_keys,
+        keys=_gemma4_keys,
+        obstacles=_gemma4_obstacles,
+        spare=("attn_k.weight", "attn_v.weight", "attn_k_norm.weight"),
     ),
-    "granitemoehybrid": Architecture(
-        MODEL_ARCH.GRANITE,
-        interleaves=True,
-        rope_types=("default",),
-        renamed={
-            "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
-            "shared_mlp.output_linear": ("mlp.down_proj",),
+    "phi3": Architecture(
+        MODEL_ARCH.PHI3,
+        rope_types=("default", "longrope"),
+        keys=lambda config: {
+            "rope.scaling.original_context_length": config.original_max_position_embeddings
         },
-        feed_forward="shared_intermediate_size",
-        keys=_granite_keys,
-        obstacle=_granite_obstacle,
+    ),
+    "granite": _GRANITE,
+    "granitemoe": replace(
+        _GRANITE,
+        name=MODEL_ARCH.GRANITE_MOE,
+        named={
+            "router.weight": ("ffn_gate_inp.weight",),
+            **{f"{m}_proj.weight": (f"ffn_{m}_exps.weight",) for m in ("gate", "up", "down")},
+        },
+        keys=lambda config: _granite_keys(config) | _experts(config),
+    ),
+    "granitemoehybrid": replace(
+        _GRANITE,
+        named={
+            "shared_mlp.input_linear.weight": ("ffn_gate.weight", "ffn_up.weight"),
+            "shared_mlp.output_linear.weight": ("ffn_down.weight",),
+        },
+        obstacles=_granite4_obstacles,
+    ),
+    "gpt_oss": Architecture(
+        MODEL_ARCH.GPT_OSS,
+        slides=True,
+        named={"sinks": ("attn_sinks.weight",)},
+        keys=_gpt_oss_keys,
+        obstacles=_gpt_oss_obstacles,
+    ),
+    "lfm2": Architecture(MODEL_ARCH.LFM2, keys=_lfm2_keys, obstacles=_lfm2_obstacles),
+    "deepseek_v3": Architecture(
+        MODEL_ARCH.DEEPSEEK2,
+        rope_types=("default", "yarn"),
+        named={"e_score_correction_bias": ("exp_probs_b.bias",)},
+        arrange=_deepseek_arrange,
+        keys=_deepseek_keys,
+        obstacles=_deepseek_obstacles,
     ),
 }
-
-
-def architecture_of(model: Model) -> Architecture:
-    return ARCHITECTURES[model.config.get_text_config().model_type]
-
-
-def obstacle(model: Model, tokenizer: Any = None, source: Path | None = None) -> str | None:
-    """Return why llama.cpp would not compute what this model does, or None if it would."""
-    config = model.config.get_text_config()
-    if not (architecture := ARCHITECTURES.get(config.model_type)):
-        return f"it is written for {', '.join(ARCHITECTURES)}, not {config.model_type}"
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    if activation != architecture.activation:
-        return f"llama.cpp would use {architecture.activation} in place of {activation}"
-    if architecture.obstacle and (reason := architecture.obstacle(config)):
-        return reason
-    if reason := rope_obstacle(config, architecture.rope_types):
-        return reason
-    try:
-        if tokenizer:
-            splitter(rules_of(tokenizer, source))
-        file_tensors(model)
-    except BitfoldError as error:
-        return str(error)
-    return None
-
-
-def _text_prefix(model: Model) -> str:
-    """Return the prefix of the text model's tensor names, which differs between vision models."""
-    return name_of(model, model.get_input_embeddings()).rpartition(".")[0] + "."
-
-
-def text_tensors(model: Model) -> Weights:
-    """Return the text model's tensors, without those of a vision tower.
-
-    llama.cpp reads a vision tower from a separate file, which is not written.
-    """
-    tensors = distinct_tensors(model)
-    if model.config.get_text_config() is model.config:
-        return tensors
-    prefixes = _text_prefix(model), f"{name_of(model, model.get_output_embeddings())}."
-    return tensors.without({key for key in tensors if not key.startswith(prefixes)})
-
-
-@dataclass(frozen=True)
-class FileTensor:
-    """Where one tensor of a GGUF file comes from in the model."""
-
-    keys: list[str]  # the model's tensor, or one for each expert
-    part: int  # which of `parts` equal shares of that tensor's rows this is
-    parts: int
-
-
-def file_tensors(model: Model) -> dict[str, FileTensor]:
-    """Return the source of each tensor of the file, by its GGUF name."""
-    architecture = architecture_of(model)
-    count = model.config.get_text_config().num_hidden_layers
-    table = gguf.get_tensor_name_map(architecture.name, count)
-    prefix = _text_prefix(model)
-    head = name_of(model, model.get_output_embeddings())
-    tensors: dict[str, FileTensor] = {}
-    unknown = []
-    for key in text_tensors(model):
-        plain = key.replace(f"{head}.", "lm_head.").replace(prefix, "model.", 1)
-        plain = re.sub(r"\.experts\.\d+\.", ".experts.", plain)
-        old = next((old for old in architecture.renamed if f".{old}." in key), None)
-        keys = [plain.replace(old, new) for new in architecture.renamed[old]] if old else [plain]
-        for part, llama_key in enumerate(keys):
-            if name := table.get_name(llama_key, (".weight", ".bias")):
-                tensors.setdefault(name, FileTensor([], part, len(keys))).keys.append(key)
-            else:
-                unknown.append(key)
-    if unknown:
-        raise BitfoldError(f"GGUF has no name for {some(unknown)}")
-    needed = ["token_embd", "output_norm"]
-    if not is_tied(model):
-        needed.append("output")
-    needed += [f"blk.{index}.{name}" for index in range(count) for name in IN_EVERY_BLOCK]
-    if absent := [name for name in needed if f"{name}.weight" not in tensors]:
-        raise BitfoldError(
-            f"llama.cpp needs {some(absent)}, which bitfold cannot find in the model"
-        )
-    return tensors

@@ -1,12 +1,16 @@
 """What GGUF can hold, and in how many bytes."""
 
 import math
+import re
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bitfold.config.layout import Layout, Outline, Target
+from bitfold.config.layout import Layout, Outline, Storage, Target
+from bitfold.config.params import ExportParams, Params
 from bitfold.config.solver import Budget
 from bitfold.errors import BitfoldError, some
+from bitfold.export.checksums import PROJECTOR, model_files
 from bitfold.export.exporter import Contents, ExportInput, SizedExporter, Written
 from bitfold.formats.scheme import GGML_SIZES, GGML_TYPES, Scheme, types_near
 
@@ -28,37 +32,67 @@ class Gguf(SizedExporter):
     )
     types = budget_types = list(GGML_TYPES)
 
-    def write(self, given: ExportInput, folder: Path) -> Written:
-        from bitfold.export.gguf.write import write_gguf
+    def example_for(self, folder: Path) -> str:
+        first = model_files(folder)[0].name
+        with_images = [
+            f'llama-mtmd-cli -m {first} --mmproj {file.name} --image photo.jpg -p "What is this?"'
+            for file in folder.glob(f"{PROJECTOR}*")
+        ]
+        return "\n".join([self.example.format(file=first), *with_images])
 
-        return write_gguf(given, folder)
+    def write(self, given: ExportInput, folder: Path) -> Written:
+        from bitfold.export.gguf.folder import write_folder
+
+        return write_folder(given, folder)
 
     def verify(self, given: ExportInput, folder: Path) -> float:
-        from bitfold.export.gguf.write import verify_gguf
+        from bitfold.export.gguf.folder import verify_folder
 
-        return verify_gguf(given.final, folder)
+        return verify_folder(given, folder)
 
-    def inspect(self, final: "Standalone") -> str | None:
-        from bitfold.export.gguf.architectures import obstacle
+    def inspect(self, final: "Standalone", settings: ExportParams) -> Storage:
+        from bitfold.export.gguf.folder import inspect_model
 
-        return obstacle(final.model, final.tokenizer, final.tokenizer_source)
+        return inspect_model(final, settings)
+
+    def way_around(self, params: Params) -> str:
+        folder = shlex.quote(params.model.name)
+        if not Path(params.model.name).expanduser().is_dir():
+            pinned = (
+                f" --revision {shlex.quote(params.model.revision)}" if params.model.revision else ""
+            )
+            folder = f'"$(hf download --quiet {folder}{pinned})"'
+        return (
+            ". If llama.cpp runs this model, make a float file with its converter, and give that "
+            "as --gguf-from (export.gguf_from): "
+            f"`python convert_hf_to_gguf.py {folder} --outtype auto --outfile float.gguf`"
+        )
 
     def obstacle(self, contents: Contents) -> str | None:
-        schemes, targets = contents.schemes, contents.layout.targets
-        if contents.layout.carried:
-            return f"it has no place for {some(contents.layout.carried)}"
-        if routers := [name for name in schemes if targets[name].role == "router"]:
+        schemes, layout, train = contents.schemes, contents.layout, contents.params.train
+        storage = _storage(layout)
+        if routers := [router.name for router in layout.routers if router.name in schemes]:
             return f"llama.cpp reads {some(routers)} in float32"
-        if unfit := [name for name in schemes if targets[name].columns % BLOCK]:
-            return (
-                f"its blocks of {BLOCK} do not divide the rows of {some(unfit)}. "
-                "Leave those in float with quant.layers"
-            )
+        # A plan has left these in float, unless the model was rounded for another format.
+        for name, block in storage.widest_blocks.items():
+            columns = layout.targets[name].columns if name in schemes else 0
+            if columns and (not block or block % _block(schemes[name], columns)):
+                return f"it cannot hold {name} in {schemes[name].label}"
         for scheme in (scheme for scheme in schemes.values() if not scheme.type):
             if isinstance(scheme.group_size, int) and scheme.group_size % BLOCK:
                 return f"its blocks are wider. Set quant.group_size to a multiple of {BLOCK}"
             if scheme.symmetric_width > 8:
                 return "it has no asymmetric 8-bit type. Set quant.symmetric: true"
+        if trained := [key for key in storage.fixed if _may_train(key, contents)]:
+            return (
+                f"{some(trained)} must stay as export.gguf_from has them, and training would "
+                "change them. Set train.also: [], and train no float weights"
+            )
+        unties = layout.tied and len(train.parts & {"head", "embeddings"}) == 1
+        if unties and contents.params.export.gguf_from:
+            return (
+                "the float file ties the head to the embeddings, so train.also needs both or none"
+            )
         return None
 
     def check_as_first(self, contents: Contents) -> None:
@@ -83,19 +117,15 @@ class Gguf(SizedExporter):
         )
 
     def notes(self, contents: Contents, budget: Budget | None) -> list[str]:
-        if contents.layout.idle_blocks:
-            return ["It holds only the text model, without the blocks that text never reaches."]
-        return []
+        return _storage(contents.layout).notes if contents.schemes else []
 
-    def expert_stack(self, expert: Target) -> object:
-        return expert.stacked_in, expert.role
+    def shared_schemes(self, layout: Layout) -> list[list[str]]:
+        return _storage(layout).merged
 
-    def outline(self, final: "Standalone") -> Outline:
-        from bitfold.export.gguf.architectures import text_tensors
-        from bitfold.export.gguf.write import header_bytes
+    def outline(self, final: "Standalone", settings: ExportParams) -> Outline:
+        from bitfold.export.gguf.folder import outline_of
 
-        shapes = {key: list(tensor.shape) for key, tensor in text_tensors(final.model).items()}
-        return Outline(shapes=shapes, header_bytes=header_bytes(final))
+        return outline_of(final, settings)
 
     def usual_scheme(self, layout: Layout, target: Target, tied: bool) -> Scheme:
         """Return the type in llama-quantize's Q4_K_M, without its rules for single families."""
@@ -107,7 +137,8 @@ class Gguf(SizedExporter):
             index, eighth = blocks.index(target.block), len(blocks) // 8
             is_outer = index < eighth or index >= 7 * len(blocks) // 8
             kind = "Q6_K" if is_outer or (index - eighth) % 3 == 2 else kind
-        fits = target.columns % GGML_TYPES[kind].block == 0
+        width = _storage(layout).widest_blocks.get(target.name, target.columns)
+        fits = width % GGML_TYPES[kind].block == 0
         return Scheme.named(kind if fits else FOR_OTHER_ROWS[kind])
 
     def shard_bytes(self, total: int) -> int:
@@ -116,14 +147,36 @@ class Gguf(SizedExporter):
 
     def quantized_bytes(self, contents: Contents, target: Target, scheme: Scheme) -> int:
         block, block_bytes = GGML_SIZES[scheme.ggml_type(target.columns)]
-        parts = 2 if target.role == "gate_up" else 1  # each of which is aligned
-        return parts * _aligned(target.rows // parts * (target.columns // block) * block_bytes)
+        parts = _storage(contents.layout).parts.get(target.parameter, [target.size])
+        return sum(aligned(count // block * block_bytes) for count in parts)
 
     def float_bytes(self, contents: Contents, key: str, shape: list[int], itemsize: int) -> int:
-        """llama.cpp reads vectors and routers in float32."""
-        is_router = any(router.parameter == key for router in contents.layout.routers)
-        return _aligned(math.prod(shape) * (4 if len(shape) < 2 or is_router else itemsize))
+        storage = _storage(contents.layout)
+        if key in contents.layout.carried:  # The outline has counted those that the file holds.
+            return 0
+        itemsize = 4 if key in storage.wide else itemsize
+        return sum(
+            aligned(count * itemsize) for count in storage.parts.get(key, [math.prod(shape)])
+        )
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
+
+
+def _storage(layout: Layout) -> Storage:
+    return layout.storage.get("gguf", Storage())
+
+
+def _block(scheme: Scheme, columns: int) -> int:
+    return GGML_SIZES[scheme.ggml_type(columns)][0]
+
+
+def _may_train(key: str, contents: Contents) -> bool:
+    train, target = contents.params.train, contents.layout.targets.get(key.rpartition(".")[0])
+    # A method that rounds may yet turn out to take no step, which is known with the schemes.
+    if not train.trains_anything or (train.traits.rounds and not contents.schemes):
+        return False
+    if target:
+        return train.tunes_in_float if target.block else bool(train.parts & {"head", "embeddings"})
+    return train.method == "full" or ("norms" in train.parts and bool(re.search(r"norm|\bln", key)))

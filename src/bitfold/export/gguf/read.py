@@ -1,6 +1,6 @@
-"""Reading a GGUF file as llama.cpp does. This shares only names with bitfold's writer."""
+"""Reading a GGUF file."""
 
-import re
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,14 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValue, GGUFValueType
 from torch import Tensor
 
 from bitfold.errors import BitfoldError, first_line
+from bitfold.files import parts_of
 
-# The architectures for which llama.cpp's `llama_model_rope_type` is LLAMA_ROPE_TYPE_NORM.
-ROTATE_NEIGHBOURS = ("llama", "granite", "granitemoe")
-ADD_ONE_TO_NORMS = ("gemma3",)  # in transformers, where llama.cpp multiplies by the weight alone
+FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+DTYPES = {name: dtype for dtype, name in FLOAT_TYPES.items()}
 
 
 def decode(data: np.ndarray, kind: Type) -> np.ndarray:
@@ -27,26 +28,20 @@ def decode(data: np.ndarray, kind: Type) -> np.ndarray:
     return np.where(signs, scale, -scale).reshape(*data.shape[:-1], -1)
 
 
-def parts_of(path: Path) -> list[Path]:
-    """Return all files of a model that llama-gguf-split has divided, or else just `path`."""
-    if not (match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
-        return [path]
-    names = (f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1))
-    return list(map(path.with_name, names))
-
-
 class GgufFile:
     def __init__(self, path: Path) -> None:
         try:
             readers = [gguf.GGUFReader(part) for part in parts_of(path)]
-        except (OSError, ValueError, IndexError) as error:
+        except (OSError, ValueError, IndexError, KeyError) as error:
             raise BitfoldError(
                 f"the gguf package cannot read {path}: {first_line(error)}. It may be cut short, "
                 "or have a type that is newer than that package."
             ) from None
         self._fields = readers[0].fields
         self._files = {
-            t.name: p for p, r in zip(parts_of(path), readers, strict=True) for t in r.tensors
+            t.name: p.absolute()
+            for p, r in zip(parts_of(path), readers, strict=True)
+            for t in r.tensors
         }
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self.architecture: str = self.get("general.architecture")
@@ -54,26 +49,34 @@ class GgufFile:
     def get(self, key: str) -> Any:
         return self._fields[key].contents() if key in self._fields else None
 
+    def keys(self) -> dict[str, GGUFValue]:
+        """Return the keys as a writer takes them. Strings stay bytes: tokens may not be UTF-8."""
+        found = {}
+        for key, field in self._fields.items():
+            if field.data and not key.startswith("GGUF."):  # A writer takes no empty list.
+                is_list, kind = field.types[0] == GGUFValueType.ARRAY, field.types[-1]
+                is_text, parts = kind == GGUFValueType.STRING, (field.parts[i] for i in field.data)
+                items = [part.tobytes() if is_text else part.item() for part in parts]
+                found[key] = (
+                    GGUFValue(items, field.types[0], kind) if is_list else GGUFValue(items[0], kind)
+                )
+        return found
+
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(map(int, self.tensors[name].shape[::-1]))
 
-    def matrix(self, name: str, expert: int = 0) -> Tensor:
-        """Return a tensor's values, or one expert's, with their rows in transformers' order."""
-        stored = self.tensors[name]
-        like = stored.data[expert] if len(stored.shape) == 3 else stored.data
-        # The reader's own pages would stay in memory for as long as it lives.
-        start = stored.data_offset + expert * like.nbytes
-        data = np.fromfile(self._files[name], like.dtype, like.size, offset=start)
-        values = torch.from_numpy(decode(data.reshape(like.shape), stored.tensor_type))
-        kind = name.split(".")[-2]
-        if self.architecture in ROTATE_NEIGHBOURS and kind in ("attn_q", "attn_k"):
-            # Frequency i rotates a head's rows 2i and 2i + 1 in llama.cpp, but rows i and
-            # i + width / 2 in transformers.
-            heads = self.get(f"{self.architecture}.attention.head_count")
-            width = self.shape(name.replace("attn_k", "attn_q"))[0] // heads
-            values = torch.cat([head[odd::2] for head in values.split(width) for odd in (0, 1)])
-        return values
+    def kind(self, name: str) -> str:
+        return self.tensors[name].tensor_type.name
 
-    def norm_offset(self, key: str) -> float:
-        """Return the constant that the file has added to transformers' tensor `key`."""
-        return float(self.architecture in ADD_ONE_TO_NORMS and key.endswith("norm.weight"))
+    def values(self, name: str, start: int = 0, count: int | None = None) -> Tensor:
+        """Return a run of a tensor's values in float32. It must begin and end with a block."""
+        stored = self.tensors[name]
+        block, size = gguf.GGML_QUANT_SIZES[stored.tensor_type]
+        count = math.prod(self.shape(name)) - start if count is None else count
+        # The reader's own pages would stay in memory for as long as it lives.
+        offset = stored.data_offset + start // block * size
+        data = np.fromfile(self._files[name], np.uint8, count // block * size, offset=offset)
+        return torch.from_numpy(decode(data[None], stored.tensor_type)[0])
+
+    def whole(self, name: str) -> Tensor:
+        return self.values(name).view(self.shape(name))

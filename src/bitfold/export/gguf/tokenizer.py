@@ -25,6 +25,16 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _O200K = _TEKKEN.replace("|[^", f"{_CONTRACTION}|[^").replace(
     r"|\p{N}|", _CONTRACTION + r"|\p{N}{1,3}|"
 )
+_QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 # llama.cpp knows each way of splitting text by a name.
 SPLITTERS = {
     ("ByteLevel",): "gpt-2",
@@ -33,10 +43,18 @@ SPLITTERS = {
     (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
     (_TEKKEN,): "tekken",
     (_O200K,): "gpt-4o",
+    (_QWEN35,): "qwen35",
+    _DEEPSEEK: "deepseek-v3",
 }
+ESCAPES = str.maketrans({"\r": r"\r", "\n": r"\n"})  # A pattern may have these as they are.
 SENTENCEPIECE = "default"
+# llama.cpp's parser of Gemma 4's answers must see these, and it would hide control tokens.
+GEMMA4_MARKERS = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
 NEVER_MERGED = -1e9
-NO_SPLITTER = "llama.cpp has no tokenizer that splits text as this model's does"
+NO_SPLITTER = "bitfold knows no tokenizer of llama.cpp that splits text as this model's does"
 # In llama.cpp, Phi-3's added tokens swallow the whitespace after them, except for these.
 PHI3_KEEPS_SPACE = "<unk>", "<s>", "<|endoftext|>"
 STOP_KEYS = "eos", "eot", "eom"
@@ -67,7 +85,7 @@ def splitter(rules: Tokenizer) -> str:
             return SENTENCEPIECE
         steps = _steps(description["pre_tokenizer"], "pretokenizers")
         patterns = tuple(
-            step.get("pattern", {}).get("Regex", step["type"])
+            step.get("pattern", {}).get("Regex", step["type"]).translate(ESCAPES)
             for step in steps
             if step.get("use_regex", True)
         )
@@ -100,11 +118,16 @@ def write_tokenizer(
         if kind == SENTENCEPIECE and re.fullmatch("<0x[0-9A-F]{2}>", tokens[index]):
             return TokenType.BYTE
         if index in added:
-            return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
+            is_hidden = added[index].special and not (is_gemma4 and tokens[index] in GEMMA4_MARKERS)
+            return TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
         return TokenType.NORMAL if index in known else TokenType.UNUSED
 
     added = tokenizer.added_tokens_decoder
-    writer.add_tokenizer_model("llama" if kind == SENTENCEPIECE else "gpt2")
+    # For Gemma 4, llama.cpp follows the list of merges, and not the tokens' scores.
+    is_gemma4 = kind == SENTENCEPIECE and writer.arch == "gemma4"
+    writer.add_tokenizer_model(
+        "gemma4" if is_gemma4 else "llama" if kind == SENTENCEPIECE else "gpt2"
+    )
     writer.add_tokenizer_pre(kind)
     if kind == SENTENCEPIECE:  # llama.cpp looks for added tokens before it marks the spaces.
         tokens = [t.replace("▁", " ") if i in added else t for i, t in enumerate(tokens)]
@@ -115,7 +138,7 @@ def write_tokenizer(
         scores = {left + right: -rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         writer.add_token_scores([float(scores.get(token, NEVER_MERGED)) for token in tokens])
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
-    special = SpecialVocab(folder, load_merges=kind != SENTENCEPIECE, n_vocab=rows)
+    special = SpecialVocab(folder, load_merges=is_gemma4 or kind != SENTENCEPIECE, n_vocab=rows)
     special.add_special_token |= {"bos": add_bos, "eos": False}  # as the model was measured
     ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "unk", "pad")}
     special.special_token_ids |= {name: index for name, index in ids.items() if index is not None}
@@ -129,7 +152,10 @@ def write_tokenizer(
             {"name": name, "template": text} for name, text in template.items()
         ]
     special.add_to_gguf(writer, quiet=True)
-    return list(_differences(tokenizer, rules, stops[len(STOP_KEYS) :]))
+    forced = (
+        ["llama.cpp starts each text of Gemma 4 with BOS."] if is_gemma4 and not add_bos else []
+    )
+    return [*forced, *_differences(tokenizer, rules, stops[len(STOP_KEYS) :])]
 
 
 def _differences(tokenizer: Any, rules: Tokenizer, more_stops: list[int]) -> Iterator[str]:

@@ -1,13 +1,10 @@
-"""Writing a model as GGUF, a tensor at a time, and checking the file."""
+"""Writing a template as a GGUF file, a tensor at a time, and checking the file."""
 
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
@@ -18,208 +15,167 @@ from torch import Tensor
 from bitfold.checkpoint.standalone import Standalone
 from bitfold.errors import BitfoldError, some
 from bitfold.export.checked import weight_error
-from bitfold.export.exporter import ExportInput, Widening, Written
-from bitfold.export.gguf.architectures import (
-    Architecture,
-    FileTensor,
-    architecture_of,
-    file_tensors,
-    text_tensors,
-)
-from bitfold.export.gguf.exporter import LARGEST_FILE
-from bitfold.export.gguf.ollama import modelfile
-from bitfold.export.gguf.read import GgufFile
-from bitfold.export.gguf.rope import head_width, write_rope
-from bitfold.export.gguf.tokenizer import model_name, write_tokenizer
-from bitfold.files import write_text
+from bitfold.export.exporter import Widening
+from bitfold.export.gguf.exporter import LARGEST_FILE, aligned
+from bitfold.export.gguf.read import DTYPES, FLOAT_TYPES, GgufFile, decode
+from bitfold.export.gguf.sources import Sources, as_indices
+from bitfold.export.gguf.template import FileTensor, Template
 from bitfold.formats.scheme import GGML_SIZES
-from bitfold.models.chat import stop_tokens
-from bitfold.models.graph import distinct_tensors
-from bitfold.models.hub import licence
 from bitfold.models.load import cast_if_exact, source_dtype
+from bitfold.tensorfile import loaded
 
-FILE = "model.gguf"
-FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+# Draft layers are rounded to nearest. The model checks their tokens, so only speed is at stake.
+DRAFT_TYPE = "Q5_0"
 
-
-def _row_order(given: ExportInput, key: str, rows: int) -> Tensor:
-    order, model = torch.arange(rows), given.final.model
-    target = given.layout.layers.get(key.rpartition(".")[0])
-    if target and target.role in ("query", "key") and architecture_of(model).interleaves:
-        half = head_width(model.config.get_text_config()) // 2
-        return order.view(-1, 2, half).transpose(1, 2).flatten()
-    return order
+Entry = tuple[str, tuple[int, ...]]  # a tensor's type, and its shape in weights
 
 
-class _Encoder:
-    """Gives the type and the bytes of each tensor of the file."""
+class Encoder:
+    """Gives the type and the bytes of each tensor of a template."""
 
-    def __init__(self, given: ExportInput) -> None:
-        self._given, self._final = given, given.final
-        self._tensors = distinct_tensors(given.final.model)
-        self.widening = Widening()
+    def __init__(self, template: Template, final: Standalone, sources: Sources) -> None:
+        self.template, self._sources, self._dtype = template, sources, source_dtype(final.ref)
+        self._layers = {f"{name}.weight": w for name, w in final.changes.layers.items()}
+        self.names = [*template.given, *template.tensors]
 
-    def _floats(self, name: str, key: str) -> Tensor:
-        """llama.cpp reads vectors and routers in float32."""
-        values, offset = self._tensors[key], architecture_of(self._final.model).norm_offset
-        if offset and "norm" in name:
-            values = values + offset
-        if values.ndim < 2 or "ffn_gate_inp" in name:
-            return values
-        return cast_if_exact(values, source_dtype(self._final.ref))
+    def is_of_model(self, name: str) -> bool:
+        """Return whether a tensor's type is the plan's to choose."""
+        tensor = self.template.tensors.get(name)
+        return bool(tensor and tensor.pieces[0].key not in self._sources.carried)
 
-    def describe(self, name: str, tensor: FileTensor) -> tuple[str, tuple[int, ...]]:
-        """Return the type, and the shape in weights."""
-        kinds = set()
-        for key in tensor.keys:
-            if weight := self._final.changes.layers.get(key.removesuffix(".weight")):
-                kinds.add(weight.scheme.ggml_type(weight.shape[1]))
-                shape: tuple[int, ...] = weight.shape
-            else:
-                values = self._floats(name, key)
-                kinds.add(FLOAT_TYPES[values.dtype])
-                shape = tuple(values.shape)
-        shape = shape[0] // tensor.parts, *shape[1:]
-        # Experts in float share a type, which is F32 if any of them needs it.
-        kind = kinds.pop() if len(kinds) == 1 else "F32"
-        return kind, (len(tensor.keys), *shape) if "_exps" in name else shape
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple((self.template.tensors.get(name) or self.template.given[name]).shape)
 
-    def encode(self, name: str, tensor: FileTensor, kind: str) -> Tensor:
-        """Return the bytes, as [experts, rows, bytes of a row]."""
-        return torch.stack([self._rows(name, key, tensor, kind) for key in tensor.keys])
+    def kind(self, name: str) -> str:
+        if not (tensor := self.template.tensors.get(name)):
+            return FLOAT_TYPES[self.template.given[name].dtype]
+        keys = list(dict.fromkeys(piece.key for piece in tensor.pieces))
+        if not self.is_of_model(name):
+            return DRAFT_TYPE if tensor.widest_block else "F32"
+        if packed := [self._layers[key] for key in keys if key in self._layers]:
+            kinds = {weight.scheme.ggml_type(weight.shape[1]) for weight in packed}
+            kind, block = min(kinds), tensor.widest_block
+            if (
+                len(kinds) > 1
+                or len(packed) < len(keys)
+                or not block
+                or block % GGML_SIZES[kind][0]
+            ):
+                raise BitfoldError(f"{name} cannot hold {some(keys)} as they were rounded")
+            return kind
+        if tensor.wide or not all(map(self._is_narrow, keys)):
+            return "F32"
+        return FLOAT_TYPES[self._dtype]
 
-    def _rows(self, name: str, key: str, tensor: FileTensor, kind: str) -> Tensor:
-        if weight := self._final.changes.layers.get(key.removesuffix(".weight")):
-            data, scheme = weight.grid.ggml(weight.codes()), weight.scheme
-            if not tensor.part and (extra := data.nbytes - scheme.nbytes(*weight.shape)) > 0:
-                reason = f"{scheme.bits:g} bits as {kind}, a scale every {GGML_SIZES[kind][0]}"
-                self.widening.add(reason, extra)
+    def _is_narrow(self, key: str) -> bool:
+        stored = self._sources.stored(key)
+        if stored.dtype == self._dtype:
+            return True
+        return cast_if_exact(loaded(stored), self._dtype).dtype == self._dtype
+
+    def values(self, name: str) -> Iterator[Tensor]:
+        if tensor := self.template.tensors.get(name):
+            return tensor.values(self._sources)
+        return iter([loaded(self.template.given[name])])
+
+    def encode(self, name: str, kind: str) -> Tensor:
+        """Return a tensor's bytes."""
+        parts: Iterable[Tensor]
+        if kind in DTYPES:
+            parts = (part.to(DTYPES[kind]).contiguous() for part in self.values(name))
+        elif self.is_of_model(name):
+            parts = self._blocks(self.template.tensors[name], kind)
         else:
-            data = self._floats(name, key).float() if kind == "F32" else self._floats(name, key)
-        rows = data[_row_order(self._given, key, len(data))].chunk(tensor.parts)[tensor.part]
-        return rows.contiguous().view(torch.uint8)
+            parts = (torch.from_numpy(_to_nearest(part, kind)) for part in self.values(name))
+        data, end = torch.empty(_bytes(kind, self.shape(name)), dtype=torch.uint8), 0
+        for part in parts:
+            data[end : (end := end + part.nbytes)] = part.flatten().view(torch.uint8)
+        return data
+
+    def _blocks(self, tensor: FileTensor, kind: str) -> Iterator[Tensor]:
+        block, size = GGML_SIZES[kind]
+        for piece in tensor.pieces:
+            whole = self._layers[piece.key].to("cpu")
+            for part in piece.parts(whole.shape[1]):
+                weight = whole.take(as_indices(part.rows))
+                rows = weight.grid.ggml(weight.codes())
+                if tensor.columns is not None:
+                    rows = rows.view(len(rows), -1, size)[:, tensor.columns[::block] // block]
+                yield rows.contiguous()
+
+    def widening(self) -> Widening:
+        widening = Widening()
+        for key, weight in self._layers.items():
+            scheme, kind = weight.scheme, weight.scheme.ggml_type(weight.shape[1])
+            extra = _bytes(kind, weight.shape) - scheme.nbytes(*weight.shape)
+            if key in self._sources and extra > 0:
+                every = GGML_SIZES[kind][0]
+                widening.add(f"{scheme.bits:g} bits as {kind}, a scale every {every}", extra)
+        return widening
 
 
-def write_gguf(given: ExportInput, folder: Path) -> Written:
-    final, encoder, tensors = given.final, _Encoder(given), file_tensors(given.final.model)
-    writer, extras, remarks = _start(final, folder)
-    writer.split_max_size = LARGEST_FILE
-    kinds, in_blocks = {}, Counter[str]()
-    for name, tensor in tensors.items():
-        kinds[name], shape = encoder.describe(name, tensor)
-        size = _declare(writer, name, kinds[name], shape)
-        if name.startswith("blk.") and len(shape) > 1:
-            in_blocks[kinds[name]] += size
-    encoded = (encoder.encode(name, tensor, kinds[name]) for name, tensor in tensors.items())
-    _finish(writer, in_blocks.most_common(1)[0][0], chain(extras, encoded))
-
-    if left := distinct_tensors(final.model).keys() - text_tensors(final.model).keys():
-        modules = sorted({".".join(key.split(".")[:2]) for key in left})
-        remarks.append(f"It holds only the text model, without {some(modules)}.")
-    if "TQ1_0" in in_blocks:
-        remarks.append("llama.cpp multiplies TQ1_0 only on a CPU, and Ollama lacks it.")
-    first = _first_file(folder).name
-    if first != FILE:
-        remarks.append(
-            f"It comes in shards, and llama.cpp is given the first. For Ollama, join them with "
-            f"`llama-gguf-split --merge {first} {FILE}`."
-        )
-    write_text(
-        folder / "Modelfile", modelfile(FILE, final.model.generation_config, final.tokenizer)
-    )
-    return Written(encoder.widening, remarks)
+def _to_nearest(values: Tensor, kind: str) -> np.ndarray:
+    return gguf.quants.quantize(values.float().numpy(), Type[kind])
 
 
-def _first_file(folder: Path) -> Path:
-    return min(folder.glob("*.gguf"))
+def _bytes(kind: str, shape: tuple[int, ...]) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(shape, Type[kind]))
 
 
-def verify_gguf(final: Standalone, folder: Path) -> float:
-    file, weights, errors = GgufFile(_first_file(folder)), distinct_tensors(final.model), []
-    for name, tensor in file_tensors(final.model).items():
-        if "_exps" in name and file.shape(name)[0] != len(tensor.keys):
-            raise BitfoldError(f"the export loads back with another count of experts in {name}")
-        for expert, key in enumerate(tensor.keys):
-            expected = weights[key].chunk(tensor.parts)[tensor.part]
-            expected = expected + offset if (offset := file.norm_offset(key)) else expected
-            errors.append(weight_error({key: file.matrix(name, expert)}, {key: expected}))
-    return max(errors)
+def write_file(encoder: Encoder, path: Path) -> set[str]:
+    """Write the file, or its shards. Return the types of its tensors."""
+    entries = {name: (encoder.kind(name), encoder.shape(name)) for name in encoder.names}
+    _write(encoder.template, path, entries, lambda name: encoder.encode(name, entries[name][0]))
+    return {kind for kind, _ in entries.values()}
 
 
-def header_bytes(final: Standalone) -> int:
-    """Return the size of all but the model's tensors, which is the same whatever their types."""
-    weights, stand_in = (
-        distinct_tensors(final.model).unread(),
-        torch.zeros(gguf.GGUF_DEFAULT_ALIGNMENT),
-    )
-    tensors = file_tensors(final.model)
-    with tempfile.TemporaryDirectory() as scratch:
-        writer, extras, _ = _start(final, Path(scratch))
-        for name, tensor in tensors.items():
-            axes = len(weights[tensor.keys[0]].shape) + ("_exps" in name)
-            _declare(writer, name, "F32", (*[1] * (axes - 1), len(stand_in)))
-        _finish(writer, "F32", [*extras, *[stand_in] * len(tensors)])
-        return Path(scratch, FILE).stat().st_size - stand_in.nbytes * len(tensors)
-
-
-def _start(final: Standalone, folder: Path) -> tuple[gguf.GGUFWriter, list[Tensor], list[str]]:
-    """Return a writer with all the keys, its first tensors, and where llama.cpp will differ."""
-    architecture, config = architecture_of(final.model), final.model.config.get_text_config()
-    writer = gguf.GGUFWriter(folder / FILE, gguf.MODEL_ARCH_NAMES[architecture.name])
+def _write(
+    template: Template, path: Path, entries: dict[str, Entry], encode: Callable[[str], Tensor]
+) -> None:
+    writer = gguf.GGUFWriter(path, template.architecture, split_max_size=LARGEST_FILE)
+    writer.kv_data[0] |= template.keys
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _write_shape(writer, config, architecture)
-    factors = write_rope(writer, config)
-    for name, values in factors.items():
-        _declare(writer, name, "F32", values.shape)
-    if architecture.keys:
-        architecture.keys(writer, config)
-    return writer, list(factors.values()), _write_metadata(writer, final)
-
-
-def _declare(writer: gguf.GGUFWriter, name: str, kind: str, shape: tuple[int, ...]) -> int:
-    """Add a tensor to the header, and return its bytes."""
-    in_bytes = gguf.quant_shape_to_byte_shape(shape, Type[kind])
-    writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), Type[kind])
-    return math.prod(in_bytes)
-
-
-def _finish(writer: gguf.GGUFWriter, commonest_type: str, tensors: Iterable[Tensor]) -> None:
+    in_blocks = Counter(F32=0)
+    for name, (kind, shape) in entries.items():
+        in_bytes = gguf.quant_shape_to_byte_shape(shape, Type[kind])
+        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), _bytes(kind, shape), Type[kind])
+        if "blk." in name and len(shape) > 1:
+            in_blocks[kind] += _bytes(kind, shape)
     # A file's type is only a label, and the K types have one for each of their mixes.
-    labels, mostly = gguf.LlamaFileType.__members__, f"MOSTLY_{commonest_type}"
+    labels, mostly = gguf.LlamaFileType.__members__, f"MOSTLY_{in_blocks.most_common(1)[0][0]}"
     writer.add_file_type(labels.get(mostly, labels.get(f"{mostly}_M", labels["ALL_F32"])))
     writer.split_max_size = 0  # The tensors are divided by now. It would warn of a single file.
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for tensor in tensors:
-        writer.write_tensor_data(tensor.numpy())
+    for name in entries:
+        writer.write_tensor_data(encode(name).numpy())
     writer.close()
 
 
-def _write_metadata(writer: gguf.GGUFWriter, final: Standalone) -> list[str]:
-    """The gguf package reads a model's folder, and goes by its name too."""
-    config, name = final.model.config.get_text_config(), Path(final.ref.name).resolve().name
+def verify_file(encoder: Encoder, path: Path) -> float:
+    file, errors = GgufFile(path), []
+    for name in encoder.names:
+        if name not in file.tensors or file.shape(name) != encoder.shape(name):
+            raise BitfoldError(f"the export loads back without {name}")
+        start, kind = 0, file.kind(name)
+        for expected in encoder.values(name):
+            if kind not in DTYPES and not encoder.is_of_model(name):
+                expected = torch.from_numpy(decode(_to_nearest(expected, kind), Type[kind]))
+            found = file.values(name, start, expected.numel())
+            errors.append(weight_error({name: found}, {name: expected.flatten()}))
+            start += expected.numel()
+    return max(errors)
+
+
+def other_bytes(encoder: Encoder) -> int:
+    """Return the size of all but the model's tensors, which is the same whatever their types."""
+    stand_in = torch.zeros(gguf.GGUF_DEFAULT_ALIGNMENT)
+    ones = {name: [1] * (len(encoder.shape(name)) - 1) for name in encoder.names}
+    entries = {name: ("F32", (*axes, len(stand_in))) for name, axes in ones.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, name)
-        final.save_settings(folder)
-        shown = model_name(name, final.tokenizer)
-        metadata = gguf.Metadata.load(None, folder, shown, final.ref.weights)
-        replace(metadata, **licence(final.ref, final.source)).set_gguf_meta_model(writer)
-        stops, rows = stop_tokens(final.model.generation_config, final.tokenizer), config.vocab_size
-        return write_tokenizer(writer, final.tokenizer, folder, rows, final.ref.add_bos, stops)
-
-
-def _write_shape(writer: gguf.GGUFWriter, config: Any, architecture: Architecture) -> None:
-    width, positions = head_width(config), config.max_position_embeddings
-    # Within its window, sliding attention is the full attention that llama.cpp computes.
-    window = None if architecture.slides else getattr(config, "sliding_window", None)
-    writer.add_context_length(min(window or positions, positions))
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(getattr(config, architecture.feed_forward))
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        _write(encoder.template, path := Path(scratch, "header"), entries, lambda _: stand_in)
+        header = path.stat().st_size - stand_in.nbytes * len(entries)
+    others = (name for name in encoder.names if not encoder.is_of_model(name))
+    sizes = (_bytes(encoder.kind(name), encoder.shape(name)) for name in others)
+    return header + sum(map(aligned, sizes))

@@ -103,7 +103,7 @@ def resolve_inputs(
     """Pin the data and then the model, which may have to be downloaded."""
     check_columns(params)
     job = tokenize_job(params, workspace, trains)
-    ref, layout = resolve_model(params.model, workspace)
+    ref, layout = resolve_model(params.model, workspace, params.export)
     if layout.seq2seq and params.data.samples_itself:
         raise BitfoldError("data.train: self is for decoder-only models")
     check_model_fits(params, layout)

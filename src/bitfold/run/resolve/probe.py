@@ -13,12 +13,13 @@ from typing import Any
 
 from bitfold.config.jobs import ModelRef
 from bitfold.config.layout import Layout, Outline
+from bitfold.config.params import ExportParams
 from bitfold.devices import Hardware, best_device, gpu_memory, has_bfloat16, traits
 from bitfold.errors import BitfoldError, first_line
 from bitfold.export.exporter import SizedExporter
-from bitfold.export.table import exporter, obstacles
-from bitfold.files import hash_values
-from bitfold.models.hub import licence, load_tokenizer, model_folder, tokenizer_folder
+from bitfold.export.table import exporter, inspect
+from bitfold.files import hash_values, missing, parts_of
+from bitfold.models.hub import load_tokenizer, model_folder, public_header, tokenizer_folder
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.workspace import Workspace
 
@@ -28,14 +29,30 @@ def _remembered(workspace: Workspace, ask: Callable[[], Any], *key: Any) -> Any:
     return workspace.memo("probes").get(hash_values(key, code)[:24], ask)
 
 
-def model_layout(ref: ModelRef, workspace: Workspace) -> Layout:
-    ask = partial(_inspect, ref, workspace)
+def export_files(settings: ExportParams, workspace: Workspace) -> dict[str, str]:
+    """Return the hash of each file that the settings name."""
+    hashes = {}
+    for key, name in settings.files.items():
+        for part in parts_of(Path(name).expanduser()):
+            if not part.is_file():
+                raise missing(f"export.{key}", str(part), "a file")
+            workspace.check_outside(part, f"export.{key}")
+            hashes[str(part)] = workspace.hash(part)
+    return hashes
+
+
+def _files_key(settings: ExportParams, workspace: Workspace) -> object:
+    return list(settings.files), list(export_files(settings, workspace).values())
+
+
+def model_layout(ref: ModelRef, settings: ExportParams, workspace: Workspace) -> Layout:
+    ask = partial(_inspect, ref, settings, workspace)
     key = ref.fingerprint, ref.trust_remote_code, ref.chat_template
-    found = _remembered(workspace, ask, "model", *key)
+    found = _remembered(workspace, ask, "model", *key, _files_key(settings, workspace))
     return Layout.model_validate_json(json.dumps(found))
 
 
-def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
+def _inspect(ref: ModelRef, settings: ExportParams, workspace: Workspace) -> dict[str, Any]:
     from bitfold.checkpoint.changes import Changes
     from bitfold.checkpoint.standalone import Standalone
     from bitfold.models.audit import FLOAT16_MAX, SourceFiles
@@ -61,8 +78,9 @@ def _inspect(ref: ModelRef, workspace: Workspace) -> dict[str, Any]:
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
     layout = describe(model, tokenizer, stored_dtype(ref))
     matrices = () if is_in_range and not ref.base else layout.targets
+    final = Standalone(ref, model, Changes(carried=source.carried()), tokenizer, model_folder(ref))
     return layout.model_dump() | {
-        "obstacles": obstacles(Standalone(ref, model, Changes(), tokenizer, model_folder(ref))),
+        "storage": {name: found.model_dump() for name, found in inspect(final, settings).items()},
         "has_adapter": bool(ref.base),
         "carried": {key: (t.shape, t.dtype.itemsize) for key, t in source.carried().items()},
         "huge": [
@@ -79,18 +97,29 @@ def _vocabulary_files(tokenizer: Any) -> list[str]:
     return [*named, "tokenizer.json", "tekken.json"] if named else ["config.json"]
 
 
-def model_outline(ref: ModelRef, export: str, workspace: Workspace) -> Outline:
+def model_outline(ref: ModelRef, settings: ExportParams, workspace: Workspace) -> Outline:
+    export = settings.formats[0]
+
     def ask() -> dict[str, Any]:
         from bitfold.checkpoint.changes import Changes
         from bitfold.checkpoint.standalone import Standalone
+        from bitfold.models.audit import SourceFiles
         from bitfold.models.load import open_model
 
         model, sized = open_model(ref, workspace.models), exporter(export)
         assert isinstance(sized, SizedExporter)
-        final = Standalone(ref, model, Changes(), load_tokenizer(ref), model_folder(ref))
-        return sized.outline(final).model_dump()
+        carried = SourceFiles(model_folder(ref), ref.trust_remote_code).carried()
+        final = Standalone(
+            ref, model, Changes(carried=carried), load_tokenizer(ref), model_folder(ref)
+        )
+        return sized.outline(final, settings).model_dump()
 
-    key = ref.model_dump(), export, licence(ref, model_folder(ref))
+    key = (
+        ref.model_dump(),
+        export,
+        public_header(ref, model_folder(ref)),
+        _files_key(settings, workspace),
+    )
     return Outline.model_validate(_remembered(workspace, ask, "outline", *key))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bitfold.config.jobs import ModelRef, Source
 from bitfold.config.layout import Layout
-from bitfold.config.params import SELF, ModelParams
+from bitfold.config.params import SELF, ExportParams, ModelParams
 from bitfold.console import notice
 from bitfold.data.builtin import BUILTINS, builtin_rows
 from bitfold.data.folders import files_of_split
@@ -24,7 +24,7 @@ from bitfold.models.hub import (
     quantization_of,
     weight_files,
 )
-from bitfold.run.resolve.probe import model_layout
+from bitfold.run.resolve.probe import export_files, model_layout
 from bitfold.run.workspace import Workspace
 
 HUB_SET = re.compile(r"hub:([^:@]+)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?")
@@ -32,7 +32,11 @@ DVC_POINTER = ".dvc"
 NOT_LOADED = (".md", ".gguf", ".onnx", ".h5", ".msgpack", ".pt", ".pth")
 
 
-def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, Layout]:
+def resolve_model(
+    params: ModelParams, workspace: Workspace, export: ExportParams | None = None
+) -> tuple[ModelRef, Layout]:
+    export = export or ExportParams()
+    export_files(export, workspace)  # A missing one is named before the model is downloaded.
     trust = params.trust_remote_code
     ref, folder = _pinned(params.name, params.revision, trust, workspace)
     if named := base_of(folder):
@@ -51,7 +55,7 @@ def resolve_model(params: ModelParams, workspace: Workspace) -> tuple[ModelRef, 
         fingerprint = hash_values(ref.fingerprint, base.fingerprint)
         ref = ref.model_copy(update={"base": base, "fingerprint": fingerprint})
     ref = ref.model_copy(update={"chat_template": read_template(params)})
-    layout = model_layout(ref, workspace)
+    layout = model_layout(ref, export, workspace)
     if method := quantization_of(model_folder(ref)).get("quant_method"):
         notice(
             f"the source is quantized ({method}). The original that scores are compared with has "

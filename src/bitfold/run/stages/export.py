@@ -17,7 +17,7 @@ MEASURED = ("baseline", "calibrate", "train", "ptq", "perplexity", "lm_eval", "a
 
 def run(job: ExportJob, workspace: Workspace) -> Metrics:
     folder = workspace.output
-    if not job.formats:
+    if not (formats := job.settings.formats):
         write_text(folder / "README.md", "export.formats is empty.\n")
         return {}
 
@@ -42,18 +42,18 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
     final = Standalone(
         job.model, model, changes, load_tokenizer(job.model), model_folder(job.model)
     )
-    given = ExportInput(final, job.layout, workspace.folder("train"), workspace.folder("fuse"))
+    given = ExportInput(final, job.layout, job.settings, *map(workspace.folder, ("train", "fuse")))
     measured = public_metrics(workspace.read_metrics(*MEASURED), job.model)
     params = public_params(job.params, job.model)
     data = {split: [source.public() for source in job.data[split]] for split in job.data}
     train = read_manifest(workspace.folder("train")).train
     tuned = bool(train and train.tunes and (train.start_from or measured["train"]["best_step"]))
-    again = command(params, job.model.revision, job.formats)
+    again = command(params, job.model.revision, formats)
     metrics = {}
-    for name in job.formats:
+    for name in formats:
         key = name.replace("-", "_")
         metrics[key], remarks = export(given, name, folder / name)
-        if name == job.formats[0] and metrics[key]["bytes"] > (job.most_bytes or math.inf):
+        if name == formats[0] and metrics[key]["bytes"] > (job.most_bytes or math.inf):
             raise BitfoldError(
                 f"{name} came to {metrics[key]['bytes']:,} bytes, which is more than quant.max_mb"
             )

@@ -12,7 +12,7 @@ def run(job: PtqJob, workspace: Workspace) -> Metrics:
     fused, folder = workspace.folder("fuse"), workspace.output
     metrics: Metrics = {"damping_retries": 0}
     job = job.after({name: entry.scheme for name, entry in read_manifest(fused).layers.items()})
-    if job.rounding or job.activations or job.float_type:
+    if job.rounding or job.tables or job.activations or job.float_type:
         from bitfold.checkpoint.changes import Changes
         from bitfold.data.store import TokenFiles
         from bitfold.models.load import open_model

@@ -105,7 +105,7 @@ def _weight_sections(job: ReportJob, workspace: Workspace, metrics: Metrics) -> 
             ),
         )
     if entries := layer_entries(workspace.folder("ptq")):
-        explanation = "Bytes are those of codes and scales."
+        explanation = " ".join(["Bytes are those of codes and scales.", *job.notes])
         if any(entry.cost for entry in entries.values()):
             explanation += " A share is of the KL that the budget expected, before any training."
         yield Section("Types and bytes", explanation, table=kinds_table(entries, job.targets))

@@ -17,7 +17,7 @@ from bitfold.data.builtin import texts_fingerprint
 from bitfold.devices import Hardware
 from bitfold.errors import BitfoldError
 from bitfold.export.exporter import Contents
-from bitfold.export.table import check_formats
+from bitfold.export.table import check_formats, storages
 from bitfold.files import visible_files, watching, write_json, write_text
 from bitfold.machine import total_memory
 from bitfold.models.hub import model_files, model_folder, quantization_of
@@ -30,7 +30,7 @@ from bitfold.plan.plan import Plan, make_plan
 from bitfold.plan.text import all_tokens
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.resolve.data import resolve_inputs, resolve_windows
-from bitfold.run.resolve.probe import hardware, model_outline, product_speeds
+from bitfold.run.resolve.probe import export_files, hardware, model_outline, product_speeds
 from bitfold.run.resolve.tasks import resolve_harness
 from bitfold.run.runner import stage_module
 from bitfold.run.workspace import EXPECTED, LIMITS, Workspace
@@ -87,6 +87,8 @@ def _other_inputs(job: jobs.Job) -> dict[str, str]:
             found |= source.files
     if harness := getattr(job, "harness", None):
         found |= harness.files
+    if isinstance(job, jobs.ExportJob):
+        found |= job.files
     if earlier := getattr(job, "earlier", None):
         found[str(Path(earlier.state, MANIFEST))] = earlier.fingerprint
     return found
@@ -106,7 +108,7 @@ def make_jobs(
     check_formats(params.export.formats, Contents(params, layout))
     outline = None
     if params.quant.max_mb or takes_default_size(params):
-        outline = model_outline(ref, params.export.formats[0], workspace)
+        outline = model_outline(ref, params.export, workspace)
     plan, limits = make_plan(given, ref, layout, outline), jobs.Limits()
     params = params.model_copy(update={"quant": plan.params.quant})
     tokenize = tokenize.model_copy(update={"calibration": plan.calibration})
@@ -142,7 +144,8 @@ def make_jobs(
         "export": jobs.ExportJob(
             model=ref,
             layout=layout,
-            formats=params.export.formats,
+            settings=params.export,
+            files=export_files(params.export, workspace),
             quantized=plan.quantizes,
             most_bytes=params.quant.max_bytes,
             # What a model learns from the data may rightly change how long it answers.
@@ -155,6 +158,7 @@ def make_jobs(
             tunes=params.train.tunes,
             targets=layout.targets,
             floats=plan.floats,
+            notes=[note for s in storages(params.export.formats, layout) for note in s.notes],
             params=stated,
             data=data,
         ),

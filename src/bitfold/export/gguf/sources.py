@@ -1,0 +1,88 @@
+"""The tensors that a GGUF file is made from, each seen as a list of rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from bitfold.formats.weight import QuantizedWeight
+from bitfold.models.graph import Model, Weights, distinct_tensors, is_linear, is_transposed, name_of
+from bitfold.models.lazy import lazy_layers
+from bitfold.tensorfile import AnyTensor, OnDisk, loaded
+
+Rows = range | Tensor
+
+
+def as_indices(rows: Rows) -> Tensor:
+    return torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def text_prefix(model: Model) -> str:
+    """Return the prefix of the text model's tensor names, which differs between vision models."""
+    return name_of(model, model.get_input_embeddings()).rpartition(".")[0] + "."
+
+
+def text_tensors(model: Model) -> Weights:
+    """Return the text model's tensors, without those of a vision tower."""
+    tensors = distinct_tensors(model)
+    if model.config.get_text_config() is model.config:
+        return tensors
+    prefixes = text_prefix(model), f"{name_of(model, model.get_output_embeddings())}."
+    return tensors.without({key for key in tensors if not key.startswith(prefixes)})
+
+
+class Sources:
+    """A text model's tensors, and those that it carries along, by key.
+
+    A linear layer's rows are its outputs, however it is stored. A vector's rows are single values.
+    """
+
+    def __init__(self, model: Model, carried: Mapping[str, AnyTensor]) -> None:
+        self.model, self.carried = model, carried.keys()
+        self._tensors = text_tensors(model).unread() | dict(carried)
+        layers = {f"{name}.weight": module for name, module in model.named_modules()}
+        # The weights of linear layers and embeddings.
+        self.matrices = {
+            key
+            for key, layer in layers.items()
+            if key in self._tensors and (is_linear(layer) or isinstance(layer, nn.Embedding))
+        }
+        self.transposed = {key for key in self.matrices if is_transposed(layers[key])}
+        self._packed = {
+            f"{name}.weight": layer.source
+            for name, layer in lazy_layers(model).items()
+            if isinstance(layer.source, QuantizedWeight)
+        }
+        self._last: tuple[str, Tensor | QuantizedWeight] | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._tensors
+
+    def stored(self, key: str) -> AnyTensor:
+        return self._tensors[key]
+
+    def shape(self, key: str) -> tuple[int, int]:
+        """Return the number of rows, and their length."""
+        shape = tuple(self._tensors[key].shape)
+        if key in self.matrices:
+            return (shape[1], shape[0]) if key in self.transposed else (shape[0], shape[1])
+        axes = [size for size in shape if size != 1]
+        columns = axes[-1] if axes[1:] else 1
+        return math.prod(shape) // columns, columns
+
+    def read(self, key: str, rows: Rows) -> Tensor:
+        """Return some rows, in the type in which they are stored."""
+        stored, indices = self._tensors[key], as_indices(rows)
+        if isinstance(stored, OnDisk) and key in self.matrices and key not in self.transposed:
+            return stored.rows(indices)
+        if not self._last or self._last[0] != key:  # A large matrix is asked for in parts.
+            self._last = None
+            self._last = key, self._packed[key].to("cpu") if key in self._packed else loaded(stored)
+        whole = self._last[1]
+        if isinstance(whole, QuantizedWeight):
+            return whole.take(indices).dequantize()
+        return (whole.T if key in self.transposed else whole.reshape(self.shape(key)))[indices]
