@@ -276,7 +276,7 @@ def test_a_wrong_order_of_rows_fails_the_comparison(project, converted, monkeypa
         ("qwen3_5", False, "blk.0.ssm_out", "32", "reorders the columns of .*out_proj"),
         ("qwen3_5", True, "blk.0.ssm_out", "32", "reorders the columns of .*out_proj"),
         ("deepseek_v3", False, "blk.0.attn_v_b", "BF16", "transposes .*kv_b_proj, so these stay"),
-        ("gemma4_text", False, "per_layer_token_embd", "256", "Rounded to nearest|Types and"),
+        ("gemma4_text", False, "per_layer_token_embd", "256", None),
     ],
 )
 def test_a_size_is_met_with_safe_types(project, converted, family, from_file, name, kinds, note):
@@ -288,7 +288,7 @@ def test_a_size_is_met_with_safe_types(project, converted, family, from_file, na
     assert 0.99 * mb <= file.stat().st_size / 1e6 <= mb
     kind = GgufFile(file).tensors[f"{name}.weight"].tensor_type
     assert kinds in (kind.name, str(gguf.GGML_QUANT_SIZES[kind][0]))
-    if family != "gemma4_text":
+    if note:
         assert re.search(note, project.workspace.report_file.read_text())
         assert re.search(note, file.with_name("README.md").read_text().replace("\\", ""))
     assert str(theirs.parent) not in file.with_name("README.md").read_text()

@@ -13,15 +13,20 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, LlamaTokenizer
 
+from bitfold.core.solve import round_table
 from bitfold.errors import BitfoldError
-from bitfold.export.gguf.read import decode
+from bitfold.export.gguf.from_table import from_table
+from bitfold.export.gguf.read import GgufFile, decode
+from bitfold.export.gguf.sources import Sources
 from bitfold.export.gguf.tokenizer import SPLITTERS
 from bitfold.export.gguf.write import Encoder
-from bitfold.formats.scheme import Scheme
+from bitfold.formats.grid import quantize
+from bitfold.formats.scheme import TYPES, Scheme, Search
 from bitfold.formats.uniform import Uniform
 from bitfold.formats.weight import QuantizedWeight
+from bitfold.models.experts import split_experts
 from bitfold.models.load import load_folder
-from tests.tiny import CHAT_TEMPLATE, corpus, make_tokenizer, save_model
+from tests.tiny import CHAT_TEMPLATE, corpus, make_model, make_tokenizer, save_model
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH"
@@ -112,6 +117,68 @@ def test_a_wrong_byte_fails_the_export(project, monkeypatch):
         project.run(BOTH | {"train.method": "none"}, "export")
 
 
+def test_a_float_file_of_ours_gives_the_tensors_of_the_table(project, tmp_path):
+    floats = {"train.method": "none", "quant.bits": 16, "export.formats": ["gguf"]}
+    file = project.run(floats, "export").artifact("export/gguf/model.gguf")
+    given = {"export.gguf_from": str(shutil.copy(file, tmp_path / "float.gguf"))}
+    solved = floats | {"quant.bits": 4, "ptq.method": "guided"}
+    by_table = project.run(solved, "export").metrics("export")["gguf"]["bytes"], data_of(file)
+    assert by_table == (
+        project.run(solved | given, "export").metrics("export")["gguf"]["bytes"],
+        data_of(file),
+    )
+
+
+def data_of(file):
+    return {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(file).tensors}
+
+
+def test_draft_experts_may_be_stored_fused_or_one_by_one():
+    model, mlp = split_experts(make_model("qwen3_5_moe")), "mtp.layers.0.mlp.experts"
+    both, down = torch.randn(4, 64, 64), torch.randn(4, 64, 32)
+    each = {"gate": both[:, :32], "up": both[:, 32:], "down": down}
+    for carried in (
+        {f"{mlp}.gate_up_proj": both, f"{mlp}.down_proj": down},
+        {f"{mlp}.{e}.{kind}_proj.weight": each[kind][e] for kind in each for e in (2, 0, 3, 1)},
+    ):
+        sources = Sources(model, carried)
+        tensors = from_table(sources).tensors
+        for kind, expected in each.items():
+            tensor = tensors[f"blk.2.ffn_{kind}_exps.weight"]
+            assert torch.cat(list(tensor.values(sources))).view(tensor.shape).equal(expected)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [*map(Scheme.named, TYPES), Scheme(3, 32, False), Scheme(1.58), Scheme(4, "tensor")],
+    ids=lambda scheme: scheme.label,
+)
+def test_some_rows_of_a_weight_are_those_of_the_whole(scheme):
+    matrix = torch.randn(7, 512, generator=torch.Generator().manual_seed(0))
+    grid, positions = quantize(matrix, scheme, Search())
+    weight, rows = QuantizedWeight.from_positions(positions, grid), torch.tensor([5, 0, 5, 3])
+    assert weight.take(rows).dequantize().equal(weight.dequantize()[rows])
+
+
+def test_a_table_that_is_rounded_in_parts_is_the_table_rounded_whole(monkeypatch):
+    monkeypatch.setattr("bitfold.core.solve.TABLE_PART", 1)
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(90, 256).requires_grad_(False)
+    for scheme in Scheme.named("Q4_K"), Scheme(3, 64, False), Scheme(1.58):
+        grid, positions = quantize(table.weight, scheme, Search())
+        whole = QuantizedWeight.from_positions(positions, grid)
+        assert round_table(table, scheme, Search()).dequantize().equal(whole.dequantize())
+
+
+def test_rows_that_32_does_not_divide_stay_in_float(project, tmp_path, capsys):
+    folder = save_model(tmp_path / "model", intermediate_size=80)
+    project.run({"model.name": str(folder), "export.formats": ["gguf"]}, "export")
+    assert (
+        GgufFile(project.artifact("export/gguf/model.gguf")).kind("blk.0.ffn_down.weight") == "BF16"
+    )
+    assert "rows of model.layers.*.mlp.down_proj, so these stay" in capsys.readouterr().err
+
+
 def test_a_granite_without_rotary_attention_is_refused(project, tmp_path):
     folder = save_model(tmp_path / "model", "granitemoehybrid", position_embedding_type="nope")
     with pytest.raises(BitfoldError, match="only with rotary attention"):
@@ -165,7 +232,7 @@ LLAMA3_ROPE = {
         ),
         ("qwen2", {}, {"bits": 8}),
         ("llama", {}, {"type": "IQ4_NL", "layers": [{"match": "embeddings"}]}),
-        ("granite", {}, {"type": "Q8_0"}),
+        ("granite", {}, {"type": "Q8_0", "layers": [{"match": "up_proj", "type": "MXFP4"}]}),
         ("granitemoehybrid", {}, {"max_mb": 0.1}),
     ],
     ids=["llama", "mistral", "qwen2", "IQ4_NL", "granite", "granite 4"],

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError
+from bitfold.export.gguf.read import GgufFile
 from bitfold.files import read_json, write_json
 from bitfold.models.experts import split_tensors
 from bitfold.models.graph import Weights, is_tied, sample_inputs, sample_logits
@@ -92,6 +93,14 @@ def test_mxfp4_is_what_transformers_decodes(tmp_path, new_project):
     )
     changes = NEAREST | {"model.name": str(folder), "export.formats": ["dense"]}
     assert new_project().run(changes, "export").metrics("export")["dense"]["max_weight_error"] == 0
+
+    # The plain command keeps those experts as they are.
+    plain = {"ptq.method": "guided", "quant.group_size": 64, "export.formats": ["gguf"]}
+    project = new_project(name="gguf").run(changes | plain, "export")
+    file = GgufFile(project.artifact("export/gguf/model.gguf"))
+    assert {file.kind(name) for name in file.tensors if "_exps.weight" in name} == {"MXFP4"}
+    source, key = Weights(opened(folder)), "model.layers.1.mlp.experts.3.up_proj.weight"
+    assert file.whole("blk.1.ffn_up_exps.weight")[3].equal(source[key])
 
 
 @pytest.mark.parametrize(

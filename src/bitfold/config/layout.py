@@ -25,6 +25,7 @@ class Target(Strict):
     columns: int  # inputs
     transposed: bool = False  # stored [in, out], as GPT-2's Conv1D is
     role: Role
+    source_type: str | None = None  # the named type that the source has it in, which is exact
     block: str | None = None  # the module name of the block that it is in
     shares_input: list[str] = []  # all that are called on its input, itself included, in order
     fused_with: list[str] = []  # those of them that a server multiplies as one matrix

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bitfold.formats.blocks import Blocks, by_trial, constant
 from bitfold.formats.grid import Grid, grouped, least_error
-from bitfold.formats.packing import bit_fields
+from bitfold.formats.packing import bit_fields, nibbles
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.formats.tables import look_up
 
@@ -155,6 +155,13 @@ class Mxfp4(Fp4):
 
     def served(self, codes: Tensor) -> dict[str, Tensor]:
         return super().served(codes) | {"weight_scale": self.tensors()["scale"]}
+
+    def ggml(self, codes: Tensor) -> Tensor:
+        fields = [
+            self.tensors()["scale"].reshape(-1, 1),
+            *nibbles(E2M1.bits(codes).reshape(-1, 32), 4),
+        ]
+        return torch.cat(fields, 1).view(len(codes), -1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,6 +54,7 @@ TYPES = GGML_TYPES | FLOAT_TYPES  # the values of quant.type
 GGML_SIZES = {
     "Q1_0": (128, 18),
     "TQ1_0": (256, 54),
+    "MXFP4": (32, 17),
     **{name: (kind.block, kind.block_bytes) for name, kind in GGML_TYPES.items()},
 }
 

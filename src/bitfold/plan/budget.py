@@ -87,9 +87,10 @@ def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:
         if not sized.budget_types:
             return _up_to(schemes[name], schemes[name].width)
         moves_codes = params.train.moves_codes and name in layout.layers
+        exact = [kind for kind in [targets[name].source_type] if kind]
         return [
             Scheme.named(kind)
-            for kind in sized.budget_types
+            for kind in (*exact, *sized.budget_types)
             if widths.get(name, targets[name].columns) % TYPES[kind].block == 0
             and not (TYPES[kind].codebook and moves_codes)
         ]

@@ -30,7 +30,7 @@ class Gguf(SizedExporter):
     example = (
         'llama-completion -m {file} -p "Once upon a time"\nollama create my-model -f Modelfile'
     )
-    types = budget_types = list(GGML_TYPES)
+    types, budget_types = [*GGML_TYPES, "MXFP4"], list(GGML_TYPES)
 
     def example_for(self, folder: Path) -> str:
         first = model_files(folder)[0].name
@@ -129,6 +129,8 @@ class Gguf(SizedExporter):
 
     def usual_scheme(self, layout: Layout, target: Target, tied: bool) -> Scheme:
         """Return the type in llama-quantize's Q4_K_M, without its rules for single families."""
+        if target.source_type:
+            return Scheme.named(target.source_type)
         blocks = [block for group in layout.block_groups for block in group]
         kind = "Q5_K" if target.role == "qkv" else "Q4_K"
         if target.role == "head" or (target.role == "embedding" and tied):

@@ -19,7 +19,13 @@ from bitfold.errors import BitfoldError, first_line
 from bitfold.export.exporter import SizedExporter
 from bitfold.export.table import exporter, inspect
 from bitfold.files import hash_values, missing, parts_of
-from bitfold.models.hub import load_tokenizer, model_folder, public_header, tokenizer_folder
+from bitfold.models.hub import (
+    load_tokenizer,
+    model_folder,
+    public_header,
+    quantization_of,
+    tokenizer_folder,
+)
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.workspace import Workspace
 
@@ -77,6 +83,12 @@ def _inspect(ref: ModelRef, settings: ExportParams, workspace: Workspace) -> dic
     if not any((tokenizer_folder(ref) / name).is_file() for name in _vocabulary_files(tokenizer)):
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
     layout = describe(model, tokenizer, stored_dtype(ref))
+    if quantization_of(model_folder(ref)).get("quant_method") == "mxfp4" and not ref.base:
+        packed = {"source_type": "MXFP4"}
+        experts = {
+            name: target.model_copy(update=packed) for name, target in layout.experts.items()
+        }
+        layout = layout.model_copy(update={"layers": layout.layers | experts})
     matrices = () if is_in_range and not ref.base else layout.targets
     final = Standalone(ref, model, Changes(carried=source.carried()), tokenizer, model_folder(ref))
     return layout.model_dump() | {
