@@ -38,6 +38,9 @@ quant:
   type: null                   # in place of bits, such as IQ4_XS or Q4_K for gguf, or FP8 or NVFP4
   target_bits: null            # such as 3.5: a mean, under which each layer gets its own bits
   max_mb: null                 # the size of the first export, under which each matrix gets its type
+  preset: null                 # such as Q4_K_M: a GGUF of the size that llama-quantize makes
+  fit_gb: null                 # the largest GGUF that llama.cpp runs in this memory
+  fit_context: null            # with so many tokens; null: 8192
   group_size: 64               # null: per output channel; tensor: one scale a layer
   symmetric: true
   grid: auto                   # integer | midrise
@@ -154,7 +157,7 @@ answers:
   kind: auto                   # number | choice | yes_no | text
 
 export:
-  formats: [compressed-tensors]  # also dense, gguf, peft, bitfold
+  formats: [compressed-tensors]  # also dense, gguf, mlx, peft, bitfold
   gguf_from: null              # a float GGUF of the model, for an architecture outside the table
   mmproj: null                 # your own projector for a vision model, to ship unchanged
 

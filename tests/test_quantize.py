@@ -95,7 +95,16 @@ def test_options_go_over_recipes_and_further_formats_go_inside(here, arguments, 
     ("more", "message"),
     [
         (["--bits", "9"], r"quant\.bits is 9, but"),
-        (["--type", "IQ4_NL"], "has no type IQ4_NL. .*this run: dense, gguf"),
+        (["--type", "Q4_K"], "has no type Q4_K. .*this run: dense, gguf"),
+        (["--type", "Q4_KM"], "Did you mean Q4_K_M"),
+        (["--type", "Q4_K_M", "--format", "dense"], "gguf must be the first"),
+        (["-S", "quant.type=Q4_K_M"], r"set quant\.preset"),
+        (["--bits", "4", "--max-mb", "1"], "--bits cannot go with"),
+        (["--context", "64"], "that --fit leaves room for"),
+        (["--fit", "0.001"], "and llama.cpp . MB more for 512 tokens"),
+        (["--fit", "1", "--context", "1024"], "has 512 positions"),
+        (["--max-mb", "1", "--max-mb", "0.001"], "takes at least"),
+        (["--format", "ggfu"], "Did you mean gguf"),
         (["--format", "onnx"], r"export\.formats\.0 is 'onnx'"),
         (["--recipe", "bset"], "Did you mean best"),
         (["--data", "nowhere/"], "nowhere/ is not a file"),
@@ -175,7 +184,7 @@ def test_killed_and_run_again_it_goes_on_to_the_same_bytes(
     assert not (here / "out").exists()
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="same command again"):
-        patch.setattr(module, "_publish", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(module.Output, "publish", lambda *_: signal.raise_signal(signal.SIGINT))
         main(arguments)
     said = capsys.readouterr().err
     assert ("resuming after step 2" in said, "] calibrate" in said) == (True, False)

@@ -195,7 +195,7 @@ def test_users_text_stays_text_in_the_command(monkeypatch):
     seen = []
 
     def record(model, output, given, *_):
-        seen.append(given)
+        seen.extend(given)
         raise KeyboardInterrupt
 
     monkeypatch.setattr("bitfold.run.quantize.quantize", record)

@@ -120,8 +120,8 @@ def test_seeds_does_not_replace_a_table_of_the_users(tmp_path):
 @pytest.mark.parametrize(
     "typed",
     [
-        "quantize m -o out --max-mb 10 --max-mb 8.5",
-        "quantize m -o out --type Q4_K --type Q6_K",
+        "quantize m -o out --bits 3 --bits 4",
+        "quantize m -o out --fit 8 --context 64 --context 128",
         "quantize m -o out -o other",
         "quantize m -o out -S seed=10 -S seed=8",
         "quantize m -o out -S quant={bits:3} -S quant.bits=2",
@@ -135,6 +135,21 @@ def test_no_repeated_option_drops_a_value(typed, tmp_path, capsys):
     with chdir(tmp_path), pytest.raises(SystemExit) as stop:
         main(typed.split())
     assert "takes one value" in capsys.readouterr().err or "also gives" in str(stop.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("quantise m -o out", "quantize"),
+        ("quantize m --ouput out", "--output"),
+        ("quantize m -o out --max_mb=80", "--max-mb"),
+        ("plan m --fromat gguf", "--format"),
+    ],
+)
+def test_a_mistyped_name_gets_a_suggestion(typed, meant, capsys):
+    with pytest.raises(SystemExit):
+        main(typed.split())
+    assert f"Did you mean {meant}?" in capsys.readouterr().err
 
 
 def test_a_hidden_folder_that_bitfold_did_not_make_is_left_alone(quantize, tmp_path):

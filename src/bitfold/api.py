@@ -17,7 +17,7 @@ from bitfold.checkpoint.calibration import Calibration
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.standalone import Standalone, assemble
 from bitfold.config.jobs import CalibrateJob, PtqJob
-from bitfold.config.params import EXPORTS, ExportParams, Params
+from bitfold.config.params import EXPORTS, SIZE_KEYS, ExportParams, Params
 from bitfold.config.reading import overlay, parse_params
 from bitfold.devices import using
 from bitfold.errors import BitfoldError, explaining_limits
@@ -32,7 +32,7 @@ from bitfold.methods.setup import Setup
 from bitfold.models.experts import join_experts, split_experts
 from bitfold.models.graph import distinct_tensors, is_tied
 from bitfold.models.lazy import materialize
-from bitfold.plan.budget import takes_default_size
+from bitfold.plan.budget import needs_outline
 from bitfold.plan.checks import check_combinations
 from bitfold.plan.defaults import with_method
 from bitfold.plan.plan import make_plan
@@ -49,6 +49,7 @@ from bitfold.run.in_memory import (
 )
 from bitfold.run.judge import judge
 from bitfold.run.rounding import Stores, calibrate
+from bitfold.run.sizes import PER_SIZE
 from bitfold.store import Store
 from bitfold.tensorfile import AnyTensor
 from bitfold.train.lr import Rates, choose_rates, parameter_groups
@@ -130,7 +131,7 @@ class Statistics:
         layout, sized = layout_of(source.final, source.layout.dtype), exporter(format)
         check_formats([format], Contents(params, layout))
         outline = None
-        if (params.quant.max_mb or takes_default_size(params)) and isinstance(sized, SizedExporter):
+        if needs_outline(params) and isinstance(sized, SizedExporter):
             outline = sized.outline(source.final, params.export)
         job = make_plan(params, source.final.ref, layout, outline).ptq
         if job.rounding:  # The statistics may cover more layers than this run rounds.
@@ -219,8 +220,11 @@ def prepare(
         raise BitfoldError(
             "params: calibrate.own_text belongs to the pipeline, and does nothing here"
         )
-    if settings.quant.max_mb:
-        raise BitfoldError("params: quant.max_mb is the size of an export; use bitfold.quantize")
+    for key in ("max_mb", "preset", "fit_gb"):
+        if getattr(settings.quant, key):
+            raise BitfoldError(
+                f"params: quant.{key} is the size of an export; use bitfold.quantize"
+            )
     check_combinations(settings)
     source = open_source(model, tokenizer, texts, settings)
     # No export is chosen yet, so none limits the plan. The caller's loop takes the steps.
@@ -249,18 +253,26 @@ def quantize(
     params: Mapping[str, Any] | None = None,
     *,
     overwrite: bool = False,
+    sizes: Iterable[Mapping[str, Any]] = (),
 ) -> dict[str, Any]:
     """As the command `bitfold quantize`. Returns the metrics, by stage.
 
-    `model` is a hub id or a folder, and `params` is laid out as params.yaml.
+    `model` is a hub id or a folder, and `params` is laid out as params.yaml. `sizes` makes a
+    ladder: each holds keys of `quant`, such as `max_mb`. The metrics then come by label first.
     """
     if not isinstance(model, str | PathLike):
         raise BitfoldError(
             f"model should be a hub id or a folder, not a {type(model).__name__}. For a model "
             "that is in memory, see bitfold.prepare."
         )
+    given, runs = dict(params or {}), []
+    for size in sizes:
+        check_keys({"quant": dict(size)}, tuple(f"quant.{key}" for key in PER_SIZE))
+        runs.append(overlay(deepcopy(given), {"quant": dict.fromkeys(SIZE_KEYS) | dict(size)}))
     with torch.random.fork_rng(devices=[]):
-        return one_process.quantize(fspath(model), Path(output), params or {}, overwrite=overwrite)
+        result = one_process.quantize(fspath(model), Path(output), runs or [given], None, overwrite)
+    by_label = {label or "model": metrics for label, metrics in result.metrics.items()}
+    return by_label if runs else by_label.popitem()[1]
 
 
 def evaluate(

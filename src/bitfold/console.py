@@ -81,7 +81,24 @@ def progress(
     )
 
 
+_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
+
+
+@contextmanager
+def saying_once() -> Iterator[None]:
+    """Repeat no message, such as one that holds for each of several sizes."""
+    token = _said.set(set())
+    try:
+        yield
+    finally:
+        _said.reset(token)
+
+
 def say(message: str) -> None:
+    if (said := _said.get()) is not None:
+        if message in said:
+            return
+        said.add(message)
     tqdm.write(message, file=sys.stderr)
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # For sampling. It is the same on every machine, since the size of a batch changes its last bits.
 KV_CACHE_BYTES = 4e9
+# The share of a device's free memory that weights may take. The rest is for activations.
+SHARE_FOR_WEIGHTS = 0.7
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ import io
 import sys
 from functools import partial
 from importlib import import_module
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from bitfold.errors import BitfoldError, explaining_limits
+from bitfold.errors import BitfoldError, explaining_limits, suggest
 
 
 class _Once(argparse.Action):
@@ -28,6 +29,20 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**options)
         self.register("action", None, _Once)
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Suggest the nearest name for a mistyped command or option, before any other complaint."""
+        words = list(takewhile("--".__ne__, sys.argv[1:] if args is None else args))
+        options = [option for action in self._actions for option in action.option_strings]
+        if commands := next((a.choices for a in self._actions if a.dest == "command"), None):
+            for word in words[:1]:
+                if not word.startswith("-") and word not in commands:
+                    self.error(f"there is no command {word}.{suggest(word, commands)}")
+        else:
+            for name in (word.partition("=")[0] for word in words if " " not in word):
+                if name.startswith("--") and not any(o.startswith(name) for o in options):
+                    self.error(f"there is no option {name}.{suggest(name, options)}")
+        return super().parse_known_args(args, namespace)
+
 
 def make_parser() -> argparse.ArgumentParser:
     """Return a parser for one command line only: its options remember the values they saw."""
@@ -43,36 +58,10 @@ def make_parser() -> argparse.ArgumentParser:
         return subparser
 
     quantize = command("quantize", "quantize", "make a smaller model, and measure what that cost")
-    repeatable = partial(quantize.add_argument, action="append", default=[])
-    quantize.add_argument("model", metavar="MODEL", help="a hub id or a folder")
-    quantize.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write"
-    )
-    repeatable("--recipe", metavar="NAME", help="such as quick; `bitfold use` lists them")
-    repeatable("--format", help="compressed-tensors (the default), gguf, dense, peft or bitfold")
-    size = quantize.add_mutually_exclusive_group()
-    size.add_argument("--bits", type=_number, metavar="N", help="1, 1.58, or 2 to 8")
-    size.add_argument("--type", type=str.upper, help="such as IQ4_XS, Q4_K, FP8 or NVFP4")
-    size.add_argument(
-        "--max-mb",
-        type=_number,
-        metavar="MB",
-        help="the best file of this many million bytes; for gguf, by default, the size of Q4_K_M",
-    )
-    repeatable(
-        "--data",
-        metavar="SOURCE",
-        help="your text, to calibrate on too: a file, a folder or hub:NAME",
-    )
-    quantize.add_argument("--only-data", action="store_true", help="calibrate on nothing else")
-    quantize.add_argument(
-        "--gguf-from",
-        metavar="FLOAT.gguf",
-        help="a float GGUF of the model, for any architecture that llama.cpp runs",
-    )
-    quantize.add_argument("--mmproj", metavar="FILE", help="your own projector, to ship unchanged")
-    repeatable("-S", "--set-param", metavar="KEY=VALUE", help="set any key of params.yaml")
-    quantize.add_argument("--overwrite", action="store_true", help="replace an earlier result")
+    plan = command("plan", "plan", "say what `quantize` would do and take, without the weights")
+    for subparser in quantize, plan:
+        _add_run_options(subparser, needs_output=subparser is quantize)
+    plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
     judge = command("eval", "eval", "score anyone's files of a model against the original")
     judge.add_argument("original", metavar="ORIGINAL", help="a hub id or a folder")
@@ -130,6 +119,45 @@ def make_parser() -> argparse.ArgumentParser:
     seeds.add_argument("--csv", type=Path, default=Path("artifacts/seeds.csv"), metavar="FILE")
     seeds.add_argument("--overwrite", action="store_true", help="replace that file")
     return parser
+
+
+def _add_run_options(parser: argparse.ArgumentParser, needs_output: bool) -> None:
+    repeatable = partial(parser.add_argument, action="append", default=[])
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=needs_output,
+        metavar="DIR",
+        help="the folder to write",
+    )
+    repeatable("--recipe", metavar="NAME", help="such as quick; `bitfold use` lists them")
+    repeatable(
+        "--format", help="compressed-tensors (the default), gguf, mlx, dense, peft or bitfold"
+    )
+    sizes = parser.add_argument_group("sizes", "Repeat these, and mix them, for several files.")
+    size = partial(sizes.add_argument, action="append", type=_number)
+    size("--max-mb", metavar="MB", help="the best file of this many million bytes")
+    size("--max-gb", metavar="GB", help="the same, in thousands of those")
+    size("--type", type=str.upper, help="a preset such as Q4_K_M, or a type such as FP8 or NVFP4")
+    size("--fit", metavar="GB", help="the largest GGUF that llama.cpp runs in this memory")
+    sizes.add_argument("--context", type=_positive, metavar="TOKENS", help="for --fit; 8192")
+    parser.add_argument("--bits", type=_number, metavar="N", help="1, 1.58, or 2 to 8")
+    repeatable(
+        "--data",
+        metavar="SOURCE",
+        help="your text, to calibrate on too: a file, a folder or hub:NAME",
+    )
+    parser.add_argument("--only-data", action="store_true", help="calibrate on nothing else")
+    parser.add_argument(
+        "--gguf-from",
+        metavar="FLOAT.gguf",
+        help="a float GGUF of the model, for any architecture that llama.cpp runs",
+    )
+    parser.add_argument("--mmproj", metavar="FILE", help="your own projector, to ship unchanged")
+    repeatable("-S", "--set-param", metavar="KEY=VALUE", help="set any key of params.yaml")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result")
 
 
 def _positive(text: str) -> int:

@@ -1,61 +1,32 @@
-"""bitfold quantize"""
+"""bitfold quantize, and the options that `bitfold plan` shares with it."""
 
 import sys
-from collections.abc import Container
 from copy import deepcopy
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from bitfold.commands.project import find_recipe
 from bitfold.config.jobs import ModelJob
+from bitfold.config.params import SIZE_KEYS
 from bitfold.config.reading import flatten, nested, overlay, parse_params, read_yaml, remove_key
-from bitfold.errors import BitfoldError, first_line
+from bitfold.errors import BitfoldError, first_line, suggest
+from bitfold.export.ladder_card import sizes_table
+from bitfold.formats.scheme import PRESET_BITS, TYPES
 from bitfold.machine import prepare_process
 from bitfold.plan.checks import idle_settings
 from bitfold.plan.defaults import with_method
 from bitfold.report.summary import summary_table
+from bitfold.report.text import plain_table
 from bitfold.run import quantize as one_process
+from bitfold.run.output import CARD, REPORT
 from bitfold.run.runner import read_job
 from bitfold.run.workspace import Workspace
 
 
-def quantize(
-    model: str,
-    output: Path,
-    recipe: list[str],
-    format: list[str],
-    bits: float | None,
-    type: str | None,
-    max_mb: float | None,
-    data: list[str],
-    only_data: bool,
-    gguf_from: str | None,
-    mmproj: str | None,
-    set_param: list[str],
-    overwrite: bool,
-) -> None:
-    """Run the whole pipeline. Recipes apply first, in their order, and options override them."""
-    params: dict[str, Any] = {}
-    for name in recipe:
-        overlay(params, read_yaml(find_recipe(name)))
-    if (bits, type, max_mb) != (None, None, None):
-        # Each of these options replaces a recipe's other ways of choosing the size.
-        overlay(params, {"quant": {"type": None, "target_bits": None, "max_mb": None}})
-    flags = {
-        "model.name": model,
-        "export.formats": format
-        or (["gguf"] if (gguf_from or mmproj) and "export" not in params else None),
-        "export.gguf_from": gguf_from,
-        "export.mmproj": mmproj,
-        "quant.bits": bits,
-        "quant.type": type,
-        "quant.max_mb": max_mb,
-        "data.train": data[0] if len(data) == 1 else data or None,
-        "calibrate.own_text": False if only_data else None,
-    }
-    typed = settings_from(flags, set_param)
-    _drop_idle(overlay(params, deepcopy(typed)), flatten(typed))
-    samples = flatten(typed).get("calibrate.samples")
+def quantize(model: str, output: Path, overwrite: bool, **options: Any) -> None:
+    runs = runs_from(model, **options)
+    samples = flatten(settings_from({}, options["set_param"])).get("calibrate.samples")
 
     def before_stage(stage: str, workspace: Workspace) -> None:
         if stage == "baseline" and isinstance(samples, int):
@@ -70,11 +41,83 @@ def quantize(
 
     prepare_process()
     try:
-        metrics = one_process.quantize(model, output, params, before_stage, overwrite)
+        result = one_process.quantize(model, output, runs, before_stage, overwrite)
     except KeyboardInterrupt:
         sys.exit("error: interrupted. Run the same command again to go on.")
-    print(f"\n{summary_table(metrics)}\n")
-    print(f"Model:  {output}\nReport: {output / one_process.REPORT}")
+    if result.ladder:
+        header, *rows = sizes_table(result.ladder)
+        print(f"\n{plain_table(header, rows)}\n")
+        print(*(f"Model:  {output / rung.place}" for rung in result.ladder), sep="\n")
+        print(f"Card:   {output / CARD}")
+    else:
+        print(f"\n{summary_table(result.metrics[None])}\n")
+        print(f"Model:  {output}\nReport: {output / REPORT}")
+
+
+def runs_from(
+    model: str,
+    recipe: list[str],
+    format: list[str],
+    bits: float | None,
+    type: list[str] | None,
+    max_mb: list[float] | None,
+    max_gb: list[float] | None,
+    fit: list[float] | None,
+    context: int | None,
+    data: list[str],
+    only_data: bool,
+    gguf_from: str | None,
+    mmproj: str | None,
+    set_param: list[str],
+) -> list[dict[str, Any]]:
+    """Return the parameters of each size. Recipes apply first, and options override them."""
+    recipes: dict[str, Any] = {}
+    for name in recipe:
+        overlay(recipes, read_yaml(find_recipe(name)))
+    stated = flatten(overlay(deepcopy(recipes), settings_from({}, set_param)))
+    is_for_gguf = gguf_from or mmproj or fit or PRESET_BITS.keys() & (type or ())
+    formats = format or (["gguf"] if is_for_gguf and "export.formats" not in stated else None)
+    # A recipe with rules, as `gguf` has, is for one type throughout.
+    first = (formats or stated.get("export.formats") or [None])[0]
+    takes_presets = first == "gguf" and not stated.get("quant.layers")
+
+    sizes: list[dict[str, Any]] = [{"max_mb": mb} for mb in max_mb or ()]
+    sizes += [{"max_mb": _in_mb(gb)} for gb in max_gb or ()]
+    sizes += [{"fit_gb": gb, "fit_context": context} for gb in fit or ()]
+    for name in type or ():
+        is_preset = name in PRESET_BITS and (takes_presets or name not in TYPES)
+        if not is_preset and name not in TYPES:
+            hint = suggest(name, [*PRESET_BITS, *TYPES])
+            raise BitfoldError(f"--type {name} is neither a type nor a preset.{hint}")
+        sizes.append({"preset" if is_preset else "type": name})
+    if bits is not None and sizes:
+        raise BitfoldError("--bits cannot go with --max-mb, --max-gb, --type or --fit")
+    if context and not fit:
+        raise BitfoldError("--context is the number of tokens that --fit leaves room for")
+    flags = {
+        "model.name": model,
+        "export.formats": formats,
+        "export.gguf_from": gguf_from,
+        "export.mmproj": mmproj,
+        "data.train": data[0] if len(data) == 1 else data or None,
+        "calibrate.own_text": False if only_data else None,
+    }
+    runs, idle = [], []
+    for size in sizes or [{} if bits is None else {"bits": bits}]:
+        params = deepcopy(recipes)
+        if size:  # It replaces a recipe's other ways of choosing the size.
+            overlay(params, {"quant": dict.fromkeys(key for key in SIZE_KEYS if key != "bits")})
+        typed = settings_from(flags | flatten(size, "quant."), set_param)
+        idle.append(_drop_idle(overlay(params, deepcopy(typed))))
+        runs.append(params)
+    for key in flatten(typed):
+        if all(key in reasons for reasons in idle):
+            raise BitfoldError(f"{key} has no effect {idle[0][key]}. Leave it out.")
+    return runs
+
+
+def _in_mb(gb: float) -> float:
+    return float(Decimal(str(gb)) * 1000)
 
 
 def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]:
@@ -92,12 +135,12 @@ def settings_from(flags: dict[str, Any], set_param: list[str]) -> dict[str, Any]
     return nested(chosen)
 
 
-def _drop_idle(params: dict[str, Any], typed: Container[str]) -> None:
-    """Remove a recipe's settings that have no effect, and refuse any such that the user typed."""
-    for key, reason in idle_settings(with_method(parse_params(params))).items():
-        if key in typed:
-            raise BitfoldError(f"{key} has no effect {reason}. Leave it out.")
+def _drop_idle(params: dict[str, Any]) -> dict[str, str]:
+    """Remove the settings that have no effect, and return each with the reason."""
+    idle = idle_settings(with_method(parse_params(params)))
+    for key in idle:
         remove_key(params, key)
+    return idle
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -11,7 +11,7 @@ from bitfold.errors import BitfoldError
 from bitfold.export.checksums import SUMS, faults, listed_files
 from bitfold.files import hash_file, read_json
 from bitfold.run.lock import LOCK, damaged_outputs
-from bitfold.run.quantize import METRICS
+from bitfold.run.output import METRICS, PARAMS
 from bitfold.run.workspace import Workspace
 
 
@@ -75,8 +75,10 @@ def _measured(export: Path, project: Path | None) -> str | None:
         if export.parent == workspace.folder("export"):
             by_format: dict[str, Any] = workspace.read_metrics("export")["export"]
         elif (export / METRICS).is_file():
-            return str(next(iter(read_json(export / METRICS)["export"].values()))["sha256"])
-        elif (export.parent / METRICS).is_file() and (export.parent / SUMS).is_file():
+            metrics = read_json(export / METRICS)  # of one size, or of a ladder
+            first = metrics if "sizes" in metrics else next(iter(metrics["export"].values()))
+            return str(first["sha256"])
+        elif (export.parent / METRICS).is_file() and (export.parent / PARAMS).is_file():
             by_format = read_json(export.parent / METRICS)["export"]
         else:
             return None

@@ -7,6 +7,8 @@ alone, and DVC watches the file, so a stage reruns exactly when what it is told 
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from pydantic import Field
+
 from bitfold.config.layout import Layout, StoredDtype, Target
 from bitfold.config.params import (
     AnswersParams,
@@ -32,6 +34,7 @@ class ModelRef(Strict):
     trust_remote_code: bool = False
     chat_template: str | None = None  # its text, if it takes the place of the model's own
     base: "ModelRef | None" = None  # if this is a peft adapter, which is merged into that
+    weightless: bool = Field(default=False, exclude=True)  # Only config and tokenizer may be read.
 
     @property
     def bytes_per_weight(self) -> int:

@@ -131,6 +131,9 @@ class Outline(Strict):
 
     shapes: dict[str, list[int]]  # of every tensor that an export holds
     header_bytes: int  # of the part of the file that is the same for any schemes
+    # For a runtime's memory: the file's numeric keys, and which blocks attend within a window.
+    keys: dict[str, int | list[int]] = {}
+    slides: list[bool] = []
 
 
 def input_groups(targets: dict[str, Target]) -> list[list[str]]:

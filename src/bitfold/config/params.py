@@ -10,18 +10,22 @@ from pydantic import AfterValidator, Field, NonNegativeInt
 from bitfold.config.methods import METHODS, Method, Part
 from bitfold.config.solver import Solver
 from bitfold.config.strict import Strict
-from bitfold.formats.scheme import FLOAT_TYPES, TERNARY, TYPES, RangeRule
+from bitfold.errors import suggest
+from bitfold.formats.scheme import FLOAT_TYPES, PRESET_BITS, TERNARY, TYPES, RangeRule
 
 FLOAT_BITS = 16
 FEWEST_ALLOCATED_BITS, MOST_ALLOCATED_BITS = 2, 6  # under quant.target_bits
 USUAL_BITS, TEXT_LEN = 4, 256
 MIX = "builtin:mix"
+# Of these keys of `quant`, one says how large the model will be.
+SIZE_KEYS = "bits", "type", "target_bits", "max_mb", "preset", "fit_gb"
 SELF = "self"  # as a source: text that the model samples
 # The values of export.formats, each with its class in the package `export`.
 EXPORTS = {
     "compressed-tensors": "compressed.exporter.CompressedTensors",
     "dense": "dense.Dense",
     "gguf": "gguf.exporter.Gguf",
+    "mlx": "mlx.exporter.Mlx",
     "peft": "adapter.Adapter",
     "bitfold": "checkpoint.Checkpoint",
 }
@@ -41,10 +45,17 @@ def _check_encoding(name: str) -> str:
     return name
 
 
+def _check_not_preset(name: str) -> str:
+    if name in PRESET_BITS and name not in TYPES:
+        raise ValueError("Input is a mix of types. For a GGUF of its size, set quant.preset")
+    return name
+
+
 def _one_of(names: Collection[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in names:
-            raise ValueError(f"Input should be {', '.join(map(repr, names))}")
+            listed = ", ".join(map(repr, names))
+            raise ValueError(f"Input should be {listed}.{suggest(name, names)}".removesuffix("."))
         return name
 
     return AfterValidator(check)
@@ -63,7 +74,7 @@ Texts = Annotated[list[Text], Field(min_length=1)]
 GroupSize = Count | Literal["tensor"] | None
 
 MethodName = Annotated[str, _one_of(["auto", *METHODS])]
-TypeName = Annotated[str, _one_of(TYPES)]
+TypeName = Annotated[str, AfterValidator(_check_not_preset), _one_of(TYPES)]
 RowFormat = Literal["text", "completion", "chat", "cot"]
 ExportFormat = Annotated[str, _one_of(EXPORTS)]
 
@@ -131,6 +142,9 @@ class QuantParams(Strict):
         Annotated[float, Field(ge=FEWEST_ALLOCATED_BITS, le=MOST_ALLOCATED_BITS)] | None
     ) = None
     max_mb: Positive | None = None
+    preset: Annotated[str, _one_of(PRESET_BITS)] | None = None
+    fit_gb: Positive | None = None
+    fit_context: Count | None = None
     group_size: GroupSize = 64
     symmetric: bool = True
     grid: Literal["auto", "integer", "midrise"] = "auto"
@@ -147,7 +161,11 @@ class QuantParams(Strict):
 
     @property
     def has_budget(self) -> bool:
-        return bool(self.target_bits or self.max_mb)
+        return bool(self.target_bits or self.has_size)
+
+    @property
+    def has_size(self) -> bool:
+        return bool(self.max_mb or self.preset or self.fit_gb)
 
     @property
     def max_bytes(self) -> int | None:

@@ -2,24 +2,33 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from huggingface_hub import ModelCardData
 
-from bitfold.checkpoint.standalone import Standalone
 from bitfold.config.jobs import Source
-from bitfold.config.params import Params
+from bitfold.config.params import SIZE_KEYS, Params
 from bitfold.config.reading import flatten, override
+from bitfold.export.gguf.exporter import USUAL_PRESET
 from bitfold.export.table import exporter
 from bitfold.files import Metrics
+from bitfold.models.chat import chats
 from bitfold.models.hub import licence
 from bitfold.report.summary import summary, table
 from bitfold.report.text import code_block, markdown, markdown_table
 from bitfold.report.verdict import verdict
+
+if TYPE_CHECKING:
+    from bitfold.checkpoint.standalone import Standalone
+
+AGAIN = "On another CPU, or with other versions, that command may round some weights the other way."
+# The options that give a size of a ladder, by their keys in `quant`.
+SIZE_OPTIONS = {"max_mb": "max-mb", "preset": "type", "type": "type", "fit_gb": "fit"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Origin:
 
 
 def model_card(
-    name: str, final: Standalone, folder: Path, remarks: list[str], origin: Origin
+    name: str, final: "Standalone", folder: Path, remarks: list[str], origin: Origin
 ) -> str:
     """Return the card of the export in `folder`."""
     ref, seq2seq = final.ref.public(), final.model.config.is_encoder_decoder
@@ -63,8 +72,12 @@ def model_card(
         *map(markdown, remarks),
         "## Loading",
         chosen.advice,
-        code_block(chosen.example_for(folder).replace("{auto}", auto), chosen.language),
+        code_block(
+            chosen.example_for(folder, chats(final.tokenizer)).replace("{auto}", auto),
+            chosen.language,
+        ),
     ]
+    details: list[str] = []
     if origin.metrics:
         columns, *rows = table(summary(origin.metrics))
         records = {
@@ -74,25 +87,46 @@ def model_card(
         }
         parts += ["## Measured", markdown(" ".join(verdict(origin.metrics, origin.data["test"])))]
         parts += [markdown_table(columns, rows), "± is one standard error."]
-        parts += ["## Protocols and samples", code_block(json.dumps(records, indent=2), "json")]
+        details.append(code_block(json.dumps(records, indent=2), "json"))
     if origin.data:
-        rows = [[key, s.name, s.fingerprint] for key, found in origin.data.items() for s in found]
-        parts += ["## Data", markdown_table(["Split", "Source", "Hash or commit"], rows)]
+        details.insert(0, data_table(origin.data))
     if origin.command:
-        note = "On another CPU, or with other versions, some weights may round the other way."
-        parts += ["## Making it again", code_block(origin.command, "sh"), note]
-    parts += ["## Parameters", code_block(yaml.safe_dump(origin.params, sort_keys=False), "yaml")]
-    return "\n\n".join(parts) + "\n"
+        details += [code_block(origin.command, "sh"), AGAIN]
+    else:
+        details.append(code_block(yaml.safe_dump(origin.params, sort_keys=False), "yaml"))
+    return "\n\n".join([*parts, folded("How it was made", *details)]) + "\n"
 
 
-def command(params: dict[str, Any], revision: str | None, formats: list[str]) -> str:
-    """Return the call of `bitfold quantize` with these parameters."""
+def folded(title: str, *parts: str) -> str:
+    return "\n\n".join([f"<details><summary>{title}</summary>", *parts, "</details>"])
+
+
+def data_table(data: dict[str, list[Source]]) -> str:
+    rows = [[key, source.name, source.fingerprint] for key in data for source in data[key]]
+    return markdown_table(["Split", "Source", "Hash or commit"], rows)
+
+
+def command(
+    params: dict[str, Any],
+    revision: str | None,
+    formats: list[str],
+    sizes: Sequence[dict[str, Any]] = (),
+) -> str:
+    """Return the call of `bitfold quantize` with these parameters, and for a ladder its sizes."""
     usual, given = flatten(Params().model_dump()), flatten(params) | {"model.revision": revision}
     model = given.pop("model.name", usual["model.name"])
     given.pop("train.keep_epochs", None)  # It needs a project, and changes no weight.
+    typed = []
+    for size in sizes:
+        asked = size or {"preset": USUAL_PRESET} if formats[0] == "gguf" else size
+        typed += [f"--{SIZE_OPTIONS[key]} {asked[key]}" for key in asked if key in SIZE_OPTIONS]
+        typed += [f"--context {asked['fit_context']}"] if "fit_context" in asked else []
+        for key in (*SIZE_KEYS, "fit_context"):
+            given.pop(f"quant.{key}", None)
     options = [
         f"bitfold quantize {shlex.quote(str(model))} -o out",
         *(f"--format {name}" for name in formats),
+        *dict.fromkeys(typed),
         *(
             f"-S {shlex.quote(f'{key}={override(value)}')}"
             for key, value in given.items()

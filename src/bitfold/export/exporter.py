@@ -1,5 +1,6 @@
 """The interface of an export. No torch import, so that a run is planned without it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -25,6 +26,7 @@ tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
 # A larger folder of safetensors comes in shards. transformers maps each whole, which Linux refuses
 # for a file that is larger than the memory.
 SHARD_BYTES = 10**10
+PREAMBLE = 48  # bytes of a safetensors header's length, metadata and padding
 WEIGHTS_CHECKED_AT_ONCE = 1 << 27  # in the blocks that transformers loads to check a folder
 
 
@@ -36,6 +38,12 @@ def stock_loading(layout: Layout, packed: bool) -> int:
     in_blocks = sum(target.size for target in layout.layers.values())
     part = max(*by_block.values(), 4 * min(WEIGHTS_CHECKED_AT_ONCE, in_blocks))
     return 6 * (layout.weights - in_blocks) + part
+
+
+def entry_bytes(key: str, shape: list[int], file_bytes: int | None) -> int:
+    """Return the most that a tensor's entry takes in the header of a safetensors file."""
+    entry = {key: {"dtype": "BF16", "shape": shape, "data_offsets": [file_bytes] * 2}}
+    return len(json.dumps(entry, separators=(",", ":"))) - 1
 
 
 @dataclass(frozen=True)
@@ -100,6 +108,7 @@ class Exporter(ABC):
     types: ClassVar[Collection[str]] = TYPES  # the named types that it holds
     holds_activations: ClassVar[bool] = False
     packs_embeddings: ClassVar[bool] = True
+    always_packs_embeddings: ClassVar[bool] = False  # and the head, in the blocks' scheme
     is_adapter: ClassVar[bool] = False  # whether it holds what trained, and not the final model
 
     @abstractmethod
@@ -110,8 +119,12 @@ class Exporter(ABC):
     def verify(self, given: ExportInput, folder: Path) -> float:
         """Read the folder with the format's own reader, and return its `weight_error`."""
 
-    def example_for(self, folder: Path) -> str:
+    def example_for(self, folder: Path, chats: bool) -> str:
         return self.example
+
+    def type_for(self, bits: float, group_size: object) -> str | None:
+        """Return the named type that it takes in place of a uniform grid, as the first export."""
+        return None
 
     def inspect(self, final: "Standalone", settings: ExportParams) -> Storage:
         """Return what the format asks of this model's layers, whatever their schemes."""
@@ -172,8 +185,16 @@ class SizedExporter(Exporter):
     @abstractmethod
     def float_bytes(self, contents: Contents, key: str, shape: list[int], itemsize: int) -> int: ...
 
-    def usual_scheme(self, layout: Layout, target: Target, tied: bool) -> Scheme:
-        """Return a matrix's scheme in the file whose size is the default, under `budget_types`."""
+    def usual_types(self, params: Params, layout: Layout, tied: bool) -> dict[str, str]:
+        """Return each matrix's type in the file whose size is the default, or the preset's."""
+        raise NotImplementedError
+
+    def choices(self, params: Params, target: Target) -> Sequence[str]:
+        """Return those of `budget_types` that a matrix may get."""
+        return self.budget_types
+
+    def running_bytes(self, layout: Layout, outline: Outline, context: int) -> dict[str, int]:
+        """Return what the runtime allocates besides the weights, by its purpose."""
         raise NotImplementedError
 
     def shard_bytes(self, total: int) -> int:

@@ -1,4 +1,4 @@
-"""ggml's types that round each weight alone: their searches and their bytes.
+"""The types of ggml and MLX that round each weight alone: their searches and their bytes.
 
 The layouts are ggml's, by Georgi Gerganov and Iwan Kawrakow, as is IQ4's table.
 """
@@ -17,6 +17,7 @@ from bitfold.formats.grid import Grid, grouped, round_to_codes
 from bitfold.formats.packing import bit_fields, nibbles
 from bitfold.formats.scheme import Scheme, Search
 from bitfold.formats.tables import Table
+from bitfold.formats.uniform import LARGEST_IN_BOTH
 
 
 class Symmetric(Blocks):
@@ -57,6 +58,9 @@ class Offset(Blocks):
             low = low.clamp(max=0)
         return (groups.amax(-2) - low) / (scheme.levels - 1), -low
 
+    def storable_minimum(self, minimum: Tensor) -> Tensor:
+        return minimum.half().float()
+
     def trials(self, groups: Tensor) -> Self:
         step, minimum = self.usual(groups, self.scheme)
         steps = self.scheme.levels - 1
@@ -67,7 +71,7 @@ class Offset(Blocks):
         # The middle of the levels stays where it was wanted, however the scale was rounded.
         wanted = minimum + (step * (above - below - steps) + grid.scale * steps) / 2
         if self.factors is None or self.minimum is None:
-            return replace(grid, minimum=wanted.half().float())
+            return replace(grid, minimum=self.storable_minimum(wanted))
         factor = (wanted / self.minimum).round_().clamp_(0, self.factors[-1])
         return replace(grid, minimum=self.minimum * factor, minimum_factor=factor)
 
@@ -110,13 +114,25 @@ class Q4_1(Offset):  # noqa: N801
         levels -= middle[..., None]
         slope = vecdot(levels * groups, costs) / vecdot(levels.square(), costs)
         scale = grid.storable(slope.where(levels.amax(-1) > levels.amin(-1), grid.scale))
-        grid = cls(scheme, scale, minimum=(scale * middle - vecdot(groups, costs)).half().float())
+        assert isinstance(grid, Offset)
+        minimum = grid.storable_minimum(scale * middle - vecdot(groups, costs))
+        grid = cls(scheme, scale, minimum=minimum)
         return grid, grid.positions(weight)
 
     def fields_of_block(self, codes: Tensor) -> list[Tensor]:
         assert self.minimum is not None
         block = replace(self, minimum=-self.minimum).by_block()  # ggml adds this type's minimum.
         return [block["scale"], block["minimum"], *nibbles(codes, self.scheme.width)]
+
+
+class Affine(Q4_1):
+    """MLX's, whose scales and minima are in the model's type. Ours are exact in either 16 bits."""
+
+    def storable(self, scale: Tensor) -> Tensor:
+        return super().storable(self.storable_minimum(scale))
+
+    def storable_minimum(self, minimum: Tensor) -> Tensor:
+        return minimum.clamp(-LARGEST_IN_BOTH, LARGEST_IN_BOTH).bfloat16().half().float()
 
 
 class Q2_K(Offset):  # noqa: N801

@@ -49,7 +49,24 @@ FLOAT_TYPES = {
     "NVFP4": NamedType("floats.Nvfp4", 4, 16, 16, 9),
     "FP8": NamedType("floats.Fp8", 8, None, 1, 1),
 }
-TYPES = GGML_TYPES | FLOAT_TYPES  # the values of quant.type
+# MLX's affine types, from the smallest: a scale and a minimum of 16 bits for each group.
+MLX_BITS, MLX_GROUPS = (2, 3, 4, 5, 6, 8), (128, 64, 32)
+MLX_TYPES = {
+    f"MLX{bits}_G{group}": NamedType("scalar.Affine", bits, group, group, bits * group // 8 + 4)
+    for bits in MLX_BITS
+    for group in MLX_GROUPS
+}
+TYPES = GGML_TYPES | FLOAT_TYPES | MLX_TYPES  # the values of quant.type
+# llama-quantize's presets, each with the bits a weight of its file of Llama-3-8B.
+PRESET_BITS = {
+    **{"IQ2_XXS": 2.39, "IQ2_XS": 2.60, "IQ2_S": 2.75, "IQ2_M": 2.94, "Q2_K_S": 2.98, "Q2_K": 3.17},
+    **{"IQ3_XXS": 3.26, "IQ3_XS": 3.51, "Q3_K_S": 3.65, "IQ3_S": 3.67, "IQ3_M": 3.77},
+    **{"Q3_K_M": 4.00, "Q3_K_L": 4.31, "IQ4_XS": 4.43, "Q4_0": 4.64, "IQ4_NL": 4.66},
+    **{"Q4_K_S": 4.67, "Q4_K_M": 4.90, "Q4_1": 5.11, "Q5_0": 5.58, "Q5_K_S": 5.58, "Q5_K_M": 5.71},
+    **{"Q5_1": 6.04, "Q6_K": 6.57, "Q8_0": 8.51},
+}
+# People choose these for their kernels, so the blocks keep that type.
+PLAIN_PRESETS = "Q4_0", "Q4_1", "IQ4_NL", "Q5_0", "Q5_1", "Q8_0"
 # The weights and bytes of a block. Only uniform grids are written as the first two.
 GGML_SIZES = {
     "Q1_0": (128, 18),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitfold.formats.grid import Grid, format_of, round_to_codes
 from bitfold.formats.packing import pack, unpack
-from bitfold.formats.scheme import GGML_TYPES, Scheme
+from bitfold.formats.scheme import Scheme
 from bitfold.tensorfile import AnyTensor, bytes_of, loaded
 
 WEIGHTS_AT_ONCE = 1 << 25  # Rounding and decoding take several floats for each.
@@ -64,7 +64,7 @@ class QuantizedWeight:
     def take(self, rows: Tensor) -> "QuantizedWeight":
         """Return the weight of some rows. Where it can, it leaves the others packed."""
         scheme, shape = self.scheme, (len(rows), self.shape[1])
-        if scheme.type in GGML_TYPES:
+        if scheme.type and not scheme.is_float:
             stored = {k: loaded(t).view(self.shape[0], -1)[rows] for k, t in self.stored.items()}
             return QuantizedWeight(scheme, shape, stored | {"codes": stored["codes"].flatten()})
         if shape[1] % scheme.word[0]:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
+from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError, some
 from bitfold.models.experts import fused_parameters
 from bitfold.models.graph import Model
-from bitfold.models.hub import weight_files
+from bitfold.models.hub import model_folder, weight_files
 from bitfold.models.load import model_outline
 from bitfold.models.stored import StoredNames, source_tensors
 from bitfold.tensorfile import AnyTensor, Computed, loaded
@@ -106,6 +107,11 @@ class SourceFiles:
 
     def _refusal(self, problem: str) -> BitfoldError:
         return BitfoldError(f"model.name: {self._folder} {problem}")
+
+
+def carried_by(ref: ModelRef) -> dict[str, AnyTensor]:
+    """Return `SourceFiles.carried`. Without the files of weights, none are known."""
+    return {} if ref.weightless else SourceFiles(model_folder(ref), ref.trust_remote_code).carried()
 
 
 def _read_pickle(file: Path) -> dict[str, Tensor]:

@@ -111,10 +111,8 @@ def _uncovered_targets(block: str, module: nn.Module) -> Iterator[Target]:
 
 
 @torch.no_grad()
-def _check_head(model: Model, call: Call | None, logits: Tensor) -> None:
+def _check_head(model: Model, call: Call, logits: Tensor) -> None:
     """Refuse a model that does more to its logits than `Head` knows of."""
-    if call is None:
-        raise BitfoldError(f"{type(model).__name__} never calls its output embeddings")
     # Two libraries that sum in another order differ by tens of epsilons on a real head.
     tolerance = max(4 * torch.finfo(model.dtype).eps, 1e-4)
     if (Head.of(model)(call[0][0]).cpu() - logits).abs().max() > tolerance * logits.abs().max():
@@ -147,7 +145,9 @@ def adds_bos(model: Model, tokenizer: Any) -> bool:
     return bos is not None and (is_gemma4 or tokenizer("a")["input_ids"][0] == bos)
 
 
-def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> Layout:
+def describe(
+    model: Model, tokenizer: Any, dtype: StoredDtype | None = None, weightless: bool = False
+) -> Layout:
     """Return the layout of a model whose experts are split.
 
     `dtype` is the dtype of the model's files, if the model was loaded in another.
@@ -170,7 +170,10 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         )
     experts = expert_modules(model)
     calls, logits = trace_calls(model, layers | all_blocks | experts | {head_name: head})
-    _check_head(model, calls.get(head_name), logits)
+    if head_name not in calls:
+        raise BitfoldError(f"{type(model).__name__} never calls its output embeddings")
+    if not weightless:
+        _check_head(model, calls[head_name], logits)
 
     fused = {
         key.removesuffix(".weight"): whole
@@ -178,8 +181,8 @@ def describe(model: Model, tokenizer: Any, dtype: StoredDtype | None = None) -> 
         for key in whole.keys()  # noqa: SIM118
     }
     targets: list[Target] = []
-    for block in all_blocks:
-        in_block = {n: layer for n, layer in layers.items() if f"{n}.".startswith(f"{block}.")}
+    for block, module in all_blocks.items():
+        in_block = {n: layer for n, layer in module.named_modules(prefix=block) if n in layers}
         targets += _linear_targets(block, in_block, calls, fused)
     dtypes: Counter[Any] = Counter()
     for parameter in model.parameters():

@@ -26,8 +26,9 @@ OTHER_FILES = "*processor_config.json", "chat_template.json", "LICEN[CS]E*", "NO
 def _folder(ref: ModelRef) -> Path:
     if ref.revision is None:
         return Path(ref.name)
-    return cached_snapshot(ref.name, ref.revision) or download(
-        ref.name, ref.revision, ref.trust_remote_code
+    with_weights = not ref.weightless
+    return cached_snapshot(ref.name, ref.revision, with_weights) or download(
+        ref.name, ref.revision, ref.trust_remote_code, with_weights
     )
 
 

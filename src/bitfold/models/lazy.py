@@ -9,14 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from bitfold.devices import KV_CACHE_BYTES, free_bytes, traits
+from bitfold.devices import KV_CACHE_BYTES, SHARE_FOR_WEIGHTS, free_bytes, traits
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.layers.product import affine
 from bitfold.models.experts import expert_modules
 from bitfold.tensorfile import AnyTensor, OnDisk, Unread, loaded
-
-# The share of a device's free memory that weights may take. The rest is for activations.
-SHARE_FOR_WEIGHTS = 0.7
 
 Stored = AnyTensor | QuantizedWeight
 

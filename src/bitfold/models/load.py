@@ -24,6 +24,7 @@ from bitfold.models.graph import Model, block_layers, is_tied, name_of, token_ta
 from bitfold.models.hub import adapter_folder, model_folder
 from bitfold.models.lazy import can_be_lazy, lazy_layers, make_lazy
 from bitfold.models.stored import locate, source_tensors
+from bitfold.models.weightless import stand_ins, without_products
 from bitfold.tensorfile import Computed, OnDisk, Unread
 
 
@@ -114,11 +115,12 @@ def stored_dtype(ref: ModelRef) -> StoredDtype:
     """Return the dtype that most of the weights have in the model's files."""
     folder = model_folder(ref)
     counts: Counter[str] = Counter()
-    for tensor in source_tensors(folder).values():
+    for tensor in () if ref.weightless else source_tensors(folder).values():
         if isinstance(tensor, OnDisk):  # and not decoded
             counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
     config = read_json(folder / "config.json")
-    stated = config.get("dtype", config.get("torch_dtype"))
+    parts = config, config.get("text_config") or {}
+    stated = next((p[key] for p in parts for key in ("dtype", "torch_dtype") if p.get(key)), None)
     dtype = max(counts, key=counts.__getitem__, default=stated)
     return dtype if dtype in ("float16", "bfloat16") else "float32"  # type: ignore[return-value]
 
@@ -138,6 +140,11 @@ def open_model(ref: ModelRef, opened: dict[str, Model] | None = None) -> Model:
 
     `opened` is a cache: the first call loads the model and later ones copy it, which reads no file.
     """
+    if ref.weightless:
+        opened = {} if opened is None else opened
+        if ref.fingerprint not in opened:
+            opened[ref.fingerprint] = _open_weightless(ref)
+        return opened[ref.fingerprint]
     if opened is None or ref.fingerprint not in opened:
         folder = adapter_folder(ref)
         model = open_adapted(ref, [Adapter(folder)] if folder else [])
@@ -146,6 +153,15 @@ def open_model(ref: ModelRef, opened: dict[str, Model] | None = None) -> Model:
             return model
         opened[ref.fingerprint] = model
     return deepcopy(opened[ref.fingerprint])
+
+
+def _open_weightless(ref: ModelRef) -> Model:
+    folder, dtype = model_folder(ref), getattr(torch, stored_dtype(ref))
+    outline = model_outline(folder, ref.trust_remote_code)
+    options = {"config": outline.config, "state_dict": stand_ins(outline, dtype), "dtype": dtype}
+    model = _from_pretrained(type(outline), folder, None, **options)
+    model.generation_config = _generation_config(folder)
+    return without_products(split_experts(model))
 
 
 def open_adapted(ref: ModelRef, adapters: list[Adapter]) -> Model:

@@ -15,6 +15,7 @@ from bitfold.plan.schemes import allocated_layers, choose_schemes
 
 Choices = dict[tuple[str, ...], dict[Scheme, int]]  # layers that share a scheme: their size in each
 HEAD_ENTRY = 64  # bytes of the header, for a head that training unties
+USUAL_CONTEXT = 8192  # tokens, under quant.fit_gb
 
 
 def bit_budget(contents: Contents) -> Budget:
@@ -42,7 +43,11 @@ def bit_budget(contents: Contents) -> Budget:
     return _budget(choices, math.floor(mean * sum(sizes.values()) - fixed))
 
 
-def takes_default_size(params: Params) -> bool:
+def needs_outline(params: Params) -> bool:
+    return params.quant.has_size or _takes_default_size(params)
+
+
+def _takes_default_size(params: Params) -> bool:
     """Return whether nothing says how to round, and the first export has a usual size."""
     quant, formats = params.quant, list(map(exporter, params.export.formats))
     if quant.model_dump(exclude_defaults=True).keys() - {"layers"} or not formats:
@@ -53,23 +58,44 @@ def takes_default_size(params: Params) -> bool:
     return bool(types) and all(kind in other.types for kind in types for other in formats)
 
 
-def with_default_size(params: Params, layout: Layout, outline: Outline, tied: bool) -> Params:
-    """Set `quant.max_mb` to the size of the first export's usual mix of types."""
+def with_size(params: Params, layout: Layout, outline: Outline, tied: bool) -> Params:
+    """Settle `quant.max_mb`: as given, by the memory to fit, or as a usual mix of types has it."""
 
-    def with_size(mb: float) -> Params:
-        return params.model_copy(update={"quant": params.quant.model_copy(update={"max_mb": mb})})
+    def sized_to(size: float) -> Params:
+        quant = params.quant.model_copy(update={"max_mb": math.ceil(size / 100) / 1e4})
+        return params.model_copy(update={"quant": quant})
 
-    sized, schemes = exporter(params.export.formats[0]), choose_schemes(with_size(1), layout, tied)
+    quant, sized = params.quant, exporter(params.export.formats[0])
     assert isinstance(sized, SizedExporter)
-    if not (free := allocated_layers(params.quant, layout, schemes)):
+    if quant.max_mb:
         return params
+    if quant.fit_gb:
+        besides = running_bytes(params, layout, outline)
+        return sized_to(max(quant.fit_gb * 1e9 - sum(besides.values()) - 100, 1))
+    schemes = choose_schemes(sized_to(1e6), layout, tied)
+    if not (free := allocated_layers(quant, layout, schemes)):
+        return sized_to(1e6) if quant.preset else params
     free += [table.name for table in layout.tables if layout.embeddings.name in free]
-    schemes |= {name: sized.usual_scheme(layout, layout.targets[name], tied) for name in free}
-    contents = Contents(with_size(1), layout, schemes)
+    types = sized.usual_types(params, layout, tied)
+    schemes |= {name: Scheme.named(types[name]) for name in free}
+    # A header's offsets have as many digits as the file's size.
+    contents = Contents(sized_to(4 * layout.weights), layout, schemes)
     total = sum(sized.quantized_bytes(contents, layout.targets[n], s) for n, s in schemes.items())
-    return with_size(
-        math.ceil((total + _unquantized_bytes(sized, contents, outline, tied)) / 100) / 1e4
-    )
+    return sized_to(total + _unquantized_bytes(sized, contents, outline, tied))
+
+
+def fit_context(params: Params, layout: Layout) -> int:
+    asked, most = params.quant.fit_context, layout.max_positions
+    if asked and most and asked > most:
+        raise BitfoldError(f"quant.fit_context is {asked}, but the model has {most} positions")
+    return asked or min(USUAL_CONTEXT, most or USUAL_CONTEXT)
+
+
+def running_bytes(params: Params, layout: Layout, outline: Outline) -> dict[str, int]:
+    """Return what llama.cpp allocates besides the weights, at the context of `quant.fit_gb`."""
+    sized = exporter("gguf")
+    assert isinstance(sized, SizedExporter)
+    return sized.running_bytes(layout, outline, fit_context(params, layout))
 
 
 def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:
@@ -87,10 +113,10 @@ def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:
         if not sized.budget_types:
             return _up_to(schemes[name], schemes[name].width)
         moves_codes = params.train.moves_codes and name in layout.layers
-        exact = [kind for kind in [targets[name].source_type] if kind]
+        exact = [kind for kind in [targets[name].source_type] if kind and kind in sized.types]
         return [
             Scheme.named(kind)
-            for kind in (*exact, *sized.budget_types)
+            for kind in (*exact, *sized.choices(params, targets[name]))
             if widths.get(name, targets[name].columns) % TYPES[kind].block == 0
             and not (TYPES[kind].codebook and moves_codes)
         ]
@@ -107,13 +133,42 @@ def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:
     least = fixed + sum(min(sizes.values()) for sizes in choices.values())
     most = fixed + sum(max(sizes.values()) for sizes in choices.values())
     if least > limit:
-        raise BitfoldError(
-            f"quant.max_mb is {params.quant.max_mb:g}, but as {first} this model takes at least "
-            f"{math.ceil(least / 1e4) / 100:.2f} MB"
-        )
-    if most < 0.99 * limit:
-        notice(f"quant.max_mb cannot be filled: the widest types take {most / 1e6:.2f} MB")
+        raise _too_small(contents, outline, least)
+    if most < 0.99 * limit and not params.quant.preset:
+        key = "quant.fit_gb" if params.quant.fit_gb else "quant.max_mb"
+        notice(f"{key} cannot be filled: the widest types take {most / 1e6:.2f} MB")
     return _budget(choices, limit - fixed)
+
+
+def file_bytes(contents: Contents, outline: Outline, tied: bool, budget: Budget | None) -> int:
+    """Return the size of the first export's weights, as it is expected before the work."""
+    params, targets, schemes = contents.params, contents.layout.targets, contents.schemes
+    sized, mean = exporter(params.export.formats[0]), params.quant.target_bits
+    assert isinstance(sized, SizedExporter)
+    if budget and params.quant.max_bytes:
+        most = sum(max(size for _, size in unit.sizes) for unit in budget.units)
+        return params.quant.max_bytes - max(budget.total - most, 0)
+    total = sum(sized.quantized_bytes(contents, targets[name], s) for name, s in schemes.items())
+    if mean:
+        in_blocks = (name for name in schemes if targets[name].block)
+        total -= round(sum((schemes[n].bits - mean) * targets[n].size for n in in_blocks) / 8)
+    return total + _unquantized_bytes(sized, contents, outline, tied)
+
+
+def _too_small(contents: Contents, outline: Outline, least: int) -> BitfoldError:
+    params, layout, quant = contents.params, contents.layout, contents.params.quant
+    takes = f"as {params.export.formats[0]} this model takes at least"
+    takes += f" {math.ceil(least / 1e4) / 100:.2f} MB"
+    if quant.fit_gb:
+        besides = sum(running_bytes(params, layout, outline).values())
+        return BitfoldError(
+            f"quant.fit_gb is {quant.fit_gb:g}, but {takes}, and llama.cpp {besides / 1e6:.0f} MB "
+            f"more for {fit_context(params, layout)} tokens. Lower quant.fit_context (--context), "
+            "or give it more memory."
+        )
+    if quant.preset:
+        return BitfoldError(f"quant.preset {quant.preset} is {quant.max_mb:g} MB, but {takes}")
+    return BitfoldError(f"quant.max_mb is {quant.max_mb:g}, but {takes}")
 
 
 def _unquantized_bytes(

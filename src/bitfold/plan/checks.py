@@ -12,7 +12,7 @@ from bitfold.errors import BitfoldError
 from bitfold.export.exporter import SizedExporter
 from bitfold.export.table import exporter
 from bitfold.formats.scheme import FLOAT_TYPES
-from bitfold.plan.schemes import budget_types
+from bitfold.plan.schemes import always_packs_embeddings, budget_types
 
 METHOD_KEYS = {key for traits in METHODS.values() for key in traits.reads}
 
@@ -79,9 +79,20 @@ def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
         bool(quant.type and quant.target_bits),
         "quant.target_bits allocates the bits of uniform grids, so it cannot go with quant.type",
     )
+    sizes = [f"quant.{key}" for key in ("max_mb", "preset", "fit_gb") if getattr(quant, key)]
+    yield len(sizes) > 1, f"{' and '.join(sizes)} each give the size. Set one."
+    for key in sizes[:1]:
+        yield (
+            bool(quant.type or quant.target_bits),
+            f"{key} chooses the types, so it cannot go with quant.type or quant.target_bits",
+        )
+        yield (
+            not quant.max_mb and params.export.formats[:1] != ["gguf"],
+            f"{key} is for llama.cpp, so gguf must be the first of export.formats",
+        )
     yield (
-        bool(quant.max_mb and (quant.type or quant.target_bits)),
-        "quant.max_mb chooses the types, so it cannot go with quant.type or quant.target_bits",
+        bool(quant.target_bits) and always_packs_embeddings(params),
+        "quant.target_bits is for uniform grids. For mlx, set quant.max_mb",
     )
     formats, types = params.export.formats, budget_types(params)
     sized = sorted(name for name in EXPORTS if isinstance(exporter(name), SizedExporter))
@@ -92,10 +103,11 @@ def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
     )
     for key in params.export.files:
         yield "gguf" not in formats, f"export.{key} needs gguf in export.formats (--format gguf)"
+    chooser = sizes[0] if sizes else "quant.max_mb"
     for name in formats[1:]:
         yield (
             any(kind not in exporter(name).types for kind in types),
-            f"quant.max_mb chooses among the types of {formats[0]}, and {name} lacks them",
+            f"{chooser} chooses among the types of {formats[0]}, and {name} lacks them",
         )
     yield (
         quant.bits == 1 and quant.grid == "integer",
@@ -139,8 +151,8 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
     if not traits.rounds:
         yield "calibrate.storage", with_method
         yield "calibrate.init", f"{with_method}; see ptq.method"
-    elif not (quant.layers or quant.max_mb) or (
-        (quant.max_mb or params.calibrate.init == "guided")
+    elif not (quant.layers or quant.has_size or always_packs_embeddings(params)) or (
+        (quant.has_size or params.calibrate.init == "guided")
         and not train.parts & {"head", "embeddings"}
     ):
         yield "ptq.method", f"{with_method}, which leaves nothing in float; see calibrate.init"
@@ -167,7 +179,13 @@ def _without_effect(params: Params) -> Iterator[tuple[str, str]]:
         yield "train.final_lr_fraction", "on a constant schedule"
     if quant.target_bits:
         yield "quant.bits", "when quant.target_bits is set"
-    if chooser := "quant.max_mb" if quant.max_mb else quant.type and "quant.type":
+    if not quant.fit_gb:
+        yield "quant.fit_context", "without quant.fit_gb (--fit)"
+    if always_packs_embeddings(params):
+        for key in ("symmetric", "grid", "range"):
+            yield f"quant.{key}", "on MLX's types"
+    choosers = (key for key in ("preset", "fit_gb", "max_mb", "type") if getattr(quant, key))
+    if chooser := next((f"quant.{key}" for key in choosers), None):
         yield "quant.bits", f"when {chooser} is set"
         named = quant.type or budget_types(params)
         if named and all(rule.bits in (None, FLOAT_BITS) for rule in quant.layers):

@@ -69,10 +69,7 @@ def without_idle_training(params: Params, layout: Layout, schemes: Schemes) -> P
     if not train.traits.rounds or bits is None or train.epochs:
         return params
     has_activations = bool(quant.act_bits or quant.kv_bits or quant.kv_type)
-    steps = train.steps
-    if steps is None and train.distils and solver == "guided":
-        bits = quant.target_bits or bits_within(quant.max_bytes, layout, schemes) or bits
-        steps = _steps_after_guided(train, bits, has_activations)
+    steps = expected_steps(params, layout, schemes)
     # Each of these has a use for the train stage even if it takes no step.
     uses = train.start_from, train.hessian_draws, train.tensorboard, train.parts - {"norms"}
     needs_stage = any(uses) or has_activations
@@ -80,6 +77,18 @@ def without_idle_training(params: Params, layout: Layout, schemes: Schemes) -> P
     if steps != 0 or needs_stage or has_two_solvers:
         return params
     return _without_training(params, solver)
+
+
+def expected_steps(params: Params, layout: Layout, schemes: Schemes) -> int | None:
+    """Return the steps as far as they are known before the work. None: those of whole epochs."""
+    train, quant = params.train, params.quant
+    if train.epochs or train.steps is not None or train.tunes:
+        return None if train.epochs else train.steps
+    if not (train.distils and train.traits.rounds and params.calibrate.init == "guided"):
+        return STEPS
+    bits = quant.target_bits or bits_within(quant.max_bytes, layout, schemes)
+    bits = bits or mean_block_bits(schemes, layout.targets) or FLOAT_BITS
+    return _steps_after_guided(train, bits, bool(quant.act_bits or quant.kv_bits or quant.kv_type))
 
 
 def bits_within(size: int | None, layout: Layout, schemes: Schemes) -> float | None:

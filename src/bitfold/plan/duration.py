@@ -7,6 +7,7 @@ from bitfold.config.jobs import TokenizeJob
 from bitfold.config.layout import Layout, input_groups
 from bitfold.config.methods import STEPS
 from bitfold.config.params import Params
+from bitfold.plan.defaults import expected_steps
 from bitfold.plan.plan import Plan
 
 # All that is not a product takes as long as the products do in a model of this hidden width.
@@ -29,8 +30,11 @@ class Speed:
 
 def seconds(
     plan: Plan, layout: Layout, tokenize: TokenizeJob, tokens: int, speed: Speed
-) -> dict[str, float]:
-    """Return the time of each stage that takes any. `tokens` is the amount of calibration text."""
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Return the time of each stage that takes any, and the part of it that serves every size.
+
+    `tokens` is the amount of calibration text.
+    """
     params, text = plan.params, plan.calibration
     forward = 2 * layout.active_weights * (1 + BREAK_EVEN_WIDTH / layout.head.columns)
     fast = speed.fastest if params.calibrate.precision == "auto" else speed.float32
@@ -39,11 +43,13 @@ def seconds(
     scoring = _scored_tokens(params, tokenize) * forward / speed.float32
     stages = defaultdict(float, resolve=START_UP, baseline=scoring, perplexity=scoring)
     stages["tokenize"] = written * SAMPLING_SLOWDOWN * forward / fast
+    shared = {stage: stages[stage] for stage in ("resolve", "tokenize", "baseline")}
     if rounding := plan.calibrate.start.rounding if plan.calibrate.start else plan.ptq.rounding:
         if rounding.measurement.needs_text:
             passes = 3 if rounding.measurement.curvatures else 1
             measuring = "calibrate" if plan.calibrate.measurement else "ptq"
             stages[measuring] += tokens * (passes * forward + _moments(layout)) / fast
+            shared[measuring] = stages[measuring]
         weights = sum(layout.targets[name].size for name in rounding.schemes)
         each = ROUNDING[rounding.solver.method] + (BUDGET if rounding.budget else 0)
         stages["calibrate" if plan.calibrate.start else "ptq"] += weights * each / speed.float32
@@ -51,9 +57,12 @@ def seconds(
         if plan.calibrate.start and rounding.solver.drift_below:
             stages["calibrate"] += tokens * DRIFT_PASSES * forward / fast
     if (train := params.train).trains_anything:
-        rows = (train.steps or 2 * STEPS) * train.batch_size * train.grad_accum
+        steps = expected_steps(params, layout, plan.schemes)
+        rows = (2 * STEPS if steps is None else steps) * train.batch_size * train.grad_accum
         stages["train"] = 4 * rows * params.data.text_len * forward / speed.float32
-    return dict(stages)
+        if train.tunes_in_float:
+            shared["train"] = stages["train"]
+    return dict(stages), shared
 
 
 def _moments(layout: Layout) -> float:

@@ -9,9 +9,7 @@ from bitfold.config.layout import Layout
 from bitfold.config.params import FLOAT_BITS, Params
 from bitfold.config.reading import overlay
 from bitfold.config.solver import Schemes
-from bitfold.console import say
 from bitfold.devices import Hardware
-from bitfold.errors import BitfoldError
 from bitfold.plan.memory import Estimate
 from bitfold.plan.text import wanted_tokens
 
@@ -54,7 +52,7 @@ def _savings(params: Params) -> Iterator[Settings]:
     for section, key in (("calibrate", "init"), ("ptq", "method")):
         if getattr(getattr(params, section), key) == "guided":
             yield {section: {key: "gptq"}}
-    yield {"quant": {"target_bits": None, "max_mb": None}}
+    yield {"quant": dict.fromkeys(("target_bits", "max_mb", "preset", "fit_gb"))}
     yield {"data": {"seq_len": params.data.seq_len and min(params.data.seq_len, 256)}}
     if params.calibrate.samples == "auto":
         yield {
@@ -98,18 +96,17 @@ def _advice(params: Params, layout: Layout, schemes: Schemes, room: Room) -> str
     return f"It would fit with {', '.join(settings)}."
 
 
-def check_fit(params: Params, layout: Layout, schemes: Schemes, room: Room) -> None:
-    amounts = list(_amounts(params, layout, schemes, room))
-    if short := [
+def shortage(params: Params, layout: Layout, schemes: Schemes, room: Room) -> str | None:
+    """Say what the machine lacks for a run, and what would fit."""
+    short = [
         f"{who} needs about {needed / GB:.3g} GB of {what}, and there are {there / GB:.3g}."
-        for who, what, needed, there in amounts
+        for who, what, needed, there in _amounts(params, layout, schemes, room)
         if needed > there
-    ]:
-        overrule = "To overrule this estimate, say what there is under `resources`."
-        raise BitfoldError("\n  ".join([*short, _advice(params, layout, schemes, room), overrule]))
-    peaks = {what: needed for _, what, needed, _ in sorted(amounts, key=lambda row: row[2])}
-    listed = ", ".join(f"{peaks[what] / GB:.1f} GB of {what}" for what in sorted(peaks))
-    say(f"This run needs about {listed}.")
+    ]
+    overrule = "To overrule this estimate, say what there is under `resources`."
+    return (
+        "\n  ".join([*short, _advice(params, layout, schemes, room), overrule]) if short else None
+    )
 
 
 def with_fitting_tokens(params: Params, layout: Layout, schemes: Schemes, room: Room) -> Params:

@@ -21,7 +21,7 @@ from bitfold.config.solver import (
     mean_block_bits,
     output_parts,
 )
-from bitfold.devices import KV_CACHE_BYTES, Hardware
+from bitfold.devices import KV_CACHE_BYTES, SHARE_FOR_WEIGHTS, Hardware
 from bitfold.export.exporter import SHARD_BYTES
 from bitfold.export.table import exporter
 from bitfold.machine import LARGE_MODEL, MOST_CACHED_BYTES
@@ -275,16 +275,31 @@ class Estimate:
             self._held if one_process and self._held <= MOST_CACHED_BYTES else 0
         )
 
-    def disk(self, cached: bool = True) -> float:
-        """Return the run's disk. An output counts twice if DVC's cache copies it."""
+    def at_ease(self, memory: float, one_process: bool) -> float:
+        """Return the host memory of scoring, which decodes the model if that fits in `memory`."""
+        decoded = 4 * self._weights
+        room = SHARE_FOR_WEIGHTS * (memory - PROCESS - self._held - min(KV_CACHE_BYTES, decoded))
+        if not self._device.shares_memory or decoded > room:
+            return 0
+        need = self.stages()["perplexity"]
+        return self.host("perplexity", Need(0, need.device), one_process) + decoded
+
+    def exports(self) -> float:
         params, layout = self._params, self._layout
-        model = self._itemsize * self._outside + self._packed
+        packed = (
+            t.size for t in layout.targets.values() if t.name in self._schemes and not t.block
+        )
+        model = self._itemsize * max(self._outside - sum(packed), 0) + self._packed
         if not self._packed:
             model = max(self._itemsize * layout.weights, self._merged)
-        exports = sum(
+        return sum(
             exporter(name).disk_bytes(layout, model, 4 * self._trained)
             for name in params.export.formats
         )
+
+    def disk(self, cached: bool = True) -> float:
+        """Return the run's disk. An output counts twice if DVC's cache copies it."""
+        params, layout, exports = self._params, self._layout, self.exports()
         scored = params.perplexity.seq_len * (params.perplexity.max_windows or 0)
         outputs = 4 * scored * layout.head.columns + self._starts + 4 * self._trained
         # Training keeps two checkpoints. What is solved is copied from a store into its stage's

@@ -29,7 +29,7 @@ from bitfold.export.exporter import Contents
 from bitfold.export.table import check_formats, exporter
 from bitfold.formats.scheme import needs_bfloat16
 from bitfold.plan import defaults, text
-from bitfold.plan.budget import bit_budget, byte_budget, takes_default_size, with_default_size
+from bitfold.plan.budget import bit_budget, byte_budget, with_size
 from bitfold.plan.checks import idle_settings
 from bitfold.plan.earlier import calibration_settings, continuing
 from bitfold.plan.schemes import (
@@ -46,15 +46,26 @@ SECTIONS_THAT_MAKE_WEIGHTS = {"seed", "model", "data", "quant", "calibrate", "tr
 
 @dataclass(frozen=True)
 class Plan:
-    params: Params  # as they will run
+    contents: Contents  # with the parameters as they will run
+    tied: bool  # whether the head will still be the embeddings
     stated: dict[str, Any]  # the parameters that make the weights, for the card and the report
-    schemes: Schemes
-    activations: Activations | None
     budget: Budget | None
     floats: dict[str, int]  # the bytes of each kind of tensor that stays in float
     calibrate: CalibrateJob
     train: TrainJob
     ptq: PtqJob
+
+    @property
+    def params(self) -> Params:
+        return self.contents.params
+
+    @property
+    def schemes(self) -> Schemes:
+        return self.contents.schemes
+
+    @property
+    def activations(self) -> Activations | None:
+        return self.contents.activations
 
     @property
     def quantizes(self) -> bool:
@@ -80,8 +91,8 @@ def make_plan(given: Params, ref: ModelRef, layout: Layout, outline: Outline | N
     asked = defaults.with_method(given)
     parts = asked.train.parts
     tied = layout.tied and ("head" in parts) == ("embeddings" in parts)
-    if outline and takes_default_size(asked):
-        asked = with_default_size(asked, layout, outline, tied)
+    if outline:
+        asked = with_size(asked, layout, outline, tied)
     schemes = choose_schemes(asked, layout, tied)
     floats = left_in_float(layout, schemes, tied)
     _note_floats(layout, schemes, floats)
@@ -92,7 +103,7 @@ def make_plan(given: Params, ref: ModelRef, layout: Layout, outline: Outline | N
     budget = None
     if params.quant.target_bits:
         budget = bit_budget(contents)
-    elif outline:
+    elif outline and params.quant.max_mb:
         budget = byte_budget(contents, outline, tied)
     for name in params.export.formats[:1]:
         exporter(name).check_as_first(contents)
@@ -109,9 +120,7 @@ def make_plan(given: Params, ref: ModelRef, layout: Layout, outline: Outline | N
     if params.train.start_from:
         train = continuing(contents, budget, train, stated)
         calibrate = CalibrateJob(model=ref, earlier=train.earlier)
-    return Plan(
-        params, stated, schemes, contents.activations, budget, floats, calibrate, train, ptq
-    )
+    return Plan(contents, tied, stated, budget, floats, calibrate, train, ptq)
 
 
 def _note_floats(layout: Layout, schemes: Schemes, floats: dict[str, int]) -> None:

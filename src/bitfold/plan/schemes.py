@@ -16,7 +16,7 @@ from bitfold.errors import BitfoldError, some
 from bitfold.export.compressed.config import is_int8
 from bitfold.export.exporter import SizedExporter
 from bitfold.export.table import exporter, widest_blocks
-from bitfold.formats.scheme import GGML_SIZES, TYPES, Scheme, too_large, types_near
+from bitfold.formats.scheme import GGML_SIZES, MLX_TYPES, TYPES, Scheme, too_large, types_near
 
 SAFE_TYPES = "IQ4_NL", "Q5_0", "Q8_0"  # Their blocks are of 32.
 
@@ -102,7 +102,7 @@ def choose_schemes(params: Params, layout: Layout, tied: bool) -> Schemes:
         scheme = _scheme(params, rule, name)
         if schemes.setdefault(name, scheme) != scheme:
             raise BitfoldError(f"quant.layers gives {name} two schemes; a tied head is that matrix")
-    if quant.max_mb:
+    if quant.max_mb or always_packs_embeddings(params):
         for target in layout.outside(tied):
             stays_float = target.role == "embedding" and _float_embeddings(params)
             if target.name not in schemes and not stays_float:
@@ -135,14 +135,18 @@ def choose_schemes(params: Params, layout: Layout, tied: bool) -> Schemes:
 
 
 def _bits_of(kind: str) -> float:
-    block, size = GGML_SIZES[kind]
+    named = TYPES.get(kind)
+    block, size = (named.block, named.block_bytes) if named else GGML_SIZES[kind]
     return 8 * size / block
 
 
 def _table_scheme(params: Params, layout: Layout, table: Target) -> Scheme:
     """Return the widest of the usual types that has no more bits than the file's mean."""
     mean = 8 * (params.quant.max_bytes or 0) / layout.weights
-    kinds = SAFE_TYPES if table.columns % 256 else ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+    usual = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+    kinds: Sequence[str] = SAFE_TYPES if table.columns % 256 else usual
+    if kinds[0] not in (offered := budget_types(params)) and offered:
+        kinds = [kind for kind in offered if table.columns % TYPES[kind].block == 0]
     return Scheme.named([kinds[0], *(kind for kind in kinds if _bits_of(kind) <= mean)][-1])
 
 
@@ -163,7 +167,11 @@ def _float_embeddings(params: Params) -> bool:
 def budget_types(params: Params) -> Sequence[str]:
     """Return the named types among which `quant.max_mb` chooses, if it chooses types."""
     first = exporter(params.export.formats[0]) if params.export.formats else None
-    return first.budget_types if params.quant.max_mb and isinstance(first, SizedExporter) else ()
+    return first.budget_types if params.quant.has_size and isinstance(first, SizedExporter) else ()
+
+
+def always_packs_embeddings(params: Params) -> bool:
+    return any(exporter(name).always_packs_embeddings for name in params.export.formats[:1])
 
 
 def _is_allocated(rule: LayerRule | None) -> bool:
@@ -211,6 +219,9 @@ def _scheme(params: Params, rule: LayerRule | None, name: str) -> Scheme | None:
         bits = 7 if quant.grid == "midrise" else 8
     if bits == FLOAT_BITS:
         return None
+    for first in params.export.formats[:1]:
+        if named := exporter(first).type_for(bits, setting("group_size")):
+            return Scheme.named(named)
     # ParetoQ's 2-bit grid has no level at 0. No binary grid has.
     usual = symmetric and bits == 2 and method == "qat"
     midrise = bits == 1 or (bits >= 2 and {"auto": usual, "midrise": True}.get(quant.grid, False))
@@ -234,6 +245,8 @@ def _check_groups(schemes: Schemes, targets: dict[str, Target]) -> None:
             if unfit := [f"{name} ({width})" for name, width in widths.items() if width % block]:
                 common = math.gcd(*widths.values())
                 others = ["FP8"] if scheme.is_float else types_near(scheme.bits, common)
+                if scheme.type in MLX_TYPES:
+                    others = [f"MLX{scheme.bits}_G32"]
                 raise BitfoldError(
                     f"quant.type: {scheme.type}'s blocks of {block} do not divide the rows of "
                     f"{some(unfit, 3)}. Give those a rule in quant.layers"

@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec
 
 import matplotlib
@@ -127,12 +128,28 @@ def trade_off(points: list[tuple[float, float, bool]], quality: str) -> Canvas:
     for number, (size, value, best) in enumerate(points, 1):
         axes.plot(size / 1e6, value, "o", color=BLUE if best else GREY)
         axes.annotate(str(number), (size / 1e6, value), xytext=(6, 5), textcoords="offset points")
-    values = [value for _, value, _ in points]
+    _scale_for_kl(axes, [value for _, value, _ in points])
+    axes.legend()
+    return canvas
+
+
+def _scale_for_kl(axes: Any, values: list[float]) -> None:
     if 0 < 4 * min(values) < max(values):  # KL falls by a factor with each bit.
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
     axes.margins(0.1)
-    axes.legend()
-    return canvas
+
+
+def save_sizes(file: Path, points: list[tuple[float, float, str]], quality: str) -> None:
+    """Write a PNG of quality against size. Each point is (bytes, quality, label)."""
+    with matplotlib.rc_context(STYLE):
+        canvas = Canvas(figsize=(7, 3.2))
+        axes = canvas.add_subplot(xlabel="Size, MB", ylabel=f"{quality} (less is better)")
+        values = [value for _, value, _ in points]
+        axes.plot([size / 1e6 for size, *_ in points], values, "o-", color=BLUE)
+        for size, value, label in points:
+            axes.annotate(label, (size / 1e6, value), xytext=(6, 5), textcoords="offset points")
+        _scale_for_kl(axes, values)
+        canvas.savefig(file, dpi=130)

@@ -22,7 +22,8 @@ from bitfold.export.gguf.from_table import from_table
 from bitfold.export.gguf.read import GgufFile
 from bitfold.export.gguf.restore import as_in_file, restored, squeezed, used_shapes
 from bitfold.export.gguf.sources import Sources
-from bitfold.files import parts_of
+from bitfold.export.mlx.folder import MlxFolder
+from bitfold.files import parts_of, read_json
 from bitfold.models.adapters import Adapter
 from bitfold.models.graph import Model
 from bitfold.models.hub import (
@@ -130,6 +131,9 @@ def _check_tokenizer_files(folder: Path, original: ModelRef) -> None:
 def _folder(name: str, folder: Path, original: ModelRef) -> Candidate:
     trust = original.trust_remote_code
     _check_tokenizer_files(folder, original)
+    if (folder / "config.json").is_file() and "quantization" in read_json(folder / "config.json"):
+        changes = MlxFolder(folder, Sources(open_model(original), {})).changes()
+        return Candidate(name, weight_files(folder), lambda: changes.apply(open_model(original)))
     _check_shapes(_shapes(folder, trust), _shapes(model_folder(original), trust), original)
     if (folder / MANIFEST).is_file():
         return Candidate(name, weight_files(folder), lambda: Standalone.load(folder, trust).model)

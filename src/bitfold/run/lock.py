@@ -10,7 +10,7 @@ from bitfold.config.reading import read_yaml
 from bitfold.errors import BitfoldError
 from bitfold.files import read_json
 from bitfold.run.resolve.code import differs_from
-from bitfold.run.stages.resolve import job_files
+from bitfold.run.stages.resolve import job_files, make_jobs
 from bitfold.run.workspace import Workspace
 
 LOCK = "dvc.lock"
@@ -37,7 +37,7 @@ def stale_stages(params: Params, workspace: Workspace) -> Iterator[tuple[str, st
         raise BitfoldError("src/ has another bitfold than this one. Set PYTHONPATH=src.")
     stages = _stages(workspace.root)
     made = {path: md5 for stage in stages.values() for path, md5 in _hashes(stage, "outs").items()}
-    for name, text in job_files(params, workspace, must_fit=False).items():
+    for name, text in job_files(make_jobs(params, workspace, here=False)).items():
         if not workspace.metrics_file(name).exists():
             continue
         job, inputs = workspace.job_file(name), _hashes(stages.get(name, {}), "deps")

@@ -23,7 +23,7 @@ from bitfold.files import (
     write_json,
 )
 from bitfold.machine import collect_garbage, peak_memory
-from bitfold.run.workspace import EXPECTED, TEMPLATE, Workspace
+from bitfold.run.workspace import EARLIER_SIZES, EXPECTED, LATER_SIZES, TEMPLATE, Workspace
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,10 @@ def whole_run(name: str, workspace: Workspace) -> WholeRun | None:
     prior = PRIOR_SHARE * sum(expected.values())
     pace = (prior + sum(map(took.__getitem__, telling))) / (prior + sum(map(expected.get, telling)))
     return WholeRun(
-        before=sum(took.get(stage, expected[stage]) for stage in files),
+        before=sum(took.get(stage, expected[stage]) for stage in files)
+        + expected.get(EARLIER_SIZES, 0),
         stage=pace * expected.get(name, 0),
-        after=pace * sum(expected.get(stage, 0) for stage in later),
+        after=pace * sum(expected.get(stage, 0) for stage in (*later, LATER_SIZES)),
     )
 
 

@@ -33,6 +33,7 @@ TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKA
 FINISHED = "finished"
 LIMITS = "limits"  # beside the jobs
 EXPECTED = "expected"  # beside the timings: the seconds that each stage should take
+EARLIER_SIZES, LATER_SIZES = "earlier sizes", "later sizes"  # in that file, for a ladder
 QUICKLY_HASHED = 1 << 18  # bytes, which take less time than looking up their hash
 
 
@@ -45,6 +46,7 @@ class Workspace:
     rerun: str = "`dvc repro`"  # for messages: what to run to go on
     models: dict[str, Any] | None = None  # when the stages share a process, what it has loaded
     draft: Path | None = None
+    weightless: bool = False  # whether to plan from the model's config and tokenizer alone
 
     @classmethod
     def of_project(cls) -> "Workspace":

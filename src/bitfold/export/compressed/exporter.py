@@ -1,6 +1,5 @@
 """What compressed-tensors can hold, and in how many bytes."""
 
-import json
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,20 +11,20 @@ from bitfold.errors import some
 from bitfold.export.compressed import vllm
 from bitfold.export.compressed.config import INT8, storage
 from bitfold.export.exporter import (
+    PREAMBLE,
     SHARD_BYTES,
     TRANSFORMERS_EXAMPLE,
     Contents,
     ExportInput,
     SizedExporter,
     Written,
+    entry_bytes,
     stock_loading,
 )
 from bitfold.formats.scheme import FLOAT_TYPES, SCALE_BYTES, Scheme, needs_bfloat16
 
 if TYPE_CHECKING:
     from bitfold.checkpoint.standalone import Standalone
-
-PREAMBLE = 48  # bytes of a safetensors header's length, metadata and padding
 
 
 class CompressedTensors(SizedExporter):
@@ -105,10 +104,8 @@ class CompressedTensors(SizedExporter):
         )
 
     def float_bytes(self, contents: Contents, key: str, shape: list[int], itemsize: int) -> int:
-        """A tensor also has an entry in the header. No offset is longer than the file's size."""
-        offsets = [contents.params.quant.max_bytes] * 2
-        entry = {key: {"dtype": "BF16", "shape": shape, "data_offsets": offsets}}
-        return math.prod(shape) * itemsize + len(json.dumps(entry, separators=(",", ":"))) - 1
+        entry = entry_bytes(key, shape, contents.params.quant.max_bytes)
+        return math.prod(shape) * itemsize + entry
 
     def activation_bytes(self, contents: Contents) -> int:
         activations = contents.activations

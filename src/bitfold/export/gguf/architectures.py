@@ -47,11 +47,11 @@ def _reordered(tensor: FileTensor, order: Tensor) -> FileTensor:
     return replace(tensor, pieces=[Piece(tensor.pieces[0].key, order)])
 
 
-def _period(layer_types: list[str]) -> int | None:
+def period(layer_types: list[str]) -> int | None:
     """Return n if every n-th block has full attention, and no other."""
     full = [kind == "full_attention" for kind in layer_types]
-    period = [*full, True].index(True) + 1
-    return period if full == [(i + 1) % period == 0 for i in range(len(full))] else None
+    every = [*full, True].index(True) + 1
+    return every if full == [(i + 1) % every == 0 for i in range(len(full))] else None
 
 
 def _experts(config: Any) -> Keys:
@@ -117,7 +117,7 @@ def _qwen35_keys(config: Any) -> Keys:
         "ssm.group_count": config.linear_num_key_heads,
         "ssm.time_step_rank": config.linear_num_value_heads,
         "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-        "full_attention_interval": _period(config.layer_types),
+        "full_attention_interval": period(config.layer_types),
     }
 
 
@@ -127,7 +127,7 @@ def _qwen35_moe_keys(config: Any) -> Keys:
 
 
 def _qwen35_obstacles(config: Any) -> Obstacles:
-    yield not _period(config.layer_types), "llama.cpp expects full attention at even intervals"
+    yield not period(config.layer_types), "llama.cpp expects full attention at even intervals"
     yield (
         config.linear_key_head_dim != config.linear_value_head_dim,
         "llama.cpp expects linear attention's keys and values to be equally wide",
@@ -187,10 +187,8 @@ def _gemma_obstacles(config: Any) -> Obstacles:
 
 
 def _gemma3_keys(config: Any) -> Keys:
-    period = _period(config.layer_types)
-    return _gemma_keys(config) | {
-        "attention.sliding_window_pattern": None if period == 6 else period
-    }
+    every = period(config.layer_types)
+    return _gemma_keys(config) | {"attention.sliding_window_pattern": None if every == 6 else every}
 
 
 def _gemma3_obstacles(config: Any) -> Obstacles:
@@ -200,7 +198,7 @@ def _gemma3_obstacles(config: Any) -> Obstacles:
         config.query_pre_attn_scalar != scalar,
         "llama.cpp would scale attention by another query_pre_attn_scalar",
     )
-    yield not _period(config.layer_types), "llama.cpp expects full attention at even intervals"
+    yield not period(config.layer_types), "llama.cpp expects full attention at even intervals"
     yield from _gemma_obstacles(config)
 
 
@@ -254,16 +252,16 @@ def _gemma4_obstacles(config: Any) -> Obstacles:
 
 
 def _gpt_oss_keys(config: Any) -> Keys:
-    period = _period(config.layer_types)
+    every = period(config.layer_types)
     return _experts(config) | {
         "expert_feed_forward_length": config.intermediate_size,
         "attention.sliding_window": config.sliding_window,
-        "attention.sliding_window_pattern": None if period == 2 else period,
+        "attention.sliding_window_pattern": None if every == 2 else every,
     }
 
 
 def _gpt_oss_obstacles(config: Any) -> Obstacles:
-    yield not _period(config.layer_types), "llama.cpp expects full attention at even intervals"
+    yield not period(config.layer_types), "llama.cpp expects full attention at even intervals"
     yield (
         (config.swiglu_alpha, config.swiglu_limit) != (1.702, 7.0),
         "llama.cpp would use its own swiglu_alpha and swiglu_limit",

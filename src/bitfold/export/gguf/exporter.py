@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,9 @@ from bitfold.config.solver import Budget
 from bitfold.errors import BitfoldError, some
 from bitfold.export.checksums import PROJECTOR, model_files
 from bitfold.export.exporter import Contents, ExportInput, SizedExporter, Written
-from bitfold.formats.scheme import GGML_SIZES, GGML_TYPES, Scheme, types_near
+from bitfold.export.gguf.presets import preset_types
+from bitfold.export.gguf.running import running_bytes
+from bitfold.formats.scheme import GGML_SIZES, GGML_TYPES, PLAIN_PRESETS, Scheme, types_near
 
 if TYPE_CHECKING:
     from bitfold.checkpoint.standalone import Standalone
@@ -21,24 +24,17 @@ BLOCK = 32  # weights in the smallest block of any type
 ALIGNMENT = 32  # of each tensor in the file
 LARGEST_FILE = 48 * 10**9  # The Hub takes 50 GB.
 SHARD_HEADER = 256  # bytes, besides the entries of its tensors
-# What llama-quantize takes where a type's blocks of 256 do not divide the rows.
-FOR_OTHER_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+USUAL_PRESET = "Q4_K_M"
 
 
 class Gguf(SizedExporter):
     library, advice, language = "gguf", "With llama.cpp, or with Ollama:", "sh"
-    example = (
-        'llama-completion -m {file} -p "Once upon a time"\nollama create my-model -f Modelfile'
-    )
+    example = 'llama-completion -m {file} -p "Once upon a time"'
     types, budget_types = [*GGML_TYPES, "MXFP4"], list(GGML_TYPES)
 
-    def example_for(self, folder: Path) -> str:
-        first = model_files(folder)[0].name
-        with_images = [
-            f'llama-mtmd-cli -m {first} --mmproj {file.name} --image photo.jpg -p "What is this?"'
-            for file in folder.glob(f"{PROJECTOR}*")
-        ]
-        return "\n".join([self.example.format(file=first), *with_images])
+    def example_for(self, folder: Path, chats: bool) -> str:
+        projector = next((file.name for file in folder.glob(f"{PROJECTOR}*")), None)
+        return commands(model_files(folder)[0].name, projector, "Modelfile", chats)
 
     def write(self, given: ExportInput, folder: Path) -> Written:
         from bitfold.export.gguf.folder import write_folder
@@ -127,21 +123,16 @@ class Gguf(SizedExporter):
 
         return outline_of(final, settings)
 
-    def usual_scheme(self, layout: Layout, target: Target, tied: bool) -> Scheme:
-        """Return the type in llama-quantize's Q4_K_M, without its rules for single families."""
-        if target.source_type:
-            return Scheme.named(target.source_type)
-        blocks = [block for group in layout.block_groups for block in group]
-        kind = "Q5_K" if target.role == "qkv" else "Q4_K"
-        if target.role == "head" or (target.role == "embedding" and tied):
-            kind = "Q6_K"
-        elif target.role in ("value", "down") and target.block in blocks:
-            index, eighth = blocks.index(target.block), len(blocks) // 8
-            is_outer = index < eighth or index >= 7 * len(blocks) // 8
-            kind = "Q6_K" if is_outer or (index - eighth) % 3 == 2 else kind
-        width = _storage(layout).widest_blocks.get(target.name, target.columns)
-        fits = width % GGML_TYPES[kind].block == 0
-        return Scheme.named(kind if fits else FOR_OTHER_ROWS[kind])
+    def usual_types(self, params: Params, layout: Layout, tied: bool) -> dict[str, str]:
+        widest = _storage(layout).widest_blocks
+        return preset_types(params.quant.preset or USUAL_PRESET, layout, tied, widest)
+
+    def choices(self, params: Params, target: Target) -> Sequence[str]:
+        preset = params.quant.preset
+        return [preset] if preset in PLAIN_PRESETS and target.block else self.budget_types
+
+    def running_bytes(self, layout: Layout, outline: Outline, context: int) -> dict[str, int]:
+        return running_bytes(outline, layout.head.rows, context)
 
     def shard_bytes(self, total: int) -> int:
         # Any two shards in a row overfill one.
@@ -162,12 +153,23 @@ class Gguf(SizedExporter):
         )
 
 
+def commands(file: str, projector: str | None, modelfile: str, chats: bool) -> str:
+    """Return the commands that run a file, from its folder."""
+    file = shlex.quote(file)
+    lines = [f"llama-cli -m {file}" if chats else Gguf.example.format(file=file)]
+    lines.append(f"ollama create my-model -f {shlex.quote(modelfile)}")
+    if projector:
+        seeing = f'--mmproj {shlex.quote(projector)} --image photo.jpg -p "What is this?"'
+        lines.append(f"llama-mtmd-cli -m {file} {seeing}")
+    return "\n".join(lines)
+
+
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
 def _storage(layout: Layout) -> Storage:
-    return layout.storage.get("gguf", Storage())
+    return layout.storage.get("gguf") or Storage()
 
 
 def _block(scheme: Scheme, columns: int) -> int:

@@ -25,10 +25,9 @@ from bitfold.export.gguf.template import Template, storage_of, without_numbers
 from bitfold.export.gguf.tokenizer import rules_of, splitter
 from bitfold.export.gguf.write import DRAFT_TYPE, Encoder, other_bytes, verify_file, write_file
 from bitfold.files import hash_file, parts_of, write_text
-from bitfold.models.audit import SourceFiles
+from bitfold.models.audit import carried_by
 from bitfold.models.describe import adds_bos
 from bitfold.models.graph import distinct_tensors
-from bitfold.models.hub import model_folder
 from bitfold.models.load import open_model
 
 FILE, PROJECTOR_FILE = "model.gguf", f"{PROJECTOR}-model.gguf"
@@ -48,8 +47,7 @@ def _about(key: str, path: str) -> Iterator[Path]:
 def _matched(ref: str, path: Path, *_stamps: object) -> Template:
     """Both files are read whole, so one process does it once."""
     source = ModelRef.model_validate_json(ref)
-    carried = SourceFiles(model_folder(source), source.trust_remote_code).carried()
-    return from_file(path, Sources(open_model(source), carried))
+    return from_file(path, Sources(open_model(source), carried_by(source)))
 
 
 def matched_template(ref: ModelRef, float_file: str) -> Template:
@@ -96,7 +94,22 @@ def outline_of(final: Standalone, settings: ExportParams) -> Outline:
     )
     keys = (piece.key for tensor in tensors for piece in tensor.pieces)
     shapes = {key: list(sources.stored(key).shape) for key in keys}
-    return Outline(shapes=shapes, header_bytes=other_bytes(encoder))
+    template, config = encoder.template, final.model.config.get_text_config()
+    counts = {
+        key.removeprefix(f"{template.architecture}."): stated.value
+        for key, stated in template.keys.items()
+        if key.startswith(f"{template.architecture}.") and _is_count(stated.value)
+    }
+    return Outline(
+        shapes=shapes,
+        header_bytes=other_bytes(encoder),
+        keys=counts,
+        slides=[kind == "sliding_attention" for kind in getattr(config, "layer_types", None) or ()],
+    )
+
+
+def _is_count(value: object) -> bool:
+    return all(type(item) is int for item in (value if isinstance(value, list) else [value]))
 
 
 def write_folder(given: ExportInput, folder: Path) -> Written:

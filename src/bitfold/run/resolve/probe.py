@@ -67,9 +67,11 @@ def _inspect(ref: ModelRef, settings: ExportParams, workspace: Workspace) -> dic
     from bitfold.models.load import open_model, stored_dtype
 
     try:
-        source = SourceFiles(model_folder(ref), ref.trust_remote_code)
-        source.check_names()
-        is_in_range = source.check_values()
+        is_in_range, carried = True, {}
+        if not ref.weightless:
+            source = SourceFiles(model_folder(ref), ref.trust_remote_code)
+            source.check_names()
+            is_in_range, carried = source.check_values() and not ref.base, source.carried()
         model, tokenizer = open_model(ref, workspace.models), load_tokenizer(ref)
     except BitfoldError:
         raise
@@ -82,19 +84,19 @@ def _inspect(ref: ModelRef, settings: ExportParams, workspace: Workspace) -> dic
     # Without its files a tokenizer loads all the same, with little but its special tokens.
     if not any((tokenizer_folder(ref) / name).is_file() for name in _vocabulary_files(tokenizer)):
         raise BitfoldError(f"model.name: {ref.name} has no tokenizer files")
-    layout = describe(model, tokenizer, stored_dtype(ref))
+    layout = describe(model, tokenizer, stored_dtype(ref), ref.weightless)
     if quantization_of(model_folder(ref)).get("quant_method") == "mxfp4" and not ref.base:
         packed = {"source_type": "MXFP4"}
         experts = {
             name: target.model_copy(update=packed) for name, target in layout.experts.items()
         }
         layout = layout.model_copy(update={"layers": layout.layers | experts})
-    matrices = () if is_in_range and not ref.base else layout.targets
-    final = Standalone(ref, model, Changes(carried=source.carried()), tokenizer, model_folder(ref))
+    matrices = () if is_in_range else layout.targets
+    final = Standalone(ref, model, Changes(carried=carried), tokenizer, model_folder(ref))
     return layout.model_dump() | {
         "storage": {name: found.model_dump() for name, found in inspect(final, settings).items()},
         "has_adapter": bool(ref.base),
-        "carried": {key: (t.shape, t.dtype.itemsize) for key, t in source.carried().items()},
+        "carried": {key: (t.shape, t.dtype.itemsize) for key, t in carried.items()},
         "huge": [
             name
             for name in matrices
@@ -115,15 +117,13 @@ def model_outline(ref: ModelRef, settings: ExportParams, workspace: Workspace) -
     def ask() -> dict[str, Any]:
         from bitfold.checkpoint.changes import Changes
         from bitfold.checkpoint.standalone import Standalone
-        from bitfold.models.audit import SourceFiles
+        from bitfold.models.audit import carried_by
         from bitfold.models.load import open_model
 
         model, sized = open_model(ref, workspace.models), exporter(export)
         assert isinstance(sized, SizedExporter)
-        carried = SourceFiles(model_folder(ref), ref.trust_remote_code).carried()
-        final = Standalone(
-            ref, model, Changes(carried=carried), load_tokenizer(ref), model_folder(ref)
-        )
+        changes = Changes(carried=carried_by(ref))
+        final = Standalone(ref, model, changes, load_tokenizer(ref), model_folder(ref))
         return sized.outline(final, settings).model_dump()
 
     key = (

@@ -68,7 +68,7 @@ def _pinned(
     name: str, asked: str | None, trust: bool, workspace: Workspace
 ) -> tuple[ModelRef, Path]:
     """Return a model or an adapter, at the revision that is `asked`, and its folder."""
-    revision = None
+    revision, weightless = None, workspace.weightless
     folder = Path(name).expanduser()
     if folder.suffix.lower() == ".gguf" and not folder.is_dir():
         raise _is_gguf(name)
@@ -79,22 +79,23 @@ def _pinned(
         name = str(folder)
         found = sorted([*folder.glob("[!.]*"), *folder.glob(TEMPLATES)])
         files = [file for file in found if file.is_file() and file.suffix not in NOT_LOADED]
-        fingerprint = hash_values({file.name: workspace.hash(file) for file in files})
+        files = [folder / "config.json"] if weightless else files
+        fingerprint = hash_values({f.name: workspace.hash(f) for f in files if f.is_file()})
     elif name.startswith((".", "/", "~")) or folder.exists():
         raise missing("model.name", name, "a folder")
     else:
-        folder = download(name, asked, trust)
+        folder = download(name, asked, trust, not weightless)
         fingerprint = revision = folder.name
     if (folder / ADAPTER_CONFIG).is_file():
-        if not any(folder.glob("adapter_model.*")):
+        if not (weightless or any(folder.glob("adapter_model.*"))):
             raise BitfoldError(f"model.name: {name} has an {ADAPTER_CONFIG}, but no adapter_model")
-    elif not (folder / "config.json").is_file() or not weight_files(folder):
+    elif not (folder / "config.json").is_file() or not (weightless or weight_files(folder)):
         if any(folder.glob("*.gguf")) or (revision and "gguf" in name.lower()):
             raise _is_gguf(name)
         raise BitfoldError(f"model.name: {name} needs a config.json and safetensors weights")
     licence_of(folder)  # The export will need it.
-    ref = ModelRef(name=name, revision=revision, fingerprint=fingerprint, trust_remote_code=trust)
-    return ref, folder
+    pins = {"revision": revision, "fingerprint": fingerprint, "weightless": weightless}
+    return ModelRef.model_validate({"name": name, "trust_remote_code": trust} | pins), folder
 
 
 def _is_gguf(name: str) -> BitfoldError:

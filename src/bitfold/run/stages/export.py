@@ -29,15 +29,13 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
     from bitfold.export.card import Origin, command, model_card
     from bitfold.export.checked import export
     from bitfold.export.exporter import ExportInput
-    from bitfold.models.audit import SourceFiles
+    from bitfold.models.audit import carried_by
     from bitfold.models.hub import load_tokenizer, model_folder
     from bitfold.models.load import open_model
 
     changes = Changes.read(workspace.folder("ptq"))
     if job.layout.carried:
-        changes.carried = SourceFiles(
-            model_folder(job.model), job.model.trust_remote_code
-        ).carried()
+        changes.carried = carried_by(job.model)
     model = changes.apply(open_model(job.model, workspace.models))
     final = Standalone(
         job.model, model, changes, load_tokenizer(job.model), model_folder(job.model)

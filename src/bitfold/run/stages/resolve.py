@@ -2,17 +2,18 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from bitfold.checkpoint.manifest import MANIFEST
 from bitfold.config import jobs
-from bitfold.config.layout import Layout
+from bitfold.config.jobs import Limits
+from bitfold.config.layout import Outline
 from bitfold.config.params import Params
 from bitfold.config.reading import read_params
-from bitfold.console import in_words, say
+from bitfold.console import say
 from bitfold.data.builtin import texts_fingerprint
 from bitfold.devices import Hardware
 from bitfold.errors import BitfoldError
@@ -21,13 +22,13 @@ from bitfold.export.table import check_formats, storages
 from bitfold.files import visible_files, watching, write_json, write_text
 from bitfold.machine import total_memory
 from bitfold.models.hub import model_files, model_folder, quantization_of
-from bitfold.plan.budget import takes_default_size
+from bitfold.plan.budget import needs_outline
 from bitfold.plan.checks import check_combinations
 from bitfold.plan.defaults import with_method
-from bitfold.plan.duration import Speed, seconds
-from bitfold.plan.fit import GB, Room, check_fit, longest_row, with_fitting_tokens
+from bitfold.plan.duration import Speed
+from bitfold.plan.fit import GB, Room
+from bitfold.plan.forecast import Forecast, forecast
 from bitfold.plan.plan import Plan, make_plan
-from bitfold.plan.text import all_tokens
 from bitfold.run.resolve.code import code_fingerprint, library_versions
 from bitfold.run.resolve.data import resolve_inputs, resolve_windows
 from bitfold.run.resolve.probe import export_files, hardware, model_outline, product_speeds
@@ -42,25 +43,47 @@ SAMPLING = (
 )
 
 
+@dataclass(frozen=True)
+class Resolved:
+    params: Params  # as they were given
+    jobs: dict[str, jobs.Job]
+    plan: Plan
+    outline: Outline | None  # if the plan needed it
+    inputs: dict[str, str]  # the hashes of a local model's files
+    # If the jobs are to run on this machine.
+    forecast: Forecast | None
+    limits: Limits
+
+
 def run(_: jobs.Job, workspace: Workspace) -> None:
-    params = read_params(workspace.params_file)
-    write_json(workspace.output / "params.json", params.model_dump(mode="json"))
-    for name, text in job_files(params, workspace).items():
-        write_text(workspace.output / f"{name}.json", text)
+    resolved = make_jobs(read_params(workspace.params_file), workspace)
+    expected = resolved.forecast
+    assert expected
+    if expected.shortage:
+        raise BitfoldError(expected.shortage)
+    for sentence in expected.sentences():
+        say(sentence)
+    workspace.timing_file(EXPECTED).unlink(missing_ok=True)
+    if expected.is_timed:
+        write_json(workspace.timing_file(EXPECTED), expected.seconds)
+    write_jobs(resolved, job_files(resolved), workspace.output)
 
 
-def job_files(params: Params, workspace: Workspace, must_fit: bool = True) -> dict[str, str]:
-    """Return each stage's job as JSON. `must_fit` says that they are to run on this machine."""
-    with watching(partial(model_files, params.model.name)):
-        made, limits = make_jobs(params, workspace, must_fit)
-        model = {str(file): workspace.hash(file) for file in model_files(params.model.name)}
-    files = {LIMITS: limits.model_dump_json() + "\n"}
-    for name, job in made.items():
+def write_jobs(resolved: Resolved, files: dict[str, str], folder: Path) -> None:
+    write_json(folder / "params.json", resolved.params.model_dump(mode="json"))
+    for name, text in files.items():
+        write_text(folder / f"{name}.json", text)
+
+
+def job_files(resolved: Resolved) -> dict[str, str]:
+    """Return each stage's job as JSON."""
+    files = {LIMITS: resolved.limits.model_dump_json() + "\n"}
+    for name, job in resolved.jobs.items():
         unused = _unused(job)
         pins = {
             "code": code_fingerprint(stage_module(name), unused),
             "libraries": library_versions(stage_module(name), unused),
-            "inputs": model | _other_inputs(job),
+            "inputs": resolved.inputs | _other_inputs(job),
         }
         files[name] = job.model_copy(update=pins).model_dump_json(indent=1) + "\n"
     return files
@@ -94,10 +117,16 @@ def _other_inputs(job: jobs.Job) -> dict[str, str]:
     return found
 
 
-def make_jobs(
-    params: Params, workspace: Workspace, must_fit: bool = True
-) -> tuple[dict[str, jobs.Job], jobs.Limits]:
-    """Check and plan the run, with the quick checks first."""
+def make_jobs(params: Params, workspace: Workspace, here: bool = True) -> Resolved:
+    """Check and plan the run, with the quick checks first. `here`: for this machine."""
+    files = partial(model_files, params.model.name)
+    with watching(files):
+        resolved = _make_jobs(params, workspace, here)
+        inputs = {str(file): workspace.hash(file) for file in files() if not workspace.weightless}
+    return replace(resolved, inputs=inputs)
+
+
+def _make_jobs(params: Params, workspace: Workspace, here: bool) -> Resolved:
     given, params = params, with_method(params)
     check_combinations(params)
     if params.train.start_from:
@@ -107,15 +136,16 @@ def make_jobs(
     # What an export refuses whatever the plan comes first: there would be no file to size.
     check_formats(params.export.formats, Contents(params, layout))
     outline = None
-    if params.quant.max_mb or takes_default_size(params):
+    if needs_outline(params):
         outline = model_outline(ref, params.export, workspace)
-    plan, limits = make_plan(given, ref, layout, outline), jobs.Limits()
+    plan, expected, limits = make_plan(given, ref, layout, outline), None, Limits()
     params = params.model_copy(update={"quant": plan.params.quant})
     tokenize = tokenize.model_copy(update={"calibration": plan.calibration})
     if tokenize.samples:
         tokenize = tokenize.model_copy(update={"texts": texts_fingerprint()})
-    if must_fit:
-        limits = _limits(params, layout, plan, tokenize, workspace)
+    if here:
+        speed = Speed(*product_speeds(workspace, params.resources.device))
+        expected, limits = forecast(params, layout, plan, tokenize, _room(params, workspace), speed)
     harness = resolve_harness(params.lm_eval, params.lm_eval.tasks, "lm_eval.tasks", workspace)
     training = plan.train
     if training.train.select_by not in ("loss", "accuracy"):
@@ -163,33 +193,7 @@ def make_jobs(
             data=data,
         ),
     }
-    return made, limits
-
-
-def _limits(
-    params: Params, layout: Layout, plan: Plan, tokenize: jobs.TokenizeJob, workspace: Workspace
-) -> jobs.Limits:
-    """Refuse a run that this machine has no room for, and say what one that fits will take."""
-    room = _room(params, workspace)
-    params = with_fitting_tokens(params, layout, plan.schemes, room)
-    check_fit(params, layout, plan.schemes, room)
-    tokens = all_tokens(params, layout, room.hardware.traits.is_gpu)
-    speed = Speed(*product_speeds(workspace, params.resources.device))
-    expected = seconds(plan, layout, tokenize, tokens, speed)
-    amount = f", with up to {tokens:,} tokens of calibration" if plan.calibration else ""
-    workspace.timing_file(EXPECTED).unlink(missing_ok=True)
-    if not (params.train.tunes and params.train.steps is None):  # An epoch's length is not known.
-        time = in_words(sum(expected.values()))
-        say(f"The whole run takes about {time} on this machine{amount}.")
-        write_json(workspace.timing_file(EXPECTED), expected)
-    row_len = None
-    if not params.data.seq_len:
-        row_len = longest_row(params, layout, plan.schemes, tokenize.row_len, room)
-    return jobs.Limits(
-        row_len=row_len,
-        calibration_tokens=params.calibrate.tokens,
-        memory_gb=params.resources.memory_gb,
-    )
+    return Resolved(given, made, plan, outline, {}, expected, limits)
 
 
 def _room(params: Params, workspace: Workspace) -> Room:

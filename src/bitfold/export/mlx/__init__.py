@@ -1,0 +1,1 @@
+"""The format `mlx`, which mlx-lm runs on a Mac."""
