@@ -34,15 +34,15 @@ class Measurements:
         return self._rows[name]
 
 
-def publish(name: str, header: list[str], rows: Table) -> None:
+def publish(name: str, header: list[str], rows: Table, page: Path = RESULTS) -> None:
     """Replace the table between the two comments that carry `name`."""
     table, marker = markdown_table(header, rows), f"<!-- {name} -->"
     pattern = re.compile(f"{marker}.*?{marker}", re.DOTALL)
-    text, found = pattern.subn(lambda _: f"{marker}\n{table}\n{marker}", RESULTS.read_text("utf-8"))
+    text, found = pattern.subn(lambda _: f"{marker}\n{table}\n{marker}", page.read_text("utf-8"))
     print(table)
     if not found:
-        raise SystemExit(f"{RESULTS} has no place marked {marker}")
-    write_text(RESULTS, text)
+        raise SystemExit(f"{page} has no place marked {marker}")
+    write_text(page, text)
 
 
 def best_at_size(files: list[tuple[float, float]], mb: float) -> float:

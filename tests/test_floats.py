@@ -28,7 +28,7 @@ from bitfold.models.graph import sample_logits
 from tests.solving import moments, stored
 from tests.test_named_types import SIZES, quantized
 from tests.test_quant import random, seeds
-from tests.test_vllm import assert_vllm_loads
+from tests.test_vllm import passes
 
 every_type = pytest.mark.parametrize("name", FLOAT_TYPES)
 CASTS = {
@@ -147,7 +147,7 @@ def test_each_ships_what_was_measured_and_runs_in_stock_transformers(project, qu
     formats = {"export.formats": ["compressed-tensors", "bitfold"]}
     exported = project.run({"quant": quant} | changes | formats, "export").metrics("export")
     assert [own["max_weight_error"] for own in exported.values()] == [0, 0]
-    assert_vllm_loads(project)
+    assert passes(project)
     assert exported["compressed_tensors"]["widened_layers"] == 0
     folder = project.artifact("export/compressed-tensors")
     dtype = "float32" if quant["type"] == "FP8" else "auto"  # FP4 runs only in bfloat16.
@@ -162,7 +162,7 @@ def test_each_ships_what_was_measured_and_runs_in_stock_transformers(project, qu
 @pytest.mark.parametrize("name", ["FP8", "MXFP4"])
 def test_experts_ship_in_the_types_that_transformers_reads_them_in(new_project, name):
     project = new_project("qwen3_moe").run({"quant.type": name, "train.method": "none"}, "export")
-    assert_vllm_loads(project)
+    assert passes(project)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 from copy import deepcopy
 
+import mlx.core as mx
+import mlx_lm
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -18,9 +20,6 @@ from tests import tiny
 from tests.solving import moments
 from tests.test_named_types import quantized, solved
 from tests.test_quant import random
-
-mx = pytest.importorskip("mlx.core")
-mlx_lm = pytest.importorskip("mlx_lm")
 
 ROUNDED = {"export.formats": ["mlx"], "train.method": "none", "ptq.method": "rtn"}
 TOKENS = (torch.arange(24) * 7919 + 13)[None] % 380  # past the sliding windows

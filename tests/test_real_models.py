@@ -26,6 +26,9 @@ from tests.converter import convert
 from tests.test_api import OWN_LOOP, PREPARE
 from tests.test_converter import assert_is_the_converters, needs_converter, tensors_of
 from tests.test_gguf import completion, needs_llama_cpp
+from tests.test_mlx import logits_in_mlx
+from bitfold.config.jobs import ModelRef
+from bitfold.run.candidates import find_candidate
 from tests.test_published import lora, opened, save_adapter
 from tests.tiny import fp8_copy
 
@@ -101,6 +104,15 @@ def share_of_plain_roundings_kl(name, export):
         for other in (load_folder(export, False), plainly_rounded(model))
     )
     return ours / plain
+
+
+def test_mlx_lm_computes_the_logits_of_a_real_model(tmp_path):
+    options = "--format", "mlx", "--max-mb", "84", "-Strain.method=none", "-Sptq.method=rtn"
+    quantize(tmp_path, SMOL, *options, "-Strain.steps=null")
+    ref = ModelRef(name=str(cached_snapshot(SMOL, None)), revision=None, fingerprint="")
+    ids = AutoTokenizer.from_pretrained(ref.name)(TEXT, return_tensors="pt")["input_ids"][:, :6]
+    ours = find_candidate(str(tmp_path / "out"), ref).open()(ids).logits
+    assert (logits_in_mlx(tmp_path / "out", ids) - ours).abs().max() < 1e-3 * ours.abs().max()
 
 
 def test_the_plain_command_with_every_default_but_the_amount_of_text(tmp_path):

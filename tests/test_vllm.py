@@ -1,89 +1,48 @@
-"""vLLM's rules for loading: that our files pass them, and that bitfold warns if one will not."""
+"""What vLLM needs of a file, and the warning before the work. `make vllm` runs vLLM itself."""
 
-import json
-from collections import Counter
-from copy import deepcopy
-from itertools import product
+import re
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from benchmarks.project import ROOT
 from bitfold.checkpoint.manifest import layer_entries
-from bitfold.config.layout import Layout
 from bitfold.config.reading import flatten, read_yaml
-from bitfold.errors import BitfoldError
-from bitfold.export.compressed import vllm
-from bitfold.export.compressed.config import quantization_config
 from bitfold.files import read_json
 from tests.solving import plan_of, source
-from tests.vllm_rules import judge
 
-INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
-NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-TOKENS = {"num_bits": 8, "strategy": "token", "dynamic": True}
-ZEROS = {"symmetric": False}
-SERVED = "compressed-tensors"
-QUERY = "model.layers.0.self_attn.q_proj"
-
-
-def layout():
-    return source("qwen2")[1]
-
-
-def config(weights=INT4, inputs=None, *others, format="pack-quantized", **more):
-    groups = [*others, {"targets": ["Linear"], "weights": weights, "input_activations": inputs}]
-    usual = {"config_groups": dict(enumerate(groups)), "format": format, "ignore": ["lm_head"]}
-    return deepcopy(usual | more)
-
-
-REFUSED = {
-    "fused layers at two widths": (
-        config(INT4, None, {"targets": [QUERY], "weights": INT4 | {"num_bits": 8}}),
-        "fuses these layers",
-    ),
-    "a fused part in float": (config(ignore=["re:.*up_proj"]), "fuses these layers"),
-    "one scale a tensor": (config({"num_bits": 4, "strategy": "tensor"}), "each row or group"),
-    "packed W8A8": (config({"strategy": "channel"}, TOKENS | ZEROS), "act_symmetric"),
-    "packed static W8A8": (config({"strategy": "channel"}, ZEROS), "act_symmetric"),
-    "W4A8 with zero points": (config(INT4, TOKENS | ZEROS), "act_symmetric"),
-    "6-bit inputs": (config(INT4, TOKENS | {"num_bits": 6}), "4 or 8 bits"),
-    "a group for attention": (
-        config(INT4, None, {"targets": ["a", "b"], "weights": None, "input_activations": TOKENS}),
-        "only beside weights",
-    ),
-    "an integer cache": (config(kv_cache_scheme=TOKENS | ZEROS), "FP8 only"),
-    "GPT-2's blocks": (config({"strategy": "block", "block_structure": [32, 1]}), "transposed"),
-    "a newer key": (config(INT4 | {"sub_block_structure": None}), "does not know sub_block"),
-    "NVFP4 as integers": (config(NVFP4), "no such weights"),
-    "groups as bytes": (config(INT4, TOKENS, format="int-quantized"), "symmetric 8-bit rows"),
-}
-
-
-@pytest.mark.parametrize(("given", "reason"), REFUSED.values(), ids=REFUSED)
-def test_the_checker_refuses(given, reason):
-    (said,) = judge(given, layout()).sentences()
-    assert "vLLM will not" in said and reason in said
+REFUSED = "vLLM will not.*"
 
 
 @pytest.mark.parametrize(
-    ("given", "caution"),
+    ("family", "quant", "warning"),
     [
-        (config(), None),
-        (config(INT4 | ZEROS), None),
-        (config(INT4, None, {"targets": ["re:.*down_proj", "lm_head"], "weights": NVFP4,
-                             "format": "nvfp4-pack-quantized"}, ignore=[]), None),
-        (config({"strategy": "channel"}, TOKENS | ZEROS, format="int-quantized"), None),
-        (config(INT4 | {"num_bits": 3}), "need CUDA"),
-        (config(INT4 | {"num_bits": 8}), "not run on a CPU"),
-        (config(INT4 | {"group_size": 16}), "Marlin"),
+        ("qwen2", {}, "^$"),
+        ("qwen2", {"symmetric": False}, "^$"),
+        ("qwen2", {"type": "NVFP4", "layers": [{"match": "head"}]}, "^$"),
+        ("qwen2", {"bits": 8, "group_size": None, "act_bits": 8}, "^$"),
+        ("qwen2", {"bits": 3}, "need CUDA"),
+        ("qwen2", {"bits": 8}, "not run on a CPU"),
+        ("qwen2", {"group_size": 16}, "Marlin"),
+        ("qwen2", {"layers": [{"match": "q_proj", "bits": 8}]}, REFUSED + "fuses these"),
+        ("qwen2", {"layers": [{"match": "up_proj", "bits": 16}]}, REFUSED + "fuses these"),
+        ("qwen2", {"group_size": "tensor"}, REFUSED + "each row or group"),
+        ("qwen2", {"act_bits": 8, "act_symmetric": False}, REFUSED + "act_symmetric"),
+        ("qwen2", {"act_bits": 8, "act_range": "static"}, REFUSED + "act_range"),
+        ("qwen2", {"act_bits": 6}, REFUSED + "4 or 8 bits"),
+        ("qwen2", {"bits": 16, "act_bits": 8}, REFUSED + "only beside weights"),
+        ("qwen2", {"kv_bits": 4}, REFUSED + "FP8 only"),
+        ("qwen2", {"type": "NVFP4", "act_bits": 8}, REFUSED + "inputs are NVFP4"),
+        ("gpt2", {}, REFUSED + "transposed"),
+        ("t5", {}, REFUSED + "encoder-decoders"),
     ],
-)  # fmt: skip
-def test_the_checker_accepts(given, caution):
-    verdict = judge(given, layout())
-    assert not verdict.obstacles
-    assert [caution in own for own in verdict.cautions] == [True] * bool(caution)
+    ids=str,
+)
+def test_the_plan_says_what_vllm_will_make_of_the_file(family, quant, warning, capsys):
+    source(family)
+    capsys.readouterr()
+    plan_of({"quant": quant, "export.formats": ["compressed-tensors"]}, family)
+    assert re.search(warning, capsys.readouterr().err)
 
 
 def shipped(project):
@@ -97,84 +56,26 @@ def shipped(project):
     return read_json(folder / "config.json")["quantization_config"], stored
 
 
-def vllm_verdict(project):
-    """By the rules on the file itself, with which bitfold's metric must agree."""
-    described = json.dumps(read_json(project.artifact("resolve/export.json"))["layout"])
-    given, stored = shipped(project)
-    verdict = judge(given, Layout.model_validate_json(described), stored)
-    metrics = project.metrics("export")["compressed_tensors"]
-    assert metrics["passes_vllm_rules"] == (not verdict.obstacles), verdict.obstacles
-    return verdict
+def passes(project):
+    return project.metrics("export")["compressed_tensors"]["passes_vllm_rules"]
 
 
-def assert_vllm_loads(project):
-    assert not vllm_verdict(project).obstacles
-
-
-def test_the_checker_notices_a_router_that_is_not_ignored(new_project):
+def test_a_router_is_ignored_by_name(new_project):
     project = new_project("qwen3_moe").run({"train.method": "none", "ptq.method": "rtn"}, "export")
-    assert_vllm_loads(project)
-    given, _ = shipped(project)
-    given["ignore"].remove("model.layers.0.mlp.gate")
-    assert "router" in judge(given, source("qwen3_moe")[1]).sentences()[0]
+    assert "model.layers.0.mlp.gate" in shipped(project)[0]["ignore"]
 
 
-SETTINGS = (
-    [
-        {"bits": bits, "group_size": size, "symmetric": symmetric}
-        for bits, size, symmetric in product(
-            (1.58, 3, 4, 8), (None, 16, 32, "tensor"), (True, False)
-        )
-        if symmetric or bits > 2
-    ]
-    + [{"type": name} for name in ("FP8", "NVFP4", "MXFP4")]
-    + [{"bits": 16}]
-)
-INPUTS = [
-    {},
-    *({"act_bits": bits} for bits in (4, 6, 8)),
-    {"act_bits": 8, "act_range": "static"},
-    {"act_bits": 8, "act_symmetric": False},
-    {"kv_bits": 4},
-    {"kv_type": "FP8"},
-    {"layers": [{"match": "q_proj", "bits": 16}]},
-]
-
-
-@pytest.mark.parametrize("family", ["qwen2", "gpt2", "t5", "mixtral"])
-def test_the_warning_before_the_work_agrees_with_the_rules_on_the_config(family):
-    described, outcomes = source(family)[1], Counter()
-    linear = [*described.layers, *(t.name for t in described.routers), described.head.name]
-    for weights, inputs in product(SETTINGS, INPUTS):
-        try:
-            plan = plan_of({"quant": weights | inputs, "export.formats": [SERVED]}, family)
-        except BitfoldError:
-            continue
-        given = quantization_config(described, plan.schemes, plan.activations, linear)
-        theirs, ours = (
-            judge(given, described),
-            vllm.judge(described, plan.schemes, plan.activations),
-        )
-        assert bool(ours.obstacles) == bool(theirs.obstacles), weights | inputs
-        assert ours.obstacles or ours.cautions.keys() == theirs.cautions.keys(), weights | inputs
-        outcomes[bool(ours.obstacles)] += 1
-    assert outcomes[True] > 20 and (outcomes[False] > 20 or family in ("gpt2", "t5"))
-
-
-def test_the_checker_compares_the_tensors_and_a_head_must_be_named(new_project):
+def test_fused_layers_share_a_global_scale_and_a_head_is_named(new_project):
     changes = {"quant": {"type": "NVFP4", "layers": [{"match": "head"}]}, "train.method": "none"}
     given, stored = shipped(new_project("qwen2").run(changes, "export"))
-    assert not judge(given, layout(), stored).obstacles
-
-    def reasons(**tensors):
-        own = {key: t for key, t in (stored[QUERY] | tensors).items() if t is not None}
-        return " ".join(judge(given, layout(), stored | {QUERY: own}).obstacles)
-
-    assert "one weight_global_scale" in reasons(weight_global_scale=torch.tensor([3.0]))
-    assert "miss weight_scale" in reasons(weight_scale=None)
-    assert "type for weight_scale" in reasons(weight_scale=stored[QUERY]["weight_scale"].float())
-    given["config_groups"]["group_0"]["targets"].remove("lm_head")
-    assert list(judge(given, layout(), stored).obstacles.values()) == [["lm_head"]]
+    assert "lm_head" in given["config_groups"]["group_0"]["targets"]
+    fused = [stored[f"model.layers.0.self_attn.{name}_proj"] for name in "qkv"]
+    assert len({float(tensors["weight_global_scale"]) for tensors in fused}) == 1
+    assert {key: str(tensor.dtype) for key, tensor in fused[0].items()} == {
+        "weight_packed": "torch.uint8",
+        "weight_scale": "torch.float8_e4m3fn",
+        "weight_global_scale": "torch.float32",
+    }
 
 
 @pytest.mark.parametrize(
@@ -189,7 +90,7 @@ def test_the_checker_compares_the_tensors_and_a_head_must_be_named(new_project):
 )  # fmt: skip
 def test_integer_activations_ship_in_vllms_layouts(project, quant, format, symmetric):
     given, stored = shipped(project.run({"quant": quant | {"act_bits": 8}}, "export"))
-    assert_vllm_loads(project)
+    assert passes(project)
     (group,) = given["config_groups"].values()
     assert (group["format"], group["input_activations"]["symmetric"]) == (format, symmetric)
     assert min(own["weight_scale"].min() for own in stored.values()) > 0
@@ -199,7 +100,9 @@ def test_integer_activations_ship_in_vllms_layouts(project, quant, format, symme
 def test_a_budget_gives_fused_layers_one_width(project, quant):
     project.run({"quant": quant, "train.method": "none"}, "export")
     assert len({own.scheme for own in layer_entries(project.artifact("ptq")).values()}) > 1
-    assert_vllm_loads(project)
+    schemes = {name: entry.scheme for name, entry in layer_entries(project.artifact("ptq")).items()}
+    for name, target in source("llama")[1].layers.items():
+        assert all(schemes[other] == schemes[name] for other in target.fused_with)
 
 
 def test_resolve_sees_a_rule_that_a_budget_may_part_from_its_partners(project, capsys):
@@ -227,4 +130,4 @@ def test_a_recipes_export_passes_or_resolve_says_why_not(project, capsys, name, 
     changes = quant | {"train.steps": 0, "calibrate.init": "rtn"}
     project.run(changes, "resolve")
     warned = "vLLM will not" in capsys.readouterr().err
-    assert warned == bool(vllm_verdict(project.run(changes, "export")).obstacles) == ("kv" in name)
+    assert warned == (not passes(project.run(changes, "export"))) == ("kv" in name)

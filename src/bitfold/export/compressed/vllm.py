@@ -1,6 +1,6 @@
 """What vLLM 0.35 will make of a compressed-tensors file, to say so before the work."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from bitfold.config.jobs import Activations
@@ -29,12 +29,7 @@ class Verdict:
         return [f"transformers loads this file, but vLLM will not. {'. '.join(reasons)}."]
 
 
-def judge(
-    layout: Layout,
-    schemes: Schemes,
-    activations: Activations | None,
-    negative_scales: Container[str] = (),
-) -> Verdict:
+def judge(layout: Layout, schemes: Schemes, activations: Activations | None) -> Verdict:
     verdict, packed = Verdict(), weight_arguments(layout, schemes)
     inputs = activations.inputs if activations else {}
     if layout.seq2seq:
@@ -50,10 +45,8 @@ def judge(
         elif reason := _obstacle(target, schemes[name], activations if name in inputs else None):
             verdict.refuse(reason, name)
         else:
-            bits, is_negative = packed[name]["num_bits"], name in negative_scales
-            verdict.cautions |= dict.fromkeys(
-                _cautions(schemes[name], bits, inputs.get(name), is_negative)
-            )
+            bits = packed[name]["num_bits"]
+            verdict.cautions |= dict.fromkeys(_cautions(schemes[name], bits, inputs.get(name)))
     return verdict
 
 
@@ -83,9 +76,7 @@ def _obstacle(target: Target, scheme: Scheme, activations: Activations | None) -
     return None
 
 
-def _cautions(
-    scheme: Scheme, stored_bits: int, input_bits: int | None, has_negative_scales: bool
-) -> Iterator[str]:
+def _cautions(scheme: Scheme, stored_bits: int, input_bits: int | None) -> Iterator[str]:
     if scheme.type == "MXFP4" and input_bits == 4:
         yield "the kernel decides whether MXFP4's inputs are rounded, whatever the file says"
     if not scheme.type and not is_int8(scheme, input_bits):
@@ -95,5 +86,3 @@ def _cautions(
             yield "8-bit packed weights do not run on a CPU"
         if scheme.group_size not in (None, 32, 64, 128):
             yield "the fast Marlin kernel takes only groups of 32, 64 or 128"
-    if input_bits and has_negative_scales:
-        yield "negative scales beside quantized inputs have given wrong results"

@@ -121,8 +121,7 @@ def write_compressed(given: ExportInput, folder: Path) -> Written:
         file = folder / "config.json"
         write_json(file, read_json(file) | {"quantization_config": config})
 
-    negative = [name for name, w in final.changes.layers.items() if w.grid.scale.min() < 0]
-    verdict = vllm.judge(layout, encoder.schemes, activations, negative)
+    verdict = vllm.judge(layout, encoder.schemes, activations)
     remarks = verdict.sentences()
     if encoder.inexact:
         remarks.append(

@@ -30,7 +30,7 @@ from bitfold.run.evaluating import COMPLETIONS, SAMPLES, TUNED
 from bitfold.run.workspace import Workspace
 
 SHOWN = 4
-SERVED = "The compressed-tensors file passes vLLM's rules for loading. vLLM itself was not run."
+SERVED = "The compressed-tensors file passes vLLM's rules for loading. This run did not try it."
 NOT_SERVED = "vLLM will not load the compressed-tensors file. Its README.md says why."
 
 
