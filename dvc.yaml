@@ -125,6 +125,7 @@ stages:
       - artifacts/fuse
       - artifacts/ptq
       # For the model card.
+      - metrics/tokenize.json
       - metrics/baseline.json
       - metrics/calibrate.json
       - metrics/train.json

@@ -9,9 +9,9 @@ model:
   chat_template: null          # a Jinja file, in place of the model's own template
 
 data:
-  train: builtin:mix           # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
+  train: builtin:coin-flip     # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
   validation: null             # null: held out from train
-  test: builtin:python-docs
+  test: null                   # null: when tuning, rows held out from train; else builtin:python-docs
   format: auto                 # text | completion | chat | cot
   seq_len: null                # null: 256 for text, and other rows whole
   validation_fraction: 0.05
@@ -57,7 +57,7 @@ quant:
 
 calibrate:
   samples: auto                # or a count: only so many rows of data.train
-  tokens: 8192                 # the default, null, goes by the model's width, and on a CPU by the cost too
+  tokens: 4096                 # null goes by the model's width, and on a CPU by the cost too
   own_text: true               # add built-in text and the model's own to data.train
   init: guided                 # rtn | gptq | guided
   damping: null                # null: 0.01 for gptq, and by the evidence for guided
@@ -70,14 +70,14 @@ calibrate:
   importance: sylva            # sylva | magnitude | random
 
 train:
-  method: auto                 # none | full | lora | qlora | sparse | qat | lr_qat | sparse_qat | scales
+  method: sparse               # auto | none | full | lora | qlora | sparse | qat | lr_qat | sparse_qat | scales
   loss: auto                   # ce learns from the data; distill stays like the original
   rule: plain                  # plain | sam | nso
   also: null                   # any of head, norms, embeddings; null: the method's own choice
   lr: null                     # null: the method's own default
-  steps: null                  # null: one epoch when tuning; else by the start and the bits
+  steps: 48                    # null: one epoch when tuning; else by the start and the bits
   epochs: null                 # if set, in place of steps
-  batch_size: 2
+  batch_size: 4
   grad_accum: 1
   checkpoint_every: 50
   processes: 1                 # they share each batch
@@ -133,7 +133,7 @@ ptq:
 
 perplexity:
   seq_len: 512
-  max_windows: 8               # null: the whole split
+  max_windows: 2               # null: the whole split
   stride: null
   extra: []                    # such as [{name: long, seq_len: 2048}]
   chat:                        # for a model with a chat template
@@ -145,15 +145,15 @@ perplexity:
 lm_eval:
   tasks: [last_word]           # any of lm-eval's; [] skips the stage
   include_path: null
-  limit: 100
+  limit: 50
   num_fewshot: null
   batch_size: 8
   files: {}                    # such as {piqa: data/piqa/valid.jsonl}
 
 answers:
-  limit: 200
-  max_new_tokens: 128
-  batch_size: 32
+  limit: 64
+  max_new_tokens: 32
+  batch_size: 64
   kind: auto                   # number | choice | yes_no | text
 
 export:

@@ -1,6 +1,3 @@
-# QLoRA on a generated reasoning task, then the guided solver, sized for two cores.
-data: {train: "builtin:last-letters", test: "builtin:last-letters"}
-train: {method: qlora, steps: 48, batch_size: 8}
-lm_eval: {tasks: []}
-answers: {limit: 64, max_new_tokens: 40}
+# Tune with QLoRA for an epoch, and then round by the guided solver.
+train: {method: qlora}
 export: {formats: [compressed-tensors, peft]}

@@ -1,6 +1,3 @@
-# Sylva's sparse adapters on a generated reasoning task, then the guided solver, sized for two cores.
-data: {train: "builtin:last-letters", test: "builtin:last-letters"}
+# Tune Sylva's sparse adapters for an epoch, and then round by the guided solver.
 calibrate: {sparsity: 0.95, block_size: 64}
-train: {method: sparse, steps: 48, batch_size: 8}
-lm_eval: {tasks: []}
-answers: {limit: 64, max_new_tokens: 40}
+train: {method: sparse}

@@ -203,7 +203,7 @@ def test_ptq_measures_again_if_the_statistics_are_gone(project):
         ("llama", {"quant.type": "Q4_0"}, "cannot go with quant.type"),
         ("llama", {"quant.layers": [{"match": "*_proj", "bits": 3}]}, "nothing to allocate"),
         ("gpt2", {}, "would break quant.max_mb"),
-        ("gpt2", GGUF, "not gpt2"),
+        ("gpt2", GGUF, "lacks gpt2"),
     ],
 )
 def test_a_size_that_means_nothing_is_refused(new_project, family, changes, message):

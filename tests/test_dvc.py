@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from bitfold.commands.project import write_recipe
+from bitfold.commands.project import write_defaults, write_recipe
 from bitfold.config.params import Params
 from bitfold.config.reading import nested, read_params
 from bitfold.files import read_json, write_json
@@ -74,6 +74,7 @@ def checkout(folder):
     for name in CHECKOUT:
         copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
         copy(ROOT / name, folder / name)
+    write_defaults(folder / "params.yaml")
     shell = Shell(folder)
     shell("git", "init")
     return shell

@@ -364,7 +364,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(
 ):
     folder = save_model(tmp_path / "model", family, **config)
     with pytest.raises(
-        BitfoldError, match=f"{message}.*this run: compressed-tensors, dense, bitfold"
+        BitfoldError, match=f"{message}.*this run: compressed-tensors, dense, (mlx, )?bitfold"
     ):
         project.run(BOTH | {"model.name": str(folder)}, "resolve")
 

@@ -95,7 +95,7 @@ def test_options_go_over_recipes_and_further_formats_go_inside(here, arguments, 
     ("more", "message"),
     [
         (["--bits", "9"], r"quant\.bits is 9, but"),
-        (["--type", "Q4_K"], "has no type Q4_K. .*this run: dense, gguf"),
+        (["--type", "IQ4_NL", "--format", "compressed-tensors"], "no type IQ4_NL. .*: dense, gguf"),
         (["--type", "Q4_KM"], "Did you mean Q4_K_M"),
         (["--type", "Q4_K_M", "--format", "dense"], "gguf must be the first"),
         (["-S", "quant.type=Q4_K_M"], r"set quant\.preset"),

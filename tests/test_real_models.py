@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 import bitfold
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.standalone import Standalone
+from bitfold.config.jobs import ModelRef
 from bitfold.config.params import ExportParams, ModelParams
 from bitfold.export.checked import export
 from bitfold.export.exporter import ExportInput
@@ -21,14 +22,13 @@ from bitfold.files import read_json, write_json_lines
 from bitfold.models.graph import sample_logits
 from bitfold.models.hub import cached_snapshot, load_tokenizer
 from bitfold.models.load import load_folder, open_model
+from bitfold.run.candidates import find_candidate
 from bitfold.run.resolve.sources import resolve_model
 from tests.converter import convert
 from tests.test_api import OWN_LOOP, PREPARE
 from tests.test_converter import assert_is_the_converters, needs_converter, tensors_of
 from tests.test_gguf import completion, needs_llama_cpp
 from tests.test_mlx import logits_in_mlx
-from bitfold.config.jobs import ModelRef
-from bitfold.run.candidates import find_candidate
 from tests.test_published import lora, opened, save_adapter
 from tests.tiny import fp8_copy
 

@@ -95,7 +95,7 @@ def test_a_mistake_is_explained_before_any_work(project, changes, message):
 def test_what_a_family_cannot_do_is_refused_by_name(new_project):
     with pytest.raises(BitfoldError, match="bloom does not use transformers' attention"):
         new_project("bloom").run({"quant.kv_bits": 8}, "resolve")
-    with pytest.raises(BitfoldError, match=r"cannot write gguf: .* not gpt2"):
+    with pytest.raises(BitfoldError, match=r"cannot write gguf: .* lacks gpt2"):
         new_project("gpt2").run({"export.formats": ["gguf"]}, "resolve")
 
 

@@ -164,7 +164,7 @@ def test_a_tuned_chat_stops_and_the_report_parts_tuning_from_rounding(
 
     final, before = project.metrics("perplexity"), project.metrics("baseline")["perplexity"]
     report = Page(project.artifact("report/index.html").read_text()).text
-    assert re.search(r"tuning made the perplexity \d+\.\d% lower .*more than the noise", report)
+    assert "100% of the test is also in the training data" in report
     assert re.search(r"Tuned, in float.*Ping \d+\s+assistant\s.*Pong\.Pong\.", report, re.S)
     tuned = project.run(changes | {"quant.bits": 16}, "perplexity").metrics("perplexity")
     assert "tuned" not in tuned

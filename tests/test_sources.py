@@ -101,9 +101,9 @@ def test_an_input_that_changes_between_stages_fails_the_run(
     }[changed]
 
     def run_stage(name, workspace, original=bitfold.run.quantize.run_stage):
-        original(name, workspace)
-        if name == "resolve":
+        if name == "tokenize":
             change()
+        original(name, workspace)
 
     monkeypatch.setattr("bitfold.run.quantize.run_stage", run_stage)
     params = nested(small() | {"model.name": str(source), "data.train": str(text)})

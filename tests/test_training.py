@@ -168,7 +168,7 @@ def test_a_continued_run_reports_the_calibration_that_it_kept(project, tmp_path,
     project.run({"calibrate.init": "guided", "train.start_from": str(earlier)}, "export")
     assert "keeps a calibration with calibrate.init: rtn, not guided" in capsys.readouterr().err
     card = project.artifact("export/compressed-tensors/README.md").read_text()
-    assert ("init: rtn" in card, "init: kaiming" in card, "guided" in card) == (True, True, False)
+    assert ('init="rtn"' in card, 'init="kaiming"' in card, "guided" in card) == (True, True, False)
 
 
 def test_a_slow_run_is_saved_between_its_stated_checkpoints(project, monkeypatch):

@@ -9,7 +9,9 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from bitfold.commands.tools import dvc, git
-from bitfold.config.reading import flatten, overlay, parse_params, read_yaml
+from bitfold.commands.workflow import REQUIREMENTS, workflow_file, write_workflow
+from bitfold.config.params import Params
+from bitfold.config.reading import flatten, nested, overlay, parse_params, read_yaml
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some, suggest
 from bitfold.files import write_text
@@ -18,8 +20,6 @@ from bitfold.run.runner import STAGES
 from bitfold.run.workspace import TEMPLATE, Workspace
 
 COPIED = ("dvc.yaml", "params.yaml", "stages")
-# The checkout's params.yaml has less calibration than this, so that `make repro` is quick.
-DEFAULTS = {"calibrate": {"tokens": None}}
 CURVES = ("metrics/train_loss.csv", "metrics/validation_loss.csv")
 IGNORED = {
     ".gitignore": ["/artifacts/", "/dvc_plots/", "__pycache__/"],
@@ -32,7 +32,7 @@ def init(folder: Path, recipe: str | None) -> None:
     if folder.exists() and not folder.is_dir():
         raise BitfoldError(f"{folder} is a file")
     metrics = [f"metrics/{stage}.json" for stage in STAGES]
-    written = *COPIED, "dvc.lock", "artifacts", *metrics, *CURVES
+    written = *COPIED, "dvc.lock", "artifacts", REQUIREMENTS, *metrics, *CURVES
     if taken := [name for name in written if (folder / name).exists()]:
         raise BitfoldError(f"{folder} already has {some(taken)}. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,13 +43,15 @@ def init(folder: Path, recipe: str | None) -> None:
         git("init", folder=folder)
         top = folder
         is_new = True
+    if (workflow := workflow_file(folder, top)).exists():
+        raise BitfoldError(f"{workflow} exists already. Move it away, or choose another folder.")
 
     shutil.copytree(
         TEMPLATE / "stages", folder / "stages", ignore=shutil.ignore_patterns("__pycache__")
     )
     for name in ("dvc.yaml", "params.yaml"):
         shutil.copyfile(TEMPLATE / name, folder / name)
-    _write_changes(DEFAULTS, folder / "params.yaml")
+    write_defaults(folder / "params.yaml")
     if chosen:
         write_recipe(chosen, folder / "params.yaml")
     if not (folder / ".dvc").is_dir():
@@ -63,7 +65,9 @@ def init(folder: Path, recipe: str | None) -> None:
             file.write("\n".join(patterns) + "\n")
 
     # Experiments see only what git tracks, and need a commit to stand on.
+    for_ci = map(str, write_workflow(folder, top))
     git("add", "--", *COPIED, *IGNORED, ".dvc", folder=folder)
+    git("add", "--force", "--", *for_ci, folder=folder)  # Repositories often ignore wheels.
     if is_new:
         try:
             git("commit", "-m", "Start a bitfold project", folder=folder)
@@ -72,6 +76,13 @@ def init(folder: Path, recipe: str | None) -> None:
     else:
         notice("the new files are staged in your repository. Commit them when you are ready.")
     print(f"Next: cd {shlex.quote(str(folder))} && dvc repro && bitfold summary")
+
+
+def write_defaults(params: Path) -> None:
+    """Take the checkout's example out of its parameter file."""
+    stated, usual = flatten(read_yaml(params)), flatten(Params().model_dump())
+    changed = {key: usual[key] for key in stated if stated[key] != usual[key]}
+    _write_changes(nested(changed), params)
 
 
 def use(name: str | None) -> None:

@@ -16,8 +16,8 @@ from bitfold.formats.scheme import PRESET_BITS, TYPES
 from bitfold.machine import prepare_process
 from bitfold.plan.checks import idle_settings
 from bitfold.plan.defaults import with_method
-from bitfold.report.summary import summary_table
 from bitfold.report.text import plain_table
+from bitfold.report.verdict import summary_text
 from bitfold.run import quantize as one_process
 from bitfold.run.output import CARD, REPORT
 from bitfold.run.runner import read_job
@@ -50,7 +50,7 @@ def quantize(model: str, output: Path, overwrite: bool, **options: Any) -> None:
         print(*(f"Model:  {output / rung.place}" for rung in result.ladder), sep="\n")
         print(f"Card:   {output / CARD}")
     else:
-        print(f"\n{summary_table(result.metrics[None])}\n")
+        print(f"\n{summary_text(result.metrics[None])}\n")
         print(f"Model:  {output}\nReport: {output / REPORT}")
 
 

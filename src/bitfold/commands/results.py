@@ -16,8 +16,9 @@ from bitfold.errors import BitfoldError
 from bitfold.machine import prepare_process
 from bitfold.models.hub import load_tokenizer
 from bitfold.report.gate import Finding, advice, gate_table, judge
-from bitfold.report.summary import SUMMARIZED, summary_table
+from bitfold.report.summary import SUMMARIZED
 from bitfold.report.text import printable
+from bitfold.report.verdict import summary_text
 from bitfold.run.lock import LOCK, stale_stages
 from bitfold.run.workspace import Workspace
 
@@ -25,7 +26,7 @@ from bitfold.run.workspace import Workspace
 def summary() -> None:
     workspace = Workspace.of_project()
     metrics = workspace.read_metrics(*SUMMARIZED)
-    print(f"{summary_table(metrics)}\n")
+    print(f"{summary_text(metrics)}\n")
     for name in metrics["export"]:
         print(f"Model:  {workspace.folder('export') / name.replace('_', '-')}")
     print(f"Report: {workspace.report_file}")

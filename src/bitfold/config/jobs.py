@@ -211,7 +211,7 @@ class TokenizeJob(ModelJob):
     seq2seq: bool
     train: list[Source]
     validation: list[Source] | None
-    tests: dict[str, list[Source]]
+    tests: dict[str, list[Source]]  # With none named `test`, rows of `train` are held out for it.
     format: Literal["auto"] | RowFormat
     seq_len: int  # of packed text
     row_len: int  # Rows of the other formats are cut at this.

@@ -16,7 +16,8 @@ from bitfold.formats.scheme import FLOAT_TYPES, PRESET_BITS, TERNARY, TYPES, Ran
 FLOAT_BITS = 16
 FEWEST_ALLOCATED_BITS, MOST_ALLOCATED_BITS = 2, 6  # under quant.target_bits
 USUAL_BITS, TEXT_LEN = 4, 256
-MIX = "builtin:mix"
+MIX, GENERAL_TEXT = "builtin:mix", "builtin:python-docs"
+GENERAL = "general"  # the test that shows what a tuned model forgot
 # Of these keys of `quant`, one says how large the model will be.
 SIZE_KEYS = "bits", "type", "target_bits", "max_mb", "preset", "fit_gb"
 SELF = "self"  # as a source: text that the model samples
@@ -103,7 +104,7 @@ class Columns(Strict):
 class DataParams(Strict):
     train: Text | Texts = MIX
     validation: Text | Texts | None = None
-    test: Text | Texts = "builtin:python-docs"
+    test: Text | Texts | None = None
     format: Literal["auto"] | RowFormat = "auto"
     seq_len: Length | None = None
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -400,3 +401,17 @@ class Params(Strict):
     export: ExportParams = ExportParams()
     gate: GateParams = GateParams()
     resources: ResourceParams = ResourceParams()
+
+    @property
+    def holds_out_test(self) -> bool:
+        """Whether the model is tuned on rows of the user's, and judged on some of those."""
+        train = [self.data.train] if isinstance(self.data.train, str) else self.data.train
+        return self.train.tunes and self.data.test is None and bool({*train} - {MIX, SELF})
+
+    @property
+    def extra_tests(self) -> list[ExtraPerplexity]:
+        extra = self.perplexity.extra
+        is_other = self.holds_out_test or self.data.test not in (None, GENERAL_TEXT)
+        if self.train.tunes and is_other and all(test.name != GENERAL for test in extra):
+            return [ExtraPerplexity(name=GENERAL, data=GENERAL_TEXT), *extra]
+        return extra

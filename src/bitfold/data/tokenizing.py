@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from bitfold.config.jobs import TokenizeJob
+from bitfold.config.params import GENERAL
 from bitfold.console import notice
 from bitfold.data.encoding import Encoder
+from bitfold.data.held_out import rows_to_test
 from bitfold.data.last_word import last_word_items
 from bitfold.data.overlap import Passages
 from bitfold.data.splits import Split
@@ -21,9 +23,10 @@ from bitfold.data.store import (
     TokenFiles,
     TokenRow,
     TokenRows,
+    tokens_in,
     write_rows,
 )
-from bitfold.errors import BitfoldError
+from bitfold.errors import BitfoldError, some
 from bitfold.files import Metrics, write_json, write_json_lines
 
 TEST_CHUNK = 4096
@@ -68,6 +71,7 @@ def write_splits(
     encoder = Encoder(tokenizer, job.model.add_bos, job.seq2seq)
     tests: dict[str, _Test] = {}
     splits: dict[str, Split] = {}
+    cloze_from = MAIN_TEST if MAIN_TEST in job.tests else GENERAL
     for name, sources in job.tests.items():
         if name == MAIN_TEST:
             key, label = "data.test", name
@@ -75,7 +79,7 @@ def write_splits(
             key, label = f"perplexity.extra {name}", f"test_{name}"
         test = tests[label] = _Test()
         splits[label] = Split(job, encoder, key, sources, test.watch, enough=job.enough.get("test"))
-        _write_test(splits[label], test, files, name)
+        _write_test(splits[label], test, files, name, with_cloze=name == cloze_from)
     texts = [test.passages for label, test in tests.items() if splits[label].format == "text"]
 
     def look_for_tests(text: str) -> None:
@@ -101,22 +105,26 @@ def write_splits(
     for label, test in tests.items():
         metrics[label] = splits[label].report()
         if job.train:
-            metrics[label]["also_in_train"] = _leaked(splits[label], test, trained_on)
+            metrics[label] |= _leaked(splits[label].key, splits[label].format, test, trained_on)
+    if job.train:
+        sources = job.tests.get(MAIN_TEST, job.train)
+        metrics[MAIN_TEST]["source"] = some(source.public().name for source in sources)
     return metrics
 
 
-def _leaked(split: Split, test: _Test, trained_on: set[str]) -> int:
-    if split.format != "text":
-        if count := len(test.identities & trained_on):
-            notice(f"{count} questions of {split.key} also occur in data.train")
-        return count
-    count, total = len(test.passages.leaked), len(test.passages.all)
-    if count > CHANCE * total:
-        notice(
-            f"{count} of {total} passages of {split.key} also occur in data.train, so its "
-            "figures will look better than they are"
-        )
-    return count
+def _leaked(key: str, format: str, test: _Test, trained_on: set[str]) -> Metrics:
+    if format != "text":
+        count, total = len(test.identities & trained_on), len(test.identities)
+        if count:
+            notice(f"{count} questions of {key} also occur in data.train")
+    else:
+        count, total = len(test.passages.leaked), len(test.passages.all)
+        if count > CHANCE * total:
+            notice(
+                f"{count} of {total} passages of {key} also occur in data.train, so its "
+                "figures will look better than they are"
+            )
+    return {"also_in_train": count} | ({"overlap": count / total} if count > CHANCE * total else {})
 
 
 def _check_columns(splits: list[Split]) -> None:
@@ -186,6 +194,13 @@ def _write_training(
         # The tail of a text stays last, so that it is not held out in place of a whole row.
         tails = int(train.format == "text" and train.counts["tokens"] % job.seq_len > 0)
         order = np.append(rng.permutation(len(spool) - tails), np.full(tails, len(spool) - 1))
+        tested: Metrics = {}
+        if MAIN_TEST not in job.tests:
+            rows = rows_to_test(identities, len(spool) - tails)
+            order = order[~np.isin(order, rows)]
+            tested[MAIN_TEST] = _write_held_out(train, spool, rows, order, files)
+            asked = dict.fromkeys(identities[index] for index in rows) if questions else {}
+            write_json_lines(files.questions, (questions[key] for key in asked))
         validation = None
         if job.validation:
             validation = Split(
@@ -217,7 +232,28 @@ def _write_training(
         "train": {**train.report(), "rows": len(order)},
         "validation": {**(validation.report() if validation else {}), "rows": len(held)},
     }
-    return metrics, set(identities)
+    return metrics | tested, set(identities)
+
+
+def _write_held_out(
+    train: Split, spool: Spool, rows: np.ndarray, rest: np.ndarray, files: TokenFiles
+) -> Metrics:
+    """Write some rows of data.train as the test. Each is scored as it would have been learnt."""
+
+    def labelled(ids: list[int], labels: list[int] | None) -> TokenRow:
+        cut = len(ids) // 2
+        return (ids[:cut], ids[cut:]) if train.job.seq2seq and not labels else (ids, labels or ids)
+
+    held, test = list(spool.read(rows)), _Test()
+    write_rows(files.test(), (labelled(*row) for row in held))
+    if train.format == "text":  # Other rows that are alike were held out together.
+        decode = train.encoder.tokenizer.decode
+        for ids, _ in held:
+            test.passages.add(decode(ids))
+        for ids, _ in spool.read(rest):
+            test.passages.look_in(decode(ids))
+    metrics = {"format": train.format, "held_out": len(held), "tokens": tokens_in(held)}
+    return metrics | _leaked("the held-out rows", train.format, test, set())
 
 
 def _hold_out(groups: np.ndarray | None, order: np.ndarray, fraction: float) -> np.ndarray:
@@ -233,7 +269,7 @@ def _hold_out(groups: np.ndarray | None, order: np.ndarray, fraction: float) -> 
     return np.isin(shuffled, shuffled[first_seen[:count]])
 
 
-def _write_test(split: Split, test: _Test, files: TokenFiles, name: str) -> None:
+def _write_test(split: Split, test: _Test, files: TokenFiles, name: str, with_cloze: bool) -> None:
     questions: Questions = {}
 
     def chunks() -> Iterator[TokenRow]:
@@ -251,6 +287,7 @@ def _write_test(split: Split, test: _Test, files: TokenFiles, name: str) -> None
     write_rows(files.test(name), chunks() if split.format == "text" else rows())
     if name == MAIN_TEST:
         write_json_lines(files.questions, questions.values())
+    if with_cloze:
         text = ("" if split.format == "text" else " ").join(test.start)
         write_json_lines(files.last_word, islice(last_word_items(text), MOST_CLOZE_ITEMS))
     test.start.clear()

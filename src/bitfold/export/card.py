@@ -85,7 +85,7 @@ def model_card(
             for key, value in flatten(origin.metrics).items()
             if (".protocol." in key or "sample_sha256" in key) and not key.startswith("baseline")
         }
-        parts += ["## Measured", markdown(" ".join(verdict(origin.metrics, origin.data["test"])))]
+        parts += ["## Measured", markdown(" ".join(verdict(origin.metrics)))]
         parts += [markdown_table(columns, rows), "± is one standard error."]
         details.append(code_block(json.dumps(records, indent=2), "json"))
     if origin.data:

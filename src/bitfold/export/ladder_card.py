@@ -15,6 +15,7 @@ from bitfold.export.gguf.exporter import commands
 from bitfold.export.table import exporter
 from bitfold.files import Metrics, write_text
 from bitfold.report.text import code_block, markdown, markdown_table
+from bitfold.report.verdict import overlap
 
 PLOT = "sizes.png"
 CLOSE = 0.05  # the KL under which the smallest file is the one to pick
@@ -45,6 +46,7 @@ class Rung(Strict):
     figures: dict[str, float]
     original: dict[str, float]
     is_tuned: bool
+    overlap: list[str]  # a warning, if the test was trained on
 
     @classmethod
     def measured(cls, metrics: dict[str, Metrics], **fields: Any) -> Self:
@@ -63,6 +65,7 @@ class Rung(Strict):
             figures=figures(metrics["perplexity"]),
             original=figures(metrics["baseline"]) | {"bytes": metrics["ptq"]["original_bytes"]},
             is_tuned="rounding" in metrics["perplexity"],
+            overlap=overlap(metrics),
             **fields,
         )
 
@@ -161,6 +164,7 @@ def write_ladder_card(
         f"![{quality} against size]({PLOT})",
         f"KL is how far a size's predictions are from those of {other}, and 0 is the same. The "
         f"plot has it on {text}. The figures are of exactly these weights.{about_labels}",
+        *first.overlap,
         "## Running it",
         *_running(format, pick, layout.chats),
         folded(

@@ -24,11 +24,12 @@ from bitfold.models.head import draw_tokens
 
 def tokens_at_once(config: Any) -> int:
     """Return the tokens whose keys and values take `KV_CACHE_BYTES` in float32."""
-    text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", 1)
-    width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    width *= getattr(text, "num_key_value_heads", None) or heads
-    return int(KV_CACHE_BYTES / (8 * text.num_hidden_layers * width))
+    text, numbers = config.get_text_config(), 0
+    for block in (text.per_layer_config[index] for index in range(text.num_hidden_layers)):
+        heads = getattr(block, "num_attention_heads", 1)
+        width = getattr(block, "head_dim", None) or block.hidden_size // heads
+        numbers += 2 * width * (getattr(block, "num_key_value_heads", None) or heads)
+    return int(KV_CACHE_BYTES / (4 * numbers))
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,11 @@ def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
         (train.method == "qlora", "bitsandbytes"),
     ):
         yield needed and not find_spec(package), f"this run needs: pip install {package}"
+    for extra in params.perplexity.extra:
+        yield (
+            params.holds_out_test and not extra.data,
+            f"perplexity.extra {extra.name} needs its own `data`, since the test is held-out rows",
+        )
     for task in harness.files.keys() - {*harness.tasks, train.select_by}:
         yield True, f"lm_eval.files names {task}, which is not in lm_eval.tasks"
     names = ["test", *(extra.name for extra in params.perplexity.extra)]

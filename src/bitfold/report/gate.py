@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bitfold.config.params import GateParams, Tolerance
+from bitfold.config.params import GENERAL, GateParams, Tolerance
 from bitfold.errors import BitfoldError
 from bitfold.report.text import markdown_table
 
@@ -31,6 +31,18 @@ USUAL = {
 SHARE, OTHER = Tolerance(absolute=0.08), Tolerance(relative=0.08)
 # Keys with these parts help to explain the final model's figures, but do not measure that model.
 ASIDES = ".tuned.", ".rounding."
+# A model that learns is meant to leave the original. What rounding cost it is judged instead.
+FROM_ORIGINAL = "perplexity.kl", "perplexity.top1_agreement"
+FORGETTING = (
+    "perplexity.chat.*",
+    f"perplexity.extra.{GENERAL}.*",
+    "perplexity.*kl",
+    "perplexity.*top1_agreement",
+)
+ROUNDING = {
+    "perplexity.rounding.kl": Tolerance(relative=0.25, absolute=0.01),
+    "perplexity.rounding.top1_agreement": Tolerance(absolute=0.03),
+}
 
 # What to do about each kind of failure.
 ADVICE = {
@@ -72,9 +84,11 @@ def _matching(tolerances: dict[str, Tolerance], key: str) -> Tolerance | None:
     return None
 
 
-def _tolerance(key: str, old: Any, gate: GateParams) -> Tolerance | None:
-    if key.endswith(("_stderr", ".lower_is_better")):
+def _tolerance(key: str, old: Any, gate: GateParams, has_learnt: bool) -> Tolerance | None:
+    if key.endswith(("_stderr", ".lower_is_better")) or (has_learnt and key in FROM_ORIGINAL):
         return None
+    if has_learnt and any(fnmatchcase(key, pattern) for pattern in FORGETTING):
+        return gate.tolerances.get(key, ROUNDING.get(key))
     if any(aside in key for aside in ASIDES):  # Patterns apply only to the final model's figures.
         return gate.tolerances.get(key)
     if tolerance := _matching(gate.tolerances, key):
@@ -96,7 +110,7 @@ def judge(before: dict[str, Any], after: dict[str, Any], gate: GateParams) -> li
         if any(fnmatchcase(key, pattern) for pattern in gate.ignore):
             continue
         old, new = (None if side.get(key) == {} else side.get(key) for side in (before, after))
-        tolerance = _tolerance(key, old, gate)
+        tolerance = _tolerance(key, old, gate, after.get("train.objective") == "ce")
         if isinstance(new, float) and not math.isfinite(new):
             findings.append(Finding(key, old, new, "not finite", True))
         elif ".protocol." in key:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bitfold.config.params import GENERAL
 from bitfold.files import Metrics
 from bitfold.report.text import plain_table
 
-SUMMARIZED = ("baseline", "ptq", "perplexity", "lm_eval", "answers", "export")
+SUMMARIZED = ("tokenize", "baseline", "train", "ptq", "perplexity", "lm_eval", "answers", "export")
 COLUMNS = "Original", "Tuned, in float", "Final"
 CHAT_LABELS = {
     "code": "KL on code",
@@ -65,9 +66,34 @@ def summary(metrics: dict[str, Metrics]) -> list[Figure]:
             for label, size in (sizes or {"Size, MB": ptq["bytes"]}).items()
         ),
         *_pair("Bits per block weight", {}, ptq, "bits_per_weight", "{:.2f}"),
-        *on_text(metrics["baseline"], metrics["perplexity"]),
-        *scores(metrics),
+        *(_of_tuning(metrics) if has_learnt(metrics) else _of_rounding(metrics)),
     ]
+
+
+def has_learnt(metrics: dict[str, Metrics]) -> bool:
+    """Return whether the run was to learn from its data, and not to stay like the original."""
+    return bool(metrics["train"].get("objective") == "ce")
+
+
+def _of_rounding(metrics: dict[str, Metrics]) -> Iterator[Figure]:
+    yield from on_text(metrics["baseline"], metrics["perplexity"])
+    yield from scores(metrics)
+
+
+def _of_tuning(metrics: dict[str, Metrics]) -> Iterator[Figure]:
+    """What it learnt comes first, then what rounding cost, and then what it forgot."""
+    baseline, final = metrics["baseline"], metrics["perplexity"]
+    yield from _pair("Perplexity", baseline, final, "perplexity", "{:.2f}")
+    yield from scores(metrics)
+    if "rounding" in final:
+        rounding = final["rounding"] | {"tuned": {"kl": 0}}
+        yield from _pair("KL from the tuned model", {}, rounding, "kl", "{:.3f}")
+    for name, after in final.get("extra", {}).items():
+        label = "Perplexity on general text" if name == GENERAL else f"Perplexity, {name}"
+        yield from _pair(label, baseline["extra"][name], after, "perplexity", "{:.2f}")
+    if chat := final.get("chat"):
+        yield from _pair("KL on the original's answers", {"kl": 0}, chat, "kl", "{:.3f}")
+        yield from _pair("Answers that end", baseline["chat"], chat, "ended", "{:.0%}")
 
 
 def on_text(baseline: Metrics, final: Metrics) -> Iterator[Figure]:

@@ -3,17 +3,62 @@
 import math
 from collections.abc import Iterator
 
-from bitfold.config.jobs import Source
-from bitfold.errors import BitfoldError, some
+from bitfold.config.params import GENERAL
+from bitfold.errors import BitfoldError
 from bitfold.files import Metrics
-from bitfold.report.summary import scores
+from bitfold.report.summary import has_learnt, scores, summary_table
+from bitfold.report.text import printable
 
 NOISE = 2  # A change of at most this many standard errors counts as noise.
 FAR = 3  # standard errors, by which fewer answers must end for the run to fail
 
 
-def verdict(metrics: dict[str, Metrics], test: list[Source]) -> list[str]:
-    return [_size(metrics), *_chat(metrics), *_text(metrics["perplexity"], test), *_tasks(metrics)]
+def verdict(metrics: dict[str, Metrics]) -> list[str]:
+    if has_learnt(metrics):
+        sentences = [*conclusion(metrics), _size(metrics)]
+        return sentences if overlap(metrics) else [*sentences, *_tasks(metrics)]
+    return [_size(metrics), *_chat(metrics), *_text(metrics), *_tasks(metrics), *overlap(metrics)]
+
+
+def conclusion(metrics: dict[str, Metrics]) -> list[str]:
+    """Return what was scored, and for a tuned model whether that helped and what it cost."""
+    final = metrics["perplexity"]
+    if not has_learnt(metrics) or overlap(metrics):
+        return [f"The perplexity is on {_scored(metrics)}.", *overlap(metrics)]
+    change, stderr = final["perplexity_change"], final.get("perplexity_change_stderr")
+    outcome = "Tuning helped" if change < 0 else "The shipped model is worse than the original"
+    if stderr is None or abs(change) <= NOISE * stderr:
+        outcome = "Tuning made no difference that these rows can show"
+    said = [
+        f"{outcome}: on {_scored(metrics)}, the shipped model's perplexity is {_change(final)}."
+    ]
+    if "tuned" in final:
+        said.append(
+            f"Tuning made it {_change(final['tuned'])}, and rounding then "
+            f"{_change(final['rounding'])}."
+        )
+    if general := final.get("extra", {}).get(GENERAL):
+        said.append(f"On general text, it is {_change(general)}.")
+    return said
+
+
+def summary_text(metrics: dict[str, Metrics]) -> str:
+    return "\n".join([summary_table(metrics), "", *map(printable, conclusion(metrics))])
+
+
+def _scored(metrics: dict[str, Metrics]) -> str:
+    test, final = metrics["tokenize"]["test"], metrics["perplexity"]
+    count, unit = test.get("held_out"), "held-out rows"
+    if not count:
+        count, unit = final["tokens"], "tokens"
+    return f"{count:,} {unit} of {test.get('source', 'data.test')}"
+
+
+def overlap(metrics: dict[str, Metrics]) -> list[str]:
+    if not (share := metrics["tokenize"]["test"].get("overlap")):
+        return []
+    meaning = "show nothing of what tuning gained" if has_learnt(metrics) else "look too good"
+    return [f"{share:.0%} of the test is also in the training data, so its figures {meaning}."]
 
 
 def check_endings(metrics: dict[str, Metrics]) -> None:
@@ -60,26 +105,19 @@ def _noise(change: float, stderr: float | None) -> str:
     return f"that is {'within' if abs(change) <= NOISE * stderr else 'more than'} the noise"
 
 
-def _perplexity(figures: Metrics) -> str:
+def _change(figures: Metrics) -> str:
     change, stderr = figures["perplexity_change"], figures.get("perplexity_change_stderr")
     error = "" if stderr is None else f" (± {stderr:.1%})"
-    direction = "higher" if change >= 0 else "lower"
-    return f"{abs(change):.1%} {direction}{error}; {_noise(change, stderr)}"
+    return f"{abs(change):.1%} {'higher' if change >= 0 else 'lower'}{error}"
 
 
-def _text(final: Metrics, test: list[Source]) -> Iterator[str]:
-    where = f"On {final['tokens']:,} tokens of {some(source.name for source in test)}"
-    if "tuned" in final:
-        yield f"{where}, tuning made the perplexity {_perplexity(final['tuned'])}."
-        yield f"Rounding then made it {_perplexity(final['rounding'])}."
-        final = final["rounding"]
-        other = "the tuned one"
-    else:
-        yield f"{where}, its perplexity is {_perplexity(final)}."
-        other = "the original"
+def _text(metrics: dict[str, Metrics]) -> Iterator[str]:
+    final = metrics["perplexity"]
+    noise = _noise(final["perplexity_change"], final.get("perplexity_change_stderr"))
+    yield f"On {_scored(metrics)}, its perplexity is {_change(final)}; {noise}."
     yield (
-        f"The final model picks the same next token as {other} {final['top1_agreement']:.1%} of "
-        f"the time, and its KL from it is {final['kl']:.3f}."
+        f"The final model picks the same next token as the original {final['top1_agreement']:.1%} "
+        f"of the time, and its KL from it is {final['kl']:.3f}."
     )
 
 

@@ -80,15 +80,15 @@ class Output:
         self.is_ladder = len(sizes) > 1 or (was_ladder and not overwrite)
         wanted = {size.jobs: size for size in sizes}
         others = [rung for rung in held if rung.jobs not in wanted]
-        can_stay = self.is_ladder and receipt.get("series") == sizes[0].series
-        can_stay &= not any(rung.asked == size.asked for rung in others for size in sizes)
+        is_alike = receipt.get("series") == sizes[0].series
+        is_remade = any(rung.asked == size.asked for rung in others for size in sizes)
+        can_stay = self.is_ladder and is_alike and not is_remade
         if found and not overwrite and (not held or (others and not can_stay)):
+            hint = " To add a size to it, give both sizes." if is_alike and not is_remade else ""
             raise BitfoldError(
                 f"{self.folder} holds the result of another run, whose model, data, settings or "
                 "versions differ. Choose another folder, or replace that result with --overwrite "
-                "(overwrite=True in Python)."
-                + " To add a size to it, give both sizes."
-                * (receipt.get("series") == sizes[0].series and not self.is_ladder)
+                f"(overwrite=True in Python).{hint}"
             )
 
         def stays(rung: Rung) -> bool:

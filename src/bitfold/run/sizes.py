@@ -153,7 +153,9 @@ def labels(wanted: Sequence[tuple[str | None, float]], taken: Collection[str]) -
     rest = sorted((at for at in range(len(wanted)) if at not in chosen), key=lambda i: wanted[i][1])
     free = [preset for preset in FOR_SIZES if preset not in (*taken, *chosen.values())]
     if len(rest) > len(free):
-        raise BitfoldError(f"a folder holds at most {len(FOR_SIZES)} sizes in MB, one for each label")
+        raise BitfoldError(
+            f"a folder holds at most {len(FOR_SIZES)} sizes in MB, one for each label"
+        )
     # Each takes the nearest label that leaves one for every larger size.
     for larger, at in zip(reversed(range(len(rest))), rest, strict=True):
         offered = free[: len(free) - larger]

@@ -6,7 +6,7 @@ from itertools import chain
 from bitfold.config import jobs
 from bitfold.config.layout import Layout
 from bitfold.config.methods import MOST_DEFAULT_STEPS
-from bitfold.config.params import Params
+from bitfold.config.params import GENERAL_TEXT, Params
 from bitfold.errors import BitfoldError
 from bitfold.plan.checks import check_columns
 from bitfold.plan.text import MOST_TOKENS, chat_tests
@@ -24,8 +24,10 @@ def tokenize_job(params: Params, workspace: Workspace, trains: bool = True) -> j
     train = resolve_sources(data.train, "data.train", "train", workspace) if trains else []
     if data.validation:
         validation = resolve_sources(data.validation, "data.validation", "validation", workspace)
-    tests = {"test": resolve_sources(data.test, "data.test", "test", workspace)}
-    for extra in params.perplexity.extra:
+    tests = {}
+    if not params.holds_out_test:
+        tests["test"] = resolve_sources(data.test or GENERAL_TEXT, "data.test", "test", workspace)
+    for extra in params.extra_tests:
         if extra.data:
             key = f"perplexity.extra {extra.name}"
             tests[extra.name] = resolve_sources(extra.data, key, "test", workspace)
@@ -121,7 +123,9 @@ def check_model_fits(params: Params, layout: Layout) -> None:
 def resolve_windows(params: Params, layout: Layout, add_bos: bool) -> dict[str, jobs.Windows]:
     main = params.perplexity.model_dump(exclude={"extra", "chat"}) | {"add_bos": add_bos}
     windows = {"test": jobs.Windows(**main)}
-    for extra in params.perplexity.extra:
+    if params.holds_out_test:
+        windows["test"] = windows["test"].model_copy(update={"max_windows": None})
+    for extra in params.extra_tests:
         stated = extra.model_dump(include=set(main), exclude_unset=True)
         stated["seq_len"] = extra.seq_len or main["seq_len"]
         windows[extra.name] = jobs.Windows(**(main | stated))

@@ -12,7 +12,7 @@ from bitfold.report.verdict import check_endings
 from bitfold.run.workspace import Workspace
 
 BEFORE_PTQ = "This adapter is the trained state before quantization, which was not measured."
-MEASURED = ("baseline", "calibrate", "train", "ptq", "perplexity", "lm_eval", "answers")
+MEASURED = ("tokenize", "baseline", "calibrate", "train", "ptq", "perplexity", "lm_eval", "answers")
 
 
 def run(job: ExportJob, workspace: Workspace) -> Metrics:

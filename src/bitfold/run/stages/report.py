@@ -18,14 +18,16 @@ from bitfold.checkpoint.manifest import (
 )
 from bitfold.config.jobs import ReportJob
 from bitfold.config.reading import flatten
+from bitfold.console import say
 from bitfold.data.store import TokenFiles
 from bitfold.files import Metrics, hash_file, read_json, read_json_lines, write_text
 from bitfold.report import charts
 from bitfold.report.matrices import kinds_table, matrices_table, routes_table
 from bitfold.report.pages import Section, page
 from bitfold.report.public import public_metrics, public_params
-from bitfold.report.summary import COLUMNS, SUMMARIZED, data_table, summary, table
-from bitfold.report.verdict import verdict
+from bitfold.report.summary import COLUMNS, SUMMARIZED, data_table, has_learnt, summary, table
+from bitfold.report.text import printable
+from bitfold.report.verdict import conclusion, verdict
 from bitfold.run.evaluating import COMPLETIONS, SAMPLES, TUNED
 from bitfold.run.workspace import Workspace
 
@@ -35,7 +37,9 @@ NOT_SERVED = "vLLM will not load the compressed-tensors file. Its README.md says
 
 
 def run(job: ReportJob, workspace: Workspace) -> None:
-    metrics = workspace.read_metrics("tokenize", "train", *SUMMARIZED)
+    metrics = workspace.read_metrics(*SUMMARIZED)
+    if has_learnt(metrics) and workspace.models is None:  # A command prints its own summary.
+        say(printable(" ".join(conclusion(metrics))))
     figures = summary(metrics)
     overview = Section(
         "Original against final",
@@ -63,7 +67,7 @@ def _public(job: ReportJob) -> ReportJob:
 
 
 def _opening(job: ReportJob, metrics: Metrics) -> list[str]:
-    sentences = verdict(metrics, job.data["test"])
+    sentences = verdict(metrics)
     passes = metrics["export"].get("compressed_tensors", {}).get("passes_vllm_rules")
     return sentences if passes is None else [*sentences, SERVED if passes else NOT_SERVED]
 

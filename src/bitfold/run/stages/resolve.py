@@ -11,9 +11,9 @@ from bitfold.checkpoint.manifest import MANIFEST
 from bitfold.config import jobs
 from bitfold.config.jobs import Limits
 from bitfold.config.layout import Outline
-from bitfold.config.params import Params
+from bitfold.config.params import MIX, Params
 from bitfold.config.reading import read_params
-from bitfold.console import say
+from bitfold.console import notice, say
 from bitfold.data.builtin import texts_fingerprint
 from bitfold.devices import Hardware
 from bitfold.errors import BitfoldError
@@ -129,6 +129,8 @@ def make_jobs(params: Params, workspace: Workspace, here: bool = True) -> Resolv
 def _make_jobs(params: Params, workspace: Workspace, here: bool) -> Resolved:
     given, params = params, with_method(params)
     check_combinations(params)
+    if params.train.tunes_in_float and params.data.train == MIX:
+        notice(f"this run tunes on {MIX}. For your own data, set data.train (--data).")
     if params.train.start_from:
         workspace.check_outside(Path(params.train.start_from), "train.start_from")
     tokenize, layout = resolve_inputs(params, workspace)
@@ -156,7 +158,8 @@ def _make_jobs(params: Params, workspace: Workspace, here: bool) -> Resolved:
 
     stated, memory = plan.stated, params.resources.memory_gb
     tuned = params.train.tunes_in_float and plan.quantizes and params.ptq.score_tuned
-    data = {"train": tokenize.train, "validation": tokenize.validation or [], **tokenize.tests}
+    data = {"train": tokenize.train, "validation": tokenize.validation or []}
+    data |= {"test": tokenize.train} | tokenize.tests
     made: dict[str, jobs.Job] = {
         "tokenize": tokenize,
         "baseline": jobs.BaselineJob(
