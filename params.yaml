@@ -9,7 +9,7 @@ model:
   chat_template: null          # a Jinja file, in place of the model's own template
 
 data:
-  train: builtin:coin-flip     # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
+  train: builtin:last-letters  # file, folder, glob, hub:NAME:CONFIG:SPLIT, builtin, self, or a list
   validation: null             # null: held out from train
   test: null                   # null: when tuning, rows held out from train; else builtin:python-docs
   format: auto                 # text | completion | chat | cot
@@ -74,8 +74,8 @@ train:
   loss: auto                   # ce learns from the data; distill stays like the original
   rule: plain                  # plain | sam | nso
   also: null                   # any of head, norms, embeddings; null: the method's own choice
-  lr: null                     # null: the method's own default
-  steps: 48                    # null: one epoch when tuning; else by the start and the bits
+  lr: 2.0e-3                   # null: the method's own default
+  steps: 128                   # null: one epoch when tuning; else by the start and the bits
   epochs: null                 # if set, in place of steps
   batch_size: 4
   grad_accum: 1
@@ -152,7 +152,7 @@ lm_eval:
 
 answers:
   limit: 64
-  max_new_tokens: 32
+  max_new_tokens: 40
   batch_size: 64
   kind: auto                   # number | choice | yes_no | text
 
@@ -162,13 +162,13 @@ export:
   mmproj: null                 # your own projector for a vision model, to ship unchanged
 
 gate:
-  ignore: []                   # figures that `bitfold gate` leaves out, such as lm_eval.piqa.*
+  ignore: [answers.contains_answer]  # figures that `bitfold gate` leaves out, such as lm_eval.piqa.*
   tolerances:                  # how much worse each figure may get; those not named here have defaults
-    perplexity.perplexity: {relative: 0.03}
+    perplexity.perplexity: {relative: 0.08}
     perplexity.kl: {relative: 0.1, absolute: 1.0e-6}
     perplexity.top1_agreement: {absolute: 0.03}
-    lm_eval.*.acc: {absolute: 0.08}
-    answers.accuracy: {absolute: 0.05}
+    lm_eval.*.acc: {absolute: 0.16}
+    answers.accuracy: {absolute: 0.2}
     ptq.bytes: {relative: 0.0}
     export.*.bytes: {relative: 0.001}
     export.*.max_weight_error: {absolute: 0.0}

@@ -1,5 +1,6 @@
 """Pretrained models, briefly. Tiny random ones have no outliers, and hide faults."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -14,15 +15,16 @@ from transformers.pytorch_utils import Conv1D
 import bitfold
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.standalone import Standalone
-from bitfold.config.jobs import ModelRef
 from bitfold.config.params import ExportParams, ModelParams
 from bitfold.export.checked import export
 from bitfold.export.exporter import ExportInput
 from bitfold.files import read_json, write_json_lines
+from bitfold.formats import grid as grids
+from bitfold.formats.scheme import MLX_TYPES, Scheme, Search
+from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.graph import sample_logits
-from bitfold.models.hub import cached_snapshot, load_tokenizer
+from bitfold.models.hub import cached_snapshot, load_tokenizer, model_folder
 from bitfold.models.load import load_folder, open_model
-from bitfold.run.candidates import find_candidate
 from bitfold.run.resolve.sources import resolve_model
 from tests.converter import convert
 from tests.test_api import OWN_LOOP, PREPARE
@@ -106,12 +108,19 @@ def share_of_plain_roundings_kl(name, export):
     return ours / plain
 
 
-def test_mlx_lm_computes_the_logits_of_a_real_model(tmp_path):
-    options = "--format", "mlx", "--max-mb", "84", "-Strain.method=none", "-Sptq.method=rtn"
-    quantize(tmp_path, SMOL, *options, "-Strain.steps=null")
-    ref = ModelRef(name=str(cached_snapshot(SMOL, None)), revision=None, fingerprint="")
-    ids = AutoTokenizer.from_pretrained(ref.name)(TEXT, return_tensors="pt")["input_ids"][:, :6]
-    ours = find_candidate(str(tmp_path / "out"), ref).open()(ids).logits
+def test_mlx_lm_computes_the_logits_of_a_real_model(project, tmp_path):
+    python(tmp_path, "-c", f"from bitfold.models.hub import *; download({SMOL!r}, None, False)")
+    ref, layout = resolve_model(ModelParams(name=SMOL), project.workspace)
+    model, changes, types = open_model(ref), Changes(), itertools.cycle(MLX_TYPES)
+    for name in [layout.embeddings.name, *list(layout.layers)[-18:]]:
+        scheme = Scheme.named(next(kind for kind in types if "G128" not in kind))
+        scheme = scheme if name in layout.layers else Scheme(8, 64, bfloat16_scales=True)
+        grid, positions = grids.quantize(model.get_submodule(name).weight, scheme, Search("minmax"))
+        changes.layers[name] = QuantizedWeight.from_positions(positions, grid)
+    final = Standalone(ref, changes.apply(model), changes, load_tokenizer(ref), model_folder(ref))
+    export(ExportInput(final, layout), "mlx", tmp_path / "out")
+    ids = final.tokenizer(TEXT, return_tensors="pt")["input_ids"][:, :6]
+    ours = model(ids).logits
     assert (logits_in_mlx(tmp_path / "out", ids) - ours).abs().max() < 1e-3 * ours.abs().max()
 
 

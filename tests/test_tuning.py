@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+from benchmarks.project import Project
 from bitfold.commands.main import main
 from bitfold.config.params import GateParams, Params, Tolerance
 from bitfold.config.reading import flatten, read_params
@@ -52,7 +53,7 @@ def test_tuning_learns_all_rows_but_those_that_it_is_judged_on(project, chats, c
     project.run(TUNING | chats)
     train, validation, test = (rows_of(project, n) for n in ("train", "validation", "test/test"))
     assert (len(test), len({*train, *validation, *test})) == (32, 160)
-    assert project.metrics("train")["steps"] == len(train) / 4
+    assert project.metrics("train")["steps"] == -(-len(train) // 4)
 
     model, loss, count = load_folder(project.artifact("export/compressed-tensors"), False), 0, 0
     for ids, labels in TokenRows(project.artifact("tokenize/test/test.arrow")).first(None):
@@ -127,7 +128,8 @@ def test_a_new_projects_workflow_installs_runs_and_posts(tmp_path, small):
         subprocess.run(["actionlint", workflow], check=True)
     assert not run("git", "status", "--porcelain")
     run.set(small() | {"train.method": "none"})
-    run("dvc", "repro")
+    earlier = Project(tmp_path / "earlier", small() | {"train.method": "none"}).run()
+    shutil.copytree(earlier.folder / "metrics", folder / "metrics")
     run.commit()
     base = run("git", "rev-parse", "HEAD").strip()
     run.set({"quant.bits": 2})

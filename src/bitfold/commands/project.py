@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from bitfold.commands.tools import dvc, git
 from bitfold.commands.workflow import REQUIREMENTS, workflow_file, write_workflow
 from bitfold.config.params import Params
-from bitfold.config.reading import flatten, nested, overlay, parse_params, read_yaml
+from bitfold.config.reading import flatten, overlay, parse_params, read_yaml
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some, suggest
 from bitfold.files import write_text
@@ -80,9 +80,13 @@ def init(folder: Path, recipe: str | None) -> None:
 
 def write_defaults(params: Path) -> None:
     """Take the checkout's example out of its parameter file."""
-    stated, usual = flatten(read_yaml(params)), flatten(Params().model_dump())
-    changed = {key: usual[key] for key in stated if stated[key] != usual[key]}
-    _write_changes(nested(changed), params)
+
+    def changed(stated: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+        parts = {k: changed(v, usual[k]) for k, v in stated.items() if isinstance(v, dict)}
+        values = {k: usual[k] for k in stated if k not in parts and stated[k] != usual[k]}
+        return values | {key: part for key, part in parts.items() if part}
+
+    _write_changes(changed(read_yaml(params), Params().model_dump()), params)
 
 
 def use(name: str | None) -> None:

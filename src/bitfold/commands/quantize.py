@@ -11,7 +11,6 @@ from bitfold.config.jobs import ModelJob
 from bitfold.config.params import SIZE_KEYS
 from bitfold.config.reading import flatten, nested, overlay, parse_params, read_yaml, remove_key
 from bitfold.errors import BitfoldError, first_line, suggest
-from bitfold.export.ladder_card import sizes_table
 from bitfold.formats.scheme import PRESET_BITS, TYPES
 from bitfold.machine import prepare_process
 from bitfold.plan.checks import idle_settings
@@ -19,6 +18,7 @@ from bitfold.plan.defaults import with_method
 from bitfold.report.text import plain_table
 from bitfold.report.verdict import summary_text
 from bitfold.run import quantize as one_process
+from bitfold.run.ladder_card import sizes_table
 from bitfold.run.output import CARD, REPORT
 from bitfold.run.runner import read_job
 from bitfold.run.workspace import Workspace

@@ -17,10 +17,10 @@ from ruamel.yaml import YAML
 from bitfold.errors import BitfoldError, some
 from bitfold.export.card import command
 from bitfold.export.checksums import PROJECTOR, SUMS, WEIGHTS, model_files
-from bitfold.export.ladder_card import Rung, introduction, write_ladder_card
 from bitfold.files import Metrics, hash_file, keep_access, read_json, write_json, write_text
 from bitfold.plan.budget import fit_context
 from bitfold.report.public import public_metrics, public_params
+from bitfold.run.ladder_card import Rung, introduction, write_ladder_card
 from bitfold.run.runner import STAGES
 from bitfold.run.sizes import Size, file_stem, labels
 from bitfold.run.workspace import Workspace

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 
 from bitfold.console import notice, say, saying_once
 from bitfold.errors import BitfoldError, explaining_limits, first_line
-from bitfold.export.ladder_card import Rung
 from bitfold.files import Metrics, atomic_folder, write_json
 from bitfold.plan.forecast import in_turn, together
+from bitfold.run.ladder_card import Rung
 from bitfold.run.output import Output, write_params
 from bitfold.run.runner import STAGES, run_once, run_stage, whole_run
 from bitfold.run.sizes import Size, all_values, resolve_sizes
