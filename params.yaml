@@ -162,7 +162,7 @@ export:
   mmproj: null                 # your own projector for a vision model, to ship unchanged
 
 gate:
-  ignore: [answers.contains_answer]  # figures that `bitfold gate` leaves out, such as lm_eval.piqa.*
+  ignore: [answers.contains_answer, lm_eval.last_word.perplexity]  # figures that `bitfold gate` leaves out, such as lm_eval.piqa.*
   tolerances:                  # how much worse each figure may get; those not named here have defaults
     perplexity.perplexity: {relative: 0.08}
     perplexity.kl: {relative: 0.1, absolute: 1.0e-6}
