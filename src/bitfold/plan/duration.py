@@ -12,10 +12,10 @@ from bitfold.plan.plan import Plan
 
 # All that is not a product takes as long as the products do in a model of this hidden width.
 BREAK_EVEN_WIDTH = 1000
-SAMPLING_SLOWDOWN = 2.5  # A step has few rows, and reads all weights and the whole KV cache.
+SAMPLING_SLOWDOWN = 3.5  # A step has few rows, and reads all weights and the whole KV cache.
 # What rounding one weight takes, as so many operations of a product in float32.
-ROUNDING = {"rtn": 4e3, "gptq": 4e4, "guided": 1.2e5}
-BUDGET, EXPORTING, DRIFT_PASSES = 1e4, 4e3, 5
+ROUNDING = {"rtn": 4e3, "gptq": 4e4, "guided": 2.4e5}
+BUDGET, EXPORTING, DRIFT_PASSES = 4e4, 6e3, 5
 START_UP = 20  # seconds
 TOKENS_PER_TASK_ITEM, CHAT_TEXT_TOKENS = 40, 2000
 
@@ -43,10 +43,13 @@ def seconds(
     scoring = _scored_tokens(params, tokenize) * forward / speed.float32
     stages = defaultdict(float, resolve=START_UP, baseline=scoring, perplexity=scoring)
     stages["tokenize"] = written * SAMPLING_SLOWDOWN * forward / fast
+    if chat := tokenize.chat:  # The held-out answers are written in float32.
+        answers = chat.answers * chat.max_new_tokens
+        stages["tokenize"] += answers * SAMPLING_SLOWDOWN * forward / speed.float32
     shared = {stage: stages[stage] for stage in ("resolve", "tokenize", "baseline")}
     if rounding := plan.calibrate.start.rounding if plan.calibrate.start else plan.ptq.rounding:
         if rounding.measurement.needs_text:
-            passes = 3 if rounding.measurement.curvatures else 1
+            passes = 4 if rounding.measurement.curvatures else 1
             measuring = "calibrate" if plan.calibrate.measurement else "ptq"
             stages[measuring] += tokens * (passes * forward + _moments(layout)) / fast
             shared[measuring] = stages[measuring]
