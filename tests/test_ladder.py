@@ -167,6 +167,8 @@ def test_llama_cpp_finds_each_size_by_its_label_and_the_cards_command_runs(make,
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     briefly = ["--offline", "-p", "Hello", "-n", "2", "--single-turn", "-t", "1", "-v"]
+    # A random model's bytes may not be UTF-8, on which llama-cli aborts.
+    briefly += ["--temp", "0", "--grammar", "root ::= [a-z]+"]
 
     def loaded(*command):
         done = subprocess.run(
