@@ -31,7 +31,7 @@ def plan(model: str, output: Path | None, json: bool, overwrite: bool, **options
         weightless = not values[0]["export"]["gguf_from"]
         workspace = Workspace(disk, Path(state), models={}, weightless=weightless)
         sizes = resolve_sizes(values, workspace)
-        whole = together([size.resolved.forecast for size in sizes if size.resolved.forecast])
+        whole = together([size.forecast for size in sizes])
         if json:
             asked = sorted(sizes, key=lambda size: values.index(size.values))
             print(json_format.dumps(_record(asked, whole), indent=2))
@@ -97,7 +97,7 @@ def _files(sizes: list[Size]) -> str:
 def _cells(size: Size) -> Iterator[str]:
     plan, layout = size.resolved.plan, size.export.layout
     yield from (f"{size.bytes / 1e6:,.1f}", f"{size.bits:.2f}")
-    if rounding := plan.calibrate.start.rounding if plan.calibrate.start else plan.ptq.rounding:
+    if rounding := plan.rounding:
         types = " and ".join(sorted({scheme.label for scheme in plan.schemes.values()}))
         bits = mean_block_bits(plan.schemes, layout.targets) or 0
         drifts = not plan.budget and bits < rounding.solver.drift_below

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from bitfold.errors import BitfoldError
 from bitfold.files import write_text
-from bitfold.run.resolve.code import LIBRARIES
+from bitfold.run.resolve.code import LIBRARIES, SOURCES
 from bitfold.run.workspace import TEMPLATE
 
-PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = SOURCES / "bitfold"
 REQUIREMENTS, VENDOR = "requirements-bitfold.txt", "vendor"
 TEMPLATE_FILES = "dvc.yaml", "params.yaml", "stages", "recipes"
 WHEEL = "Wheel-Version: 1.0\nGenerator: bitfold\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

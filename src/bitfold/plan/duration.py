@@ -47,7 +47,7 @@ def seconds(
         answers = chat.answers * chat.max_new_tokens
         stages["tokenize"] += answers * SAMPLING_SLOWDOWN * forward / speed.float32
     shared = {stage: stages[stage] for stage in ("resolve", "tokenize", "baseline")}
-    if rounding := plan.calibrate.start.rounding if plan.calibrate.start else plan.ptq.rounding:
+    if rounding := plan.rounding:
         if rounding.measurement.needs_text:
             passes = 4 if rounding.measurement.curvatures else 1
             measuring = "calibrate" if plan.calibrate.measurement else "ptq"

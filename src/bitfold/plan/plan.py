@@ -68,6 +68,11 @@ class Plan:
         return self.contents.activations
 
     @property
+    def rounding(self) -> Rounding | None:
+        """How the blocks are rounded: for the start of training, or else by ptq."""
+        return self.calibrate.start.rounding if self.calibrate.start else self.ptq.rounding
+
+    @property
     def quantizes(self) -> bool:
         return bool(self.schemes or self.activations)
 

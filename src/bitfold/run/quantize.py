@@ -88,7 +88,7 @@ def _make(
             before_stage(name, workspace)
         run_stage(name, workspace)
 
-    forecasts = [size.resolved.forecast for size in sizes if size.resolved.forecast]
+    forecasts = [size.forecast for size in sizes]
     whole = together(forecasts)
     if whole.shortage:
         raise BitfoldError(whole.shortage)

@@ -20,6 +20,7 @@ from bitfold.export.table import exporter
 from bitfold.files import hash_values
 from bitfold.formats.scheme import GGML_TYPES, PLAIN_PRESETS, PRESET_BITS
 from bitfold.plan.budget import file_bytes, running_bytes
+from bitfold.plan.forecast import Forecast
 from bitfold.run.resolve.probe import model_outline
 from bitfold.run.stages.resolve import Resolved, job_files, make_jobs
 from bitfold.run.workspace import Workspace
@@ -50,6 +51,11 @@ class Size:
         return job
 
     @property
+    def forecast(self) -> Forecast:
+        assert self.resolved.forecast, "a size is resolved for this machine"
+        return self.resolved.forecast
+
+    @property
     def is_gguf(self) -> bool:
         return self.export.settings.formats[0] == "gguf"
 
@@ -63,7 +69,7 @@ class Size:
     def files(self) -> dict[str, str]:
         return job_files(self.resolved)
 
-    @property
+    @cached_property
     def jobs(self) -> str:
         """A hash of all that decides the result."""
         return hash_values([self.files[name] for name in self.resolved.jobs], self.values)
@@ -86,9 +92,9 @@ class Size:
     @cached_property
     def bytes(self) -> int:
         """Of the first export's weights, as they are expected before the work."""
-        plan, forecast = self.resolved.plan, self.resolved.forecast
+        plan = self.resolved.plan
         if not self._outline:
-            return round(forecast.exports if forecast else 0)
+            return round(self.forecast.exports)
         return file_bytes(plan.contents, self._outline, plan.tied, plan.budget)
 
     @cached_property
