@@ -22,7 +22,7 @@ from bitfold.export.gguf.read import GgufFile
 from bitfold.files import read_json, write_json
 from tests import converter, tiny
 from tests.converter import convert
-from tests.test_gguf import CONTEXT, llama, llama_log_probabilities, needs_llama_cpp
+from tests.test_gguf import CONTEXT, llama, llama_log_probabilities, logged, needs_llama_cpp
 from tests.tiny import corpus, make_tokenizer
 
 needs_converter = pytest.mark.skipif(
@@ -297,10 +297,8 @@ def test_a_size_is_met_with_safe_types(project, converted, family, from_file, na
 def test_llama_cpp_drafts_with_the_layer_that_is_kept(project, converted):
     file = exported(project, converted("qwen3_5")[0], ROUNDED)
     asked = "-m", file, "-p", "The value of", "-n", 8, "--temp", 0, "-t", 1, "-c", 256, "-st"
-    log = llama(
-        "llama-cli", *asked, "--spec-type", "draft-mtp", "--grammar", "root ::= [a-z]+", "-v"
-    )[1]
-    assert re.search(r"#gen drafts = +[1-9]", log)
+    asked += "--spec-type", "draft-mtp", "--grammar", "root ::= [a-z]+", "-v"
+    assert re.search(r"#gen drafts = +[1-9]", logged("#gen drafts", "llama-cli", *asked))
 
 
 @pytest.mark.parametrize("variant", ["--fuse-gate-up-exps", "--no-mtp", "--outtype=f16"])

@@ -43,11 +43,17 @@ def llama(program, *arguments):
     return done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
 
 
+def logged(ending, *command, streams=slice(2)):
+    """On a busy machine llama.cpp can exit before its logging thread has written `ending`."""
+    for _ in range(30):
+        if re.search(ending, said := "".join(llama(*command)[streams])):
+            return said
+    raise AssertionError(f"no {ending} in: {said[-2000:]}")
+
+
 def completion(file, prompt, tokens):
-    """On a busy machine it can exit before its logging thread has written the last line."""
     greedy = "-m", file, "-p", prompt, "-n", tokens, "--temp", 0, "-no-cnv", "-t", 1
-    outputs = (llama("llama-completion", *greedy)[0] for _ in range(30))
-    return next(output for output in outputs if output.endswith("\n\n"))
+    return logged(r"\n\n\Z", "llama-completion", *greedy, streams=slice(1))
 
 
 @pytest.mark.parametrize(
@@ -262,9 +268,7 @@ def test_llama_cpp_tokenizes_generates_and_scores_as_transformers_does(
     logits = model(windows).logits.detach()[:, CONTEXT // 2 : -1]
     ours = cross_entropy(logits.transpose(1, 2), windows[:, CONTEXT // 2 + 1 :]).exp()
     scoring = "llama-perplexity", *common, "-f", tmp_path / "text", "-c", CONTEXT, "-t", 1
-    # On a busy machine it can exit before its logging thread has written the last line.
-    outputs = ("".join(llama(*scoring)) for _ in range(20))
-    whole = next(output for output in outputs if "Final estimate" in output)
+    whole = logged("Final estimate", *scoring)
     theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", whole)[1])
     assert theirs == pytest.approx(float(ours), rel=0.01)
 

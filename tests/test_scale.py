@@ -39,7 +39,7 @@ from bitfold.run.workspace import EXPECTED
 from bitfold.store import SeriesStore
 from bitfold.tensorfile import Computed, OnDisk
 from tests.solving import CPU, curvatures_of, kl_after, moments, quantized, source
-from tests.test_gguf import needs_llama_cpp
+from tests.test_gguf import logged, needs_llama_cpp
 from tests.tiny import make_model, make_tokenizer, save_model
 
 NEAREST = {"train.method": "none", "ptq.method": "rtn"}
@@ -290,7 +290,7 @@ def test_llama_cpp_runs_a_gguf_in_shards_that_keep_to_the_size(new_project, monk
     assert f"-m {first.name}" in project.artifact("export/gguf/README.md").read_text()
     llama("gguf-split", "--merge", first, merged := first.with_name("merged.gguf"))
     scoring = "-f", project.settings["data"]["test"], "-c", 32, "--chunks", 2, "-t", 1
-    said = [llama("perplexity", "-m", file, *scoring) for file in (first, merged)]
+    said = [logged(r"\[2\]", "llama-perplexity", "-m", file, *scoring) for file in (first, merged)]
     assert len({re.search(r"\[1\]([\d.]+)", output)[1] for output in said}) == 1
 
 
