@@ -90,7 +90,7 @@ def test_some_windows_are_long_and_end_in_an_answer_about_their_text(project, mo
 
 @pytest.mark.parametrize(
     ("changes", "mine", "others"),
-    [({}, 8, 8), ({"calibrate.own_text": False}, 16, 0), ({"train.method": "lora"}, 16, 0)],
+    [({}, 8, 8), ({"calibrate.own_text": False}, 16, 0), ({"train.method": "lora"}, 8, 8)],
     ids=["adds", "only", "tuning"],
 )
 def test_the_users_data_adds_to_the_rest_unless_they_say_otherwise(

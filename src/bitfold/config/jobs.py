@@ -169,8 +169,10 @@ class CalibrationText(Strict):
     tokens: int | None  # None: as many as `Limits` says
     from_train: bool  # whether rows of data.train are part of it
     own: OwnText | None
+    trains_on_chats: bool = False  # A distillation does. Tuning learns only the user's rows.
 
 
+ROWS_FOR_MASKS = 32  # under `calibrate.samples: auto`. Each takes a backward pass of its own.
 Samples = int | CalibrationText  # or so many rows of data.train
 
 

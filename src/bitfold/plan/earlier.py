@@ -20,9 +20,8 @@ ROUNDING_KEYS = (
     *(f"calibrate.{key}" for key in ("drift", "precision", "storage")),
     *(f"quant.{key}" for key in ("range", "range_p", "percentile")),
 )
-MASKING_KEYS = (
-    *(f"calibrate.{key}" for key in ("samples", "tokens", "own_text")),
-    *(f"calibrate.{key}" for key in ("sparsity", "block_size", "partitions", "importance")),
+MASKING_KEYS = tuple(
+    f"calibrate.{key}" for key in ("samples", "sparsity", "block_size", "partitions", "importance")
 )
 
 

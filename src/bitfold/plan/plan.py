@@ -9,6 +9,7 @@ from typing import Any
 
 from bitfold.config.cluster import read_cluster
 from bitfold.config.jobs import (
+    ROWS_FOR_MASKS,
     Activations,
     CalibrateJob,
     CalibrationText,
@@ -78,7 +79,7 @@ class Plan:
 
     @property
     def calibration(self) -> CalibrationText | None:
-        """The text that tokenize must write for the solvers, the masks or the ranges."""
+        """The text that tokenize must write for the solvers, the ranges or a start's masks."""
         measurements = (
             self.calibrate.measurement,
             self.ptq.rounding and self.ptq.rounding.measurement,
@@ -87,8 +88,8 @@ class Plan:
         observes = self.activations and self.activations.observes
         if not (needs_text or observes or self.calibrate.masking):
             return None
-        samples = self.calibrate.samples or self.ptq.samples
-        return None if isinstance(samples, int) else samples
+        both = self.calibrate.samples, self.ptq.samples
+        return next((samples for samples in both if not isinstance(samples, int)), None)
 
 
 def make_plan(given: Params, ref: ModelRef, layout: Layout, outline: Outline | None = None) -> Plan:
@@ -160,6 +161,8 @@ class _Jobs:
     def calibrate(self) -> CalibrateJob:
         params, start, masking = self._params, self._start(), self._masking()
         common: dict[str, Any] = {"model": self._ref, "samples": text.samples(params, self._layout)}
+        if masking and not start and params.calibrate.samples == "auto":
+            common["samples"] = ROWS_FOR_MASKS  # of the task, whatever ptq is calibrated on
         if start or masking:
             observes = start and self._activations and self._activations.observes
             return CalibrateJob(

@@ -38,11 +38,11 @@ def all_tokens(params: Params, layout: Layout, on_gpu: bool) -> int:
 
 
 def samples(params: Params, layout: Layout) -> Samples:
-    """A tuned model is calibrated on its data alone, since it no longer writes as the original."""
+    """A tuned model needs more than its data, or rounding would spoil the rest of what it knows."""
     settings, data = params.calibrate, params.data
     if settings.samples != "auto":
         return settings.samples
-    if params.train.tunes or not settings.own_text:
+    if not settings.own_text:
         return CalibrationText(tokens=settings.tokens, from_train=True, own=None)
     positions = layout.max_positions or LONG_WINDOW
     has_long = positions >= LONG_WINDOW and not (data.seq_len or layout.seq2seq)
@@ -54,7 +54,10 @@ def samples(params: Params, layout: Layout) -> Samples:
         use_bfloat16=settings.precision == "auto",
     )
     return CalibrationText(
-        tokens=settings.tokens, from_train=data.train not in (MIX, [MIX]), own=own
+        tokens=settings.tokens,
+        from_train=data.train not in (MIX, [MIX]),
+        own=own,
+        trains_on_chats=not params.train.tunes,
     )
 
 

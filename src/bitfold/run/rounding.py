@@ -12,7 +12,7 @@ from torch import Tensor
 from bitfold.checkpoint.calibration import Calibration, LayerStart
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import MANIFEST, read_manifest
-from bitfold.config.jobs import CalibrateJob, PtqJob, Rounding, Start
+from bitfold.config.jobs import ROWS_FOR_MASKS, CalibrateJob, PtqJob, Rounding, Start
 from bitfold.config.solver import Measurement
 from bitfold.core.allocate import allocate, estimate_costs
 from bitfold.core.equalize import Equalization
@@ -39,7 +39,6 @@ from bitfold.tensorfile import AnyTensor, Computed, loaded
 
 # The modules that decide the statistics. An edit of the solver alone leaves those as they are.
 MEASURING = "bitfold.core.measure", "bitfold.data.batches", "bitfold.models.load"
-ROWS_FOR_MASKS = 32  # under `calibrate.samples: auto`. Each takes a backward pass of its own.
 
 
 @dataclass(frozen=True)

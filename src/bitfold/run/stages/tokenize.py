@@ -36,7 +36,7 @@ def run(job: TokenizeJob, workspace: Workspace) -> Metrics:
         chats, others = writer.windows(text.own, max(tokens - tokens_in(calibration), tokens // 2))
         calibration.extend((window, None) for window in chats + others)
         counts["tokens_of_chats"] = sum(map(len, chats))
-        return [(window[: job.seq_len], None) for window in chats]
+        return [(window[: job.seq_len], None) for window in chats if text.trains_on_chats]
 
     metrics = write_splits(job, encoder.tokenizer, writer.documents(), files, calibrate)
     write_rows(files.calibration, calibration)
