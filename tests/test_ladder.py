@@ -19,11 +19,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bitfold
+from benchmarks.random_models import layout_of
 from bitfold.commands.main import main
 from bitfold.config.params import ModelParams, QuantParams
 from bitfold.config.reading import nested, parse_params, read_yaml
+from bitfold.export.gguf.presets import preset_types
 from bitfold.files import hash_file, read_json, visible_files
-from bitfold.formats.scheme import PRESET_BITS
+from bitfold.formats.scheme import PRESET_BITS, Scheme
 from bitfold.plan.budget import with_size
 from bitfold.run.resolve.probe import model_outline
 from bitfold.run.resolve.sources import resolve_model
@@ -31,7 +33,7 @@ from bitfold.run.sizes import file_stem, labels
 from bitfold.run.workspace import Workspace
 from tests import tiny
 from tests.running import Killed
-from tests.test_gguf import needs_llama_cpp
+from tests.test_gguf import logged, needs_llama_cpp
 from tests.test_quantize import here  # noqa: F401
 from tests.tiny import save_model
 
@@ -156,6 +158,30 @@ def test_other_formats_get_a_folder_for_each_size(model):
         bitfold.quantize(model, "out", params, sizes=[{"act_bits": 8}])
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [[{"bits": 3}, {"max_mb": 0.7}], [{"max_mb": 0.7, "group_size": 64}, {"max_mb": 0.65}]],
+)
+def test_the_cards_commands_make_sizes_that_no_option_lists(model, sizes):
+    params = read_yaml(Path("recipes/small.yaml")) | {"train": {"method": "none"}}
+    made = bitfold.quantize(model, "out", params, sizes=sizes)
+    typed = re.findall(r"^bitfold (?:.*\\\n)*.*", Path("out/README.md").read_text(), re.M)
+    shutil.copy(params["data"]["train"], ".")  # The card has only the last part of a path.
+    for command in typed:
+        main(["quantize", model, *shlex.split(command.replace("\\\n", ""))[3:]])
+    for label in made:
+        assert files(Path(label), "*.safetensors") == files(Path("out", label), "*.safetensors")
+
+
+@pytest.mark.parametrize(("size", "drifts"), [("0.3", True), ("0.6", False)])
+def test_a_plan_says_whether_a_size_corrects_drift(make, model, capsys, size, drifts):
+    options = "--format", "gguf", "--max-mb", size, "-Sptq.method=guided"
+    main(["plan", model, *PLAINLY, *options])
+    assert ("with drift" in capsys.readouterr().out) == drifts
+    metrics = read_json(make(*options) / "metrics.json")
+    assert bool(metrics["ptq"]["drift_corrected_layers"]) == drifts
+
+
 @needs_llama_cpp
 def test_llama_cpp_finds_each_size_by_its_label_and_the_cards_command_runs(make, tmp_path):
     out = make("--type", "Q4_K_M", "--type", "Q8_0", "--max-mb", "0.45")
@@ -247,14 +273,23 @@ def test_a_preset_has_the_size_of_llama_quantizes(project, tmp_path, family, cha
     assert not {preset: gap for preset, gap in gaps.items() if abs(gap) > 0.006 * 2**20}
 
 
+def test_a_presets_bits_are_those_of_its_types_in_llama_3_8b():
+    layout = layout_of("8B")
+    for preset, bits in PRESET_BITS.items():
+        types = preset_types(preset, layout, False, {})
+        total = sum(
+            Scheme.named(types[name]).nbytes(t.rows, t.columns)
+            for name, t in layout.targets.items()
+        )
+        assert 8 * total / layout.weights == pytest.approx(bits, abs=0.015), preset
+
+
 def allocated_by_llama_cpp(file, context):
     """Return the bytes of the cache and states, and of the buffers."""
-    command = ["llama-completion", "-m", file, "-c", str(context), "-p", "a", "-n", "1", "-v"]
-    command += ["-no-cnv", "--no-warmup", "-t", "1"]
-    said = subprocess.run(command, capture_output=True, check=True).stderr.decode(errors="replace")
-    last = said[said.rindex("constructing llama_context") :]
+    options = "-m", file, "-c", context, "-p", "a", "-n", 1, "-v", "-no-cnv", "--no-warmup", "-t", 1
+    said = logged("compute buffer size is", "llama-completion", *options, "-fit", "off")
     sizes = dict.fromkeys(("KV", "RS", "compute"), 0.0)
-    for kind, size in re.findall(r"CPU +(KV|RS|compute) buffer size = *([\d.]+) MiB", last):
+    for kind, size in re.findall(r"CPU +(KV|RS|compute) buffer size = *([\d.]+) MiB", said):
         sizes[kind] += float(size) * 2**20
     return sizes
 

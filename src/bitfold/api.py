@@ -17,7 +17,7 @@ from bitfold.checkpoint.calibration import Calibration
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.standalone import Standalone, assemble
 from bitfold.config.jobs import CalibrateJob, PtqJob
-from bitfold.config.params import EXPORTS, SIZE_KEYS, ExportParams, Params
+from bitfold.config.params import EXPORTS, FILE_SIZE_KEYS, SIZE_KEYS, ExportParams, Params
 from bitfold.config.reading import overlay, parse_params
 from bitfold.devices import using
 from bitfold.errors import BitfoldError, explaining_limits
@@ -220,7 +220,7 @@ def prepare(
         raise BitfoldError(
             "params: calibrate.own_text belongs to the pipeline, and does nothing here"
         )
-    for key in ("max_mb", "preset", "fit_gb"):
+    for key in FILE_SIZE_KEYS:
         if getattr(settings.quant, key):
             raise BitfoldError(
                 f"params: quant.{key} is the size of an export; use bitfold.quantize"

@@ -41,6 +41,8 @@ def prepare_process(weights: int = 0) -> None:
 def collect_garbage() -> None:
     """Free models, which hooks tie into cycles. A look at all objects pays only for large ones."""
     gc.collect(2 if psutil.Process().memory_info().rss > LARGE_PROCESS else 1)
+    if platform.libc_ver()[0] == "glibc":  # The next stage fits few of the holes that are left.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def do_without_torch() -> None:

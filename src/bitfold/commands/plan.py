@@ -7,11 +7,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from bitfold.commands.quantize import runs_from
-from bitfold.config.solver import mean_block_bits
 from bitfold.console import in_words, notice, saying_once
 from bitfold.machine import prepare_process
 from bitfold.plan.budget import fit_context
-from bitfold.plan.defaults import expected_steps
+from bitfold.plan.defaults import expected_steps, expects_drift
 from bitfold.plan.fit import GB
 from bitfold.plan.forecast import Forecast, together
 from bitfold.report.text import plain_table
@@ -99,8 +98,7 @@ def _cells(size: Size) -> Iterator[str]:
     yield from (f"{size.bytes / 1e6:,.1f}", f"{size.bits:.2f}")
     if rounding := plan.rounding:
         types = " and ".join(sorted({scheme.label for scheme in plan.schemes.values()}))
-        bits = mean_block_bits(plan.schemes, layout.targets) or 0
-        drifts = not plan.budget and bits < rounding.solver.drift_below
+        drifts = expects_drift(plan.params, layout, plan.schemes)
         types = "types by their cost" if plan.budget else types
         yield f"{rounding.solver.method}{' with drift' * drifts}, {types}"
     else:

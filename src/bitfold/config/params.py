@@ -19,7 +19,9 @@ USUAL_BITS, TEXT_LEN = 4, 256
 MIX, GENERAL_TEXT = "builtin:mix", "builtin:python-docs"
 GENERAL = "general"  # the test that shows what a tuned model forgot
 # Of these keys of `quant`, one says how large the model will be.
-SIZE_KEYS = "bits", "type", "target_bits", "max_mb", "preset", "fit_gb"
+FILE_SIZE_KEYS = "max_mb", "preset", "fit_gb"
+SIZE_KEYS = "bits", "type", "target_bits", *FILE_SIZE_KEYS
+GRID_KEYS = "group_size", "symmetric", "grid", "range"  # A type overrules them.
 SELF = "self"  # as a source: text that the model samples
 # The values of export.formats, each with its class in the package `export`.
 EXPORTS = {
@@ -166,7 +168,7 @@ class QuantParams(Strict):
 
     @property
     def has_size(self) -> bool:
-        return bool(self.max_mb or self.preset or self.fit_gb)
+        return any(getattr(self, key) for key in FILE_SIZE_KEYS)
 
     @property
     def max_bytes(self) -> int | None:

@@ -28,7 +28,8 @@ class Adapter(Exporter):
         from safetensors.torch import save_file
 
         from bitfold.checkpoint.tensors import by_layer, read_tensors
-        from bitfold.methods.lora import ADAPTER, lora_config
+        from bitfold.methods.lora import lora_config
+        from bitfold.models.adapters import ADAPTER
 
         assert given.trained, "only the pipeline offers this format"
         manifest, ref = read_manifest(given.trained), given.final.ref

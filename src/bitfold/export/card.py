@@ -14,7 +14,6 @@ from huggingface_hub import ModelCardData
 from bitfold.config.jobs import Source
 from bitfold.config.params import SIZE_KEYS, Params
 from bitfold.config.reading import flatten, override
-from bitfold.export.gguf.exporter import USUAL_PRESET
 from bitfold.export.table import exporter
 from bitfold.files import Metrics
 from bitfold.models.chat import chats
@@ -111,20 +110,20 @@ def command(
     revision: str | None,
     formats: list[str],
     sizes: Sequence[dict[str, Any]] = (),
+    output: str = "out",
 ) -> str:
     """Return the call of `bitfold quantize` with these parameters, and for a ladder its sizes."""
     usual, given = flatten(Params().model_dump()), flatten(params) | {"model.revision": revision}
     model = given.pop("model.name", usual["model.name"])
     given.pop("train.keep_epochs", None)  # It needs a project, and changes no weight.
     typed = []
-    for size in sizes:
-        asked = size or {"preset": USUAL_PRESET} if formats[0] == "gguf" else size
+    for asked in sizes:
         typed += [f"--{SIZE_OPTIONS[key]} {asked[key]}" for key in asked if key in SIZE_OPTIONS]
         typed += [f"--context {asked['fit_context']}"] if "fit_context" in asked else []
         for key in (*SIZE_KEYS, "fit_context"):
             given.pop(f"quant.{key}", None)
     options = [
-        f"bitfold quantize {shlex.quote(str(model))} -o out",
+        f"bitfold quantize {shlex.quote(str(model))} -o {output}",
         *(f"--format {name}" for name in formats),
         *dict.fromkeys(typed),
         *(

@@ -16,10 +16,14 @@ def model_files(folder: Path) -> list[Path]:
     return [file for file in files if PROJECTOR not in file.name]
 
 
-def write_sums(folder: Path) -> str:
-    """Write the list and return its hash. The model card comes later, since users edit it."""
-    names = (file.relative_to(folder).as_posix() for file in visible_files(folder))
-    write_text(folder / SUMS, "".join(f"{hash_file(folder / name)}  {name}\n" for name in names))
+def write_sums(folder: Path, hashes: dict[str, str] | None = None) -> str:
+    """Write the list, by default of every file, and return its hash.
+
+    The model card comes later, since users edit it.
+    """
+    if hashes is None:
+        hashes = {f.relative_to(folder).as_posix(): hash_file(f) for f in visible_files(folder)}
+    write_text(folder / SUMS, "".join(f"{digest}  {name}\n" for name, digest in hashes.items()))
     return hash_file(folder / SUMS)
 
 

@@ -193,10 +193,6 @@ class SizedExporter(Exporter):
         """Return those of `budget_types` that a matrix may get."""
         return self.budget_types
 
-    def running_bytes(self, layout: Layout, outline: Outline, context: int) -> dict[str, int]:
-        """Return what the runtime allocates besides the weights, by its purpose."""
-        raise NotImplementedError
-
     def shard_bytes(self, total: int) -> int:
         """Return what it adds to split a model of `total` bytes into files."""
         return 0

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from bitfold.config.params import TrainParams
 from bitfold.methods.setup import Setup
+from bitfold.models.adapters import ADAPTER
 from bitfold.models.graph import Model, is_transposed, matrix_of
 from bitfold.tensorfile import Computed
-
-ADAPTER = "default"
 
 
 def lora_config(train: TrainParams, targets: list[str]) -> Any:

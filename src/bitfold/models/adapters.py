@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bitfold.errors import BitfoldError, first_line, some
 from bitfold.models.graph import Model, is_tied, name_of
 
-NAME = "default"
+ADAPTER = "default"  # peft's name for a model's only adapter
 # Other starts, such as PiSSA's and LoftQ's, also change the base, and do not store that change.
 STARTS_THAT_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"
 
@@ -59,7 +59,7 @@ class Adapter:
         """Merge in place, and return how to change the `unread` parameters, which are stand-ins."""
         was_tied, merges, deltas = is_tied(model), dict[str, Merge](), dict[str, Delta]()
         adapted = self._load(model)
-        delta_of = lru_cache(2)(lambda wrapper: wrapper.get_delta_weight(NAME))
+        delta_of = lru_cache(2)(lambda wrapper: wrapper.get_delta_weight(ADAPTER))
         for name, outer in list(_tuners(model)):
             layer = outer.get_base_layer()
             for tuner in _nested(outer):
@@ -68,7 +68,7 @@ class Adapter:
                     if f"{name}.{key}" in unread:
                         deltas[f"{name}.{key}"] = partial(delta_of, tuner)
                     else:
-                        getattr(layer, key).add_(tuner.get_delta_weight(NAME))
+                        getattr(layer, key).add_(tuner.get_delta_weight(ADAPTER))
                     continue
                 merged = partial(_merged, tuner, _shallow_copy(layer), self._base)
                 if f"{name}.weight" in unread:
@@ -95,8 +95,8 @@ class Adapter:
         try:
             with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
                 warnings.simplefilter("ignore")
-                adapted = PeftModel(model, self._config, NAME)
-                result = adapted.load_adapter(str(self._folder), NAME, torch_device="cpu")
+                adapted = PeftModel(model, self._config, ADAPTER)
+                result = adapted.load_adapter(str(self._folder), ADAPTER, torch_device="cpu")
         except (RuntimeError, ValueError) as error:
             raise self._refusal(
                 f"does not fit its base: {' '.join(str(error).split())[:300]}"
@@ -155,7 +155,7 @@ def _merged(tuner: Any, layer: Any, base: Base | None, weight: Tensor) -> Any:
         twin.bias = nn.Parameter(layer.bias.clone(), requires_grad=False)
     tuner.base_layer = twin
     try:
-        tuner.merge(adapter_names=[NAME])
+        tuner.merge(adapter_names=[ADAPTER])
     finally:
         tuner.base_layer = layer
         tuner.merged_adapters.clear()

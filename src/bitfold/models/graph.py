@@ -205,8 +205,11 @@ class Weights(Mapping[str, Tensor]):
         return self
 
 
-def distinct_tensors(model: Model) -> Weights:
-    """Return the state dict, with a tied matrix only under its first name."""
+def first_names(model: Model) -> set[str]:
+    """Return the keys of the state dict, with a tied matrix only under its first."""
     named = model.state_dict(keep_vars=True)
-    first_names = {id(tensor): name for name, tensor in reversed(named.items())}
-    return Weights(model).without(named.keys() - first_names.values())
+    return set({id(tensor): name for name, tensor in reversed(named.items())}.values())
+
+
+def distinct_tensors(model: Model) -> Weights:
+    return Weights(model).without(model.state_dict(keep_vars=True).keys() - first_names(model))

@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitfold.models.graph import Model, is_linear, shape_of
+from bitfold.models.graph import Model, first_names, is_linear, shape_of
 
 
 def stand_ins(outline: Model, dtype: torch.dtype) -> dict[str, Tensor]:
     """Return a state dict in which all values of a tensor are one number in memory."""
-    state = outline.state_dict(keep_vars=True)
-    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    state, distinct = outline.state_dict(keep_vars=True), first_names(outline)
     return {
         name: torch.ones(1, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
         .expand(tensor.numel())
         .view(tensor.shape)
         for name, tensor in state.items()
-        if name in first_names.values()
+        if name in distinct
     }
 
 

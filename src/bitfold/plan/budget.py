@@ -9,6 +9,7 @@ from bitfold.config.solver import Budget, Unit
 from bitfold.console import notice
 from bitfold.errors import BitfoldError, some
 from bitfold.export.exporter import Contents, SizedExporter
+from bitfold.export.gguf import running
 from bitfold.export.table import exporter, shared_schemes, widest_blocks
 from bitfold.formats.scheme import TYPES, Scheme
 from bitfold.plan.schemes import allocated_layers, choose_schemes
@@ -93,9 +94,7 @@ def fit_context(params: Params, layout: Layout) -> int:
 
 def running_bytes(params: Params, layout: Layout, outline: Outline) -> dict[str, int]:
     """Return what llama.cpp allocates besides the weights, at the context of `quant.fit_gb`."""
-    sized = exporter("gguf")
-    assert isinstance(sized, SizedExporter)
-    return sized.running_bytes(layout, outline, fit_context(params, layout))
+    return running.running_bytes(outline, layout.head.rows, fit_context(params, layout))
 
 
 def byte_budget(contents: Contents, outline: Outline, tied: bool) -> Budget:

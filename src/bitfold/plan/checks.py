@@ -5,7 +5,14 @@ from importlib.util import find_spec
 
 from bitfold.config.cluster import read_cluster
 from bitfold.config.methods import METHODS
-from bitfold.config.params import EXPORTS, FLOAT_BITS, USUAL_BITS, Params, TrainParams
+from bitfold.config.params import (
+    EXPORTS,
+    FILE_SIZE_KEYS,
+    FLOAT_BITS,
+    USUAL_BITS,
+    Params,
+    TrainParams,
+)
 from bitfold.config.reading import flatten
 from bitfold.console import notice
 from bitfold.errors import BitfoldError
@@ -79,7 +86,7 @@ def _combinations(params: Params) -> Iterator[tuple[bool, str]]:
         bool(quant.type and quant.target_bits),
         "quant.target_bits allocates the bits of uniform grids, so it cannot go with quant.type",
     )
-    sizes = [f"quant.{key}" for key in ("max_mb", "preset", "fit_gb") if getattr(quant, key)]
+    sizes = [f"quant.{key}" for key in FILE_SIZE_KEYS if getattr(quant, key)]
     yield len(sizes) > 1, f"{' and '.join(sizes)} each give the size. Set one."
     for key in sizes[:1]:
         yield (

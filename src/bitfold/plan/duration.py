@@ -7,7 +7,7 @@ from bitfold.config.jobs import TokenizeJob
 from bitfold.config.layout import Layout, input_groups
 from bitfold.config.methods import STEPS
 from bitfold.config.params import Params
-from bitfold.plan.defaults import expected_steps
+from bitfold.plan.defaults import expected_steps, expects_drift
 from bitfold.plan.plan import Plan
 
 # All that is not a product takes as long as the products do in a model of this hidden width.
@@ -55,10 +55,11 @@ def seconds(
             shared[measuring] = stages[measuring]
         weights = sum(layout.targets[name].size for name in rounding.schemes)
         each = ROUNDING[rounding.solver.method] + (BUDGET if rounding.budget else 0)
-        stages["calibrate" if plan.calibrate.start else "ptq"] += weights * each / speed.float32
+        solving = "calibrate" if plan.calibrate.start else "ptq"
+        stages[solving] += weights * each / speed.float32
         stages["export"] = weights * EXPORTING * len(params.export.formats) / speed.float32
-        if plan.calibrate.start and rounding.solver.drift_below:
-            stages["calibrate"] += tokens * DRIFT_PASSES * forward / fast
+        if expects_drift(params, layout, plan.schemes):
+            stages[solving] += tokens * DRIFT_PASSES * forward / fast
     if (train := params.train).trains_anything:
         steps = expected_steps(params, layout, plan.schemes)
         rows = (2 * STEPS if steps is None else steps) * train.batch_size * train.grad_accum

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitfold.config.layout import Layout
-from bitfold.config.params import FLOAT_BITS, Params
+from bitfold.config.params import FILE_SIZE_KEYS, FLOAT_BITS, Params
 from bitfold.config.reading import overlay
 from bitfold.config.solver import Schemes
 from bitfold.devices import Hardware
@@ -52,7 +52,7 @@ def _savings(params: Params) -> Iterator[Settings]:
     for section, key in (("calibrate", "init"), ("ptq", "method")):
         if getattr(getattr(params, section), key) == "guided":
             yield {section: {key: "gptq"}}
-    yield {"quant": dict.fromkeys(("target_bits", "max_mb", "preset", "fit_gb"))}
+    yield {"quant": dict.fromkeys(("target_bits", *FILE_SIZE_KEYS))}
     yield {"data": {"seq_len": params.data.seq_len and min(params.data.seq_len, 256)}}
     if params.calibrate.samples == "auto":
         yield {

@@ -23,6 +23,7 @@ class Forecast:
     least_memory: float
     gpu: float
     disk: float
+    later_disk: float  # if an earlier size has left the statistics
     exports: float  # of that disk, what stays
     seconds: dict[str, float]
     shared: dict[str, float]  # of those seconds, the work that serves every size
@@ -34,7 +35,7 @@ class Forecast:
         """Return the forecast for a size that follows another."""
         left = Counter(self.seconds)
         left.subtract({s: min(t, earlier.shared.get(s, 0)) for s, t in self.shared.items()})
-        return replace(self, seconds=dict(left))
+        return replace(self, seconds=dict(left), disk=self.later_disk)
 
     def sentences(self) -> list[str]:
         memory = f"{self.least_memory / GB:.1f} GB of memory"
@@ -63,6 +64,7 @@ def forecast(
         least_memory=least,
         gpu=max(need.device for need in stages.values()) if room.hardware.gpu_bytes else 0,
         disk=needs.disk(cached=not room.one_process),
+        later_disk=needs.disk(cached=not room.one_process, measures=False),
         exports=needs.exports(),
         seconds=times,
         shared=shared,
@@ -85,8 +87,8 @@ def in_turn(forecasts: Sequence[Forecast]) -> list[Forecast]:
 
 def together(forecasts: Sequence[Forecast]) -> Forecast:
     """Return the forecast for several sizes that are made in this order, and all kept."""
-    times = Counter[str]()
-    for size in in_turn(forecasts):
+    times, forecasts = Counter[str](), in_turn(forecasts)
+    for size in forecasts:
         times.update(size.seconds)
     disks = (f.disk + sum(e.exports for e in forecasts[:at]) for at, f in enumerate(forecasts))
     return Forecast(
@@ -94,6 +96,7 @@ def together(forecasts: Sequence[Forecast]) -> Forecast:
         least_memory=max(f.least_memory for f in forecasts),
         gpu=max(f.gpu for f in forecasts),
         disk=max(disks),
+        later_disk=max(f.later_disk for f in forecasts),
         exports=sum(f.exports for f in forecasts),
         seconds=dict(times),
         shared=forecasts[0].shared,

@@ -18,7 +18,6 @@ from bitfold.config.solver import (
     Schemes,
     checkpoint_stride,
     drift_stride,
-    mean_block_bits,
     output_parts,
 )
 from bitfold.devices import KV_CACHE_BYTES, SHARE_FOR_WEIGHTS, Hardware
@@ -28,7 +27,6 @@ from bitfold.machine import LARGE_MODEL, MOST_CACHED_BYTES
 from bitfold.plan import defaults, text
 
 PROCESS = 0.6e9  # Python, torch and transformers
-BITS_TO_SPARE = 0.5  # A size may give the blocks so much less than the mean.
 HOLES = 1.4  # For a small model, freed memory is kept for its speed. See machine.py.
 
 
@@ -73,6 +71,7 @@ class Estimate:
         train, traits, layers = params.train, params.train.traits, layout.layers.values()
         self._cluster, targets = read_cluster(train), layout.targets
         self._solver = params.calibrate.init if traits.rounds else params.ptq.method
+        self._drifts = defaults.expects_drift(params, layout, schemes)
         self._weights, self._largest = sum(t.size for t in layers), max(t.size for t in layers)
         self._outside, self._itemsize = (
             layout.weights - self._weights,
@@ -126,14 +125,6 @@ class Estimate:
             moments.append(Moments(first.columns, height, parts, first.expert is not None))
         return moments
 
-    def _drifts(self) -> bool:
-        params, layout = self._params, self._layout
-        quant, bits = params.quant, mean_block_bits(self._schemes, layout.targets) or 0
-        if within := defaults.bits_within(quant.max_bytes, layout, self._schemes):
-            bits = within - BITS_TO_SPARE
-        bits = quant.target_bits or bits
-        return self._solver == "guided" and bits < defaults.drift_below(params, layout)
-
     @cached_property
     def _blocks(self) -> list[tuple[dict[str, Target], list[Moments]]]:
         """The layers of each block group, and their statistics."""
@@ -168,12 +159,11 @@ class Estimate:
         peaks: list[float] = [min(20 * size, 11 * size + 1e9) for size in (self._largest, *outside)]
         if self._solver == "rtn" and not self._params.quant.has_budget:
             return max(peaks)
-        drifts = self._drifts()
         for layers, moments in self._blocks:
             size = sum(t.size for t in layers.values())
             besides = self._packed * size / self._weights + sum(m.stored for m in moments)
             besides *= self._device.shares_memory
-            if drifts:
+            if self._drifts:
                 besides += 8 * size + MOST_CACHED_OUTPUTS
             for m in set(moments):
                 work = (
@@ -297,7 +287,7 @@ class Estimate:
             for name in params.export.formats
         )
 
-    def disk(self, cached: bool = True) -> float:
+    def disk(self, cached: bool = True, measures: bool = True) -> float:
         """Return the run's disk. An output counts twice if DVC's cache copies it."""
         params, layout, exports = self._params, self._layout, self.exports()
         scored = params.perplexity.seq_len * (params.perplexity.max_windows or 0)
@@ -309,11 +299,11 @@ class Estimate:
         if self._schemes and (self._solver != "rtn" or params.quant.has_budget):
             statistics, measuring = self._scratch()
             drifting = 0.0
-            if self._drifts():
+            if self._drifts:
                 drifting = (
                     STATES_OF_DRIFT * self._states / drift_stride(self._states, self._weights)
                 )
-            ending = max(statistics + max(ending, drifting + self._packed), measuring)
+            ending = max(statistics + max(ending, drifting + self._packed), measuring * measures)
         return copies * outputs + max(32 * self._trained, ending)
 
     def _scratch(self) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from bitfold.config.jobs import ModelRef
+from bitfold.config.jobs import ModelRef, Source
 from bitfold.config.params import SELF
 from bitfold.files import Metrics, last_part
 
@@ -27,6 +27,10 @@ def _shortened(value: Any) -> Any:
     if not isinstance(value, str) or value == SELF or value.startswith(("hub:", "builtin:")):
         return value
     return last_part(value)
+
+
+def public_data(data: dict[str, list[Source]]) -> dict[str, list[Source]]:
+    return {split: [source.public() for source in sources] for split, sources in data.items()}
 
 
 def public_params(params: dict[str, Any], ref: ModelRef) -> dict[str, Any]:

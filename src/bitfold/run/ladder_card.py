@@ -33,6 +33,7 @@ class Rung(Strict):
     """One size in a folder."""
 
     asked: dict[str, Any]  # the keys of `quant` that gave its size
+    grid: dict[str, Any]  # the other keys of `quant` in which sizes may differ
     jobs: str  # their hash
     name: str | None  # the label that it would have, if that is free
     bits: float

@@ -14,12 +14,16 @@ from typing import Any
 from huggingface_hub import metadata_load
 from ruamel.yaml import YAML
 
+from bitfold.config.jobs import ExportJob
+from bitfold.config.params import GRID_KEYS, SIZE_KEYS
+from bitfold.config.reading import overlay
 from bitfold.errors import BitfoldError, some
-from bitfold.export.card import command
-from bitfold.export.checksums import PROJECTOR, SUMS, WEIGHTS, model_files
+from bitfold.export.card import SIZE_OPTIONS, command
+from bitfold.export.checksums import PROJECTOR, SUMS, WEIGHTS, model_files, write_sums
+from bitfold.export.gguf.exporter import USUAL_PRESET
 from bitfold.files import Metrics, hash_file, keep_access, read_json, write_json, write_text
 from bitfold.plan.budget import fit_context
-from bitfold.report.public import public_metrics, public_params
+from bitfold.report.public import public_data, public_metrics, public_params
 from bitfold.run.ladder_card import Rung, introduction, write_ladder_card
 from bitfold.run.runner import STAGES
 from bitfold.run.sizes import Size, file_stem, labels
@@ -214,6 +218,7 @@ def _write_single(size: Size, workspace: Workspace, folder: Path) -> Rung:
     return Rung.measured(
         metrics,
         asked=size.asked,
+        grid={key: size.values["quant"][key] for key in GRID_KEYS},
         jobs=size.jobs,
         name=size.name,
         bits=size.bits,
@@ -244,19 +249,34 @@ def _move_gguf(single: Path, ladder: Path, stem: str, label: str) -> list[Path]:
     return moved
 
 
+def _commands(job: ExportJob, rungs: list[Rung]) -> str:
+    """Return one command for the ladder, or one for each size if its options cannot list them."""
+
+    def making(rung: Rung, output: str, sizes: Sequence[dict[str, Any]] = ()) -> str:
+        quant = dict.fromkeys((*SIZE_KEYS, "fit_context")) | rung.grid | rung.asked
+        params = overlay(public_params(job.params, job.model), {"quant": quant})
+        return command(params, job.model.revision, job.settings.formats, sizes, output)
+
+    usual = {"preset": USUAL_PRESET} if job.settings.formats[0] == "gguf" else {}
+    sizes = [rung.asked or (usual if rung.name else {}) for rung in rungs]
+    if all(size.keys() & SIZE_OPTIONS for size in sizes) and all(
+        rung.grid == rungs[0].grid for rung in rungs
+    ):
+        return making(rungs[0], "out", sizes)
+    return "\n".join(making(rung, f"{rung.label}") for rung in rungs)
+
+
 def _write_ladder(
     size: Size, rungs: list[Rung], draft: Path, known: dict[str, str]
 ) -> dict[str, str]:
     """Write what describes all sizes. Return the hashes that were taken on the way."""
     job, rungs = size.export, sorted(rungs, key=lambda rung: rung.bytes)
     hashes = _contents(draft, known)
-    weights = (name for name in hashes if name.endswith(WEIGHTS))
-    write_text(draft / SUMS, "".join(f"{hashes[name]}  {name}\n" for name in weights))
+    sums = write_sums(draft, {name: hashes[name] for name in hashes if name.endswith(WEIGHTS)})
     figures = {rung.label: {"bytes": rung.bytes} | rung.figures for rung in rungs}
-    write_json(draft / METRICS, {"sizes": figures, "sha256": hash_file(draft / SUMS)})
-    params = public_params(job.params, job.model)
-    again = command(params, job.model.revision, job.settings.formats, [r.asked for r in rungs])
-    data = {split: [source.public() for source in job.data[split]] for split in job.data}
+    write_json(draft / METRICS, {"sizes": figures, "sha256": sums})
+    again = _commands(job, rungs)
+    data = public_data(job.data)
     write_ladder_card(
         draft, job.model.public(), job.settings.formats[0], job.layout, rungs, data, again
     )

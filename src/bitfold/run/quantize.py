@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -95,15 +96,18 @@ def _make(
     for sentence in whole.sentences():
         say(sentence)
     times = [forecast.seconds for forecast in in_turn(forecasts)]
-    totals = [sum(seconds.values()) for seconds in times]
+    totals, started = [sum(seconds.values()) for seconds in times], time.perf_counter()
     for at, size in enumerate(sizes):
         write_params(workspace.params_file, size.values)
         with atomic_folder(workspace.folder("resolve")) as draft:
             write_jobs(size.resolved, size.files, draft)
         workspace.timing_file(EXPECTED).unlink(missing_ok=True)
         if whole.is_timed:
-            others = {EARLIER_SIZES: sum(totals[:at]), LATER_SIZES: sum(totals[at + 1 :])}
-            write_json(workspace.timing_file(EXPECTED), times[at] | others)
+            spent = time.perf_counter() - started
+            pace = spent / sum(totals[:at]) if at else 1
+            left = times[at] | {LATER_SIZES: sum(totals[at + 1 :])}
+            expected = {part: pace * seconds for part, seconds in left.items()}
+            write_json(workspace.timing_file(EXPECTED), expected | {EARLIER_SIZES: spent})
         for name in list(STAGES)[1:]:
             run_once(name, workspace, partial(run, name, size))
         folder.publish(size, workspace)

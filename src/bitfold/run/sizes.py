@@ -9,7 +9,7 @@ from typing import Any
 
 from bitfold.config.jobs import ExportJob
 from bitfold.config.layout import Outline
-from bitfold.config.params import SIZE_KEYS, Params
+from bitfold.config.params import GRID_KEYS, SIZE_KEYS, Params
 from bitfold.config.reading import overlay, parse_params
 from bitfold.devices import using
 from bitfold.errors import BitfoldError
@@ -25,8 +25,8 @@ from bitfold.run.resolve.probe import model_outline
 from bitfold.run.stages.resolve import Resolved, job_files, make_jobs
 from bitfold.run.workspace import Workspace
 
-# Of `quant`, what may differ between the sizes of one folder. A type overrules the last four.
-PER_SIZE = (*SIZE_KEYS, "fit_context", "group_size", "symmetric", "grid", "range")
+# Of `quant`, what may differ between the sizes of one folder.
+PER_SIZE = (*SIZE_KEYS, "fit_context", *GRID_KEYS)
 # A plain preset's name would promise its type. The widest file is all Q8_0.
 FOR_SIZES = [name for name in PRESET_BITS if name not in PLAIN_PRESETS or name == "Q8_0"]
 LABELS = re.compile("|".join(sorted({*PRESET_BITS, *GGML_TYPES}, key=len, reverse=True)), re.I)

@@ -14,7 +14,6 @@ from bitfold.errors import BitfoldError, some
 from bitfold.export.checksums import PROJECTOR, model_files
 from bitfold.export.exporter import Contents, ExportInput, SizedExporter, Written
 from bitfold.export.gguf.presets import preset_types
-from bitfold.export.gguf.running import running_bytes
 from bitfold.formats.scheme import GGML_SIZES, GGML_TYPES, PLAIN_PRESETS, Scheme, types_near
 
 if TYPE_CHECKING:
@@ -130,9 +129,6 @@ class Gguf(SizedExporter):
     def choices(self, params: Params, target: Target) -> Sequence[str]:
         preset = params.quant.preset
         return [preset] if preset in PLAIN_PRESETS and target.block else self.budget_types
-
-    def running_bytes(self, layout: Layout, outline: Outline, context: int) -> dict[str, int]:
-        return running_bytes(outline, layout.head.rows, context)
 
     def shard_bytes(self, total: int) -> int:
         # Any two shards in a row overfill one.

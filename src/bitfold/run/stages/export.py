@@ -7,7 +7,7 @@ from bitfold.config.jobs import ExportJob
 from bitfold.errors import BitfoldError
 from bitfold.export.table import exporter
 from bitfold.files import Metrics, write_text
-from bitfold.report.public import public_metrics, public_params
+from bitfold.report.public import public_data, public_metrics, public_params
 from bitfold.report.verdict import check_endings
 from bitfold.run.workspace import Workspace
 
@@ -43,7 +43,7 @@ def run(job: ExportJob, workspace: Workspace) -> Metrics:
     given = ExportInput(final, job.layout, job.settings, *map(workspace.folder, ("train", "fuse")))
     measured = public_metrics(workspace.read_metrics(*MEASURED), job.model)
     params = public_params(job.params, job.model)
-    data = {split: [source.public() for source in job.data[split]] for split in job.data}
+    data = public_data(job.data)
     train = read_manifest(workspace.folder("train")).train
     tuned = bool(train and train.tunes and (train.start_from or measured["train"]["best_step"]))
     again = command(params, job.model.revision, formats)

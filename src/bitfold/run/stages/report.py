@@ -24,7 +24,7 @@ from bitfold.files import Metrics, hash_file, read_json, read_json_lines, write_
 from bitfold.report import charts
 from bitfold.report.matrices import kinds_table, matrices_table, routes_table
 from bitfold.report.pages import Section, page
-from bitfold.report.public import public_metrics, public_params
+from bitfold.report.public import public_data, public_metrics, public_params
 from bitfold.report.summary import COLUMNS, SUMMARIZED, data_table, has_learnt, summary, table
 from bitfold.report.text import printable
 from bitfold.report.verdict import conclusion, verdict
@@ -61,7 +61,7 @@ def run(job: ReportJob, workspace: Workspace) -> None:
 
 
 def _public(job: ReportJob) -> ReportJob:
-    data = {split: [source.public() for source in job.data[split]] for split in job.data}
+    data = public_data(job.data)
     params = public_params(job.params, job.model)
     return job.model_copy(update={"model": job.model.public(), "data": data, "params": params})
 
