@@ -25,7 +25,6 @@ DRIFT_BELOW = 3.5  # bits. From there on, correcting drift gains nothing on unse
 # To distil a guided start, below each mean of bits. Above them, steps gain too little.
 STEPS_BELOW = {2.5: MOST_DEFAULT_STEPS, 3.5: 24}
 BITS_OF_SCALES = 0.5  # a weight
-MORE_BITS_OUTSIDE = 1.5  # that a size gives the embeddings and the head, roughly
 # Whoever sets any other key of `train` expects steps.
 PASSIVE_KEYS = {
     *("method", "also", "precision", "gradient_checkpointing"),
@@ -87,9 +86,14 @@ def expected_steps(params: Params, layout: Layout, schemes: Schemes) -> int | No
         return None if train.epochs else train.steps
     if not (train.distils and train.traits.rounds and params.calibrate.init == "guided"):
         return STEPS
-    bits = quant.target_bits or bits_within(quant.max_bytes, layout, schemes)
-    bits = bits or mean_block_bits(schemes, layout.targets) or FLOAT_BITS
-    return _steps_after_guided(train, bits, bool(quant.act_bits or quant.kv_bits or quant.kv_type))
+    has_activations = bool(quant.act_bits or quant.kv_bits or quant.kv_type)
+    return _steps_after_guided(train, _expected_bits(params, layout, schemes), has_activations)
+
+
+def _expected_bits(params: Params, layout: Layout, schemes: Schemes) -> float:
+    """Under a size this is a guess, since the blocks' bits are not yet allocated."""
+    bits = params.quant.target_bits or bits_within(params.quant.max_bytes, layout, schemes)
+    return bits or mean_block_bits(schemes, layout.targets) or FLOAT_BITS
 
 
 def bits_within(size: int | None, layout: Layout, schemes: Schemes) -> float | None:
@@ -154,14 +158,9 @@ def drift_below(params: Params, layout: Layout) -> float:
 
 
 def expects_drift(params: Params, layout: Layout, schemes: Schemes) -> bool:
-    """Under a size this is a guess, since the blocks' bits are not yet allocated."""
-    quant, bits = params.quant, mean_block_bits(schemes, layout.targets) or FLOAT_BITS
-    if within := bits_within(quant.max_bytes, layout, schemes):
-        targets = [layout.targets[name] for name in schemes]
-        outside = fmean([not target.block for target in targets], [t.size for t in targets])
-        bits = within - MORE_BITS_OUTSIDE * outside
     solver = params.calibrate.init if params.train.traits.rounds else params.ptq.method
-    return solver == "guided" and (quant.target_bits or bits) < drift_below(params, layout)
+    bits = _expected_bits(params, layout, schemes)
+    return solver == "guided" and bits < drift_below(params, layout)
 
 
 def position_storage(params: Params, layout: Layout) -> str:

@@ -27,7 +27,7 @@ from bitfold.machine import LARGE_MODEL, MOST_CACHED_BYTES
 from bitfold.plan import defaults, text
 
 PROCESS = 0.6e9  # Python, torch and transformers
-HOLES = 1.4  # For a small model, freed memory is kept for its speed. See machine.py.
+HOLES = 1.7  # For a small model, freed memory is kept for its speed. See machine.py.
 
 
 @dataclass(frozen=True)
