@@ -125,3 +125,22 @@ def test_experts_are_refused_only_if_it_is_asked_for():
     assert quantized(LOW, "mixtral")[2]["drift_corrected_layers"] == 0
     with pytest.raises(BitfoldError, match=r"calibrate.drift.*experts"):
         plan_of(LOW | {"calibrate.drift": True}, "mixtral")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_huge_first_tokens_get_the_same_correction_in_16_bits(seed):
+    """SmolLM2's and Granite's down projections meet such tokens."""
+    torch.manual_seed(seed)
+    settings = plan_of({}).ptq.rounding.solver
+    huge = torch.zeros(64).index_put_((torch.arange(0, 64, 8),), 2000 * torch.randn(8))
+    batches = [torch.randn(4, 128, 64), torch.randn(4, 128, 64), torch.randn(32, 1, 64)]
+    for inputs in batches:
+        inputs[:, 0] += huge * (1 + torch.rand(len(inputs), 1))
+    cause = torch.randn(64, 64) / 8
+    found = []
+    for dtype in torch.float32, torch.bfloat16:
+        sums = drift._Regression(batches[0], batches[0])
+        for inputs in batches:
+            sums.add(inputs.bfloat16().to(dtype), inputs @ cause)
+        found.append(sums.correction(None, settings).shift)
+    assert (found[1] - found[0]).norm() < 0.01 * found[0].norm()

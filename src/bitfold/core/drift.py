@@ -67,15 +67,18 @@ class _Regression:
         self._sizes = torch.zeros(inputs.shape[-1], device=inputs.device)
 
     def add(self, inputs: Tensor, drift: Tensor) -> None:
-        """Add a batch, as [rows, length, width]. The products are in the inputs' type."""
+        """Add a batch, as [rows, length, width]. Most products are in the inputs' type."""
         self._sizes += inputs[:, 1:].float().square().sum((0, 1))
-        inputs, drift = inputs.flatten(0, -2), drift.flatten(0, -2)
+        drift = drift.reshape(*inputs.shape[:2], drift.shape[-1])
         # A few tokens drift far, and would be all that is fitted.
-        norms = drift.norm(dim=1, keepdim=True)
+        norms = drift.norm(dim=-1, keepdim=True)
         drift = drift * (LARGEST_DRIFT * norms.median() / norms.clamp(min=1e-30)).clamp(max=1)
-        self._gram.add(inputs)
-        self._cross += product(drift.to(inputs.dtype).T, inputs)
-        self._tokens += len(inputs)
+        # In 16 bits, the errors in the first tokens' products would be larger than the ridge.
+        for tokens, dtype in (slice(1), torch.float32), (slice(1, None), inputs.dtype):
+            rows, drifts = (t[:, tokens].flatten(0, 1).to(dtype) for t in (inputs, drift))
+            self._gram.add(rows)
+            self._cross += product(drifts.T, rows)
+            self._tokens += len(rows)
 
     def correction(self, gain: float | None, settings: SolverSettings) -> Correction:
         hessian = self._gram.matrix()
