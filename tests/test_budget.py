@@ -60,6 +60,20 @@ def test_a_few_rows_tell_the_cost_of_the_whole_matrix(scheme):
     assert found[scheme] == pytest.approx(float(whole), rel=0.1)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", ["Q2_K", "IQ4_XS"])
+def test_a_huge_weight_in_a_costly_column_does_not_hide_the_other_rows(name, seed):
+    """As in the layer that makes granite-4.0-350m's huge activations."""
+    torch.manual_seed(seed)
+    scheme, weight = Scheme.named(name), torch.randn(600, 1024)
+    rows, columns = torch.ones(600), torch.ones(1024)
+    weight[7, 3], columns[3] = 150, 4000
+    grid, positions = quantize(weight, scheme, Search(), importance(columns))
+    whole = rows @ (grid.decode(round_to_codes(positions, scheme)) - weight).square() @ columns / 2
+    found = allocate.sample_costs(weight, rows, columns, [scheme], Search())
+    assert 0.6 < found[scheme] / whole < 1.6
+
+
 @pytest.fixture
 def project_of(new_project, tmp_path):
     def make(family="llama", **sizes):

@@ -53,7 +53,7 @@ def estimate_costs(problem: Problem, budget: Budget, store: Store) -> Costs:
 def _batch_costs(
     problem: Problem, batch: list[Curvature], choices: dict[str, list[Scheme]]
 ) -> Costs:
-    """Experts are sampled together. Each one's share of their cost is that of their sensitivity."""
+    """Experts are sampled together. They share the cost by the size of their errors."""
     statistics, settings, costs = problem.statistics, problem.settings, Costs()
     hessian = batch_of([curvature.inputs for curvature in batch])
     damping = batch_of([torch.as_tensor(curvature.damping) for curvature in batch])
@@ -77,7 +77,7 @@ def _batch_costs(
         together = sample_costs(weight, rows, columns, schemes, settings.search)
         shares = [1.0]
         if names[1:]:
-            sums = _sensitivity(weight, rows, columns).view(len(names), -1).sum(1)
+            sums = _error_sizes(weight, rows, columns).view(len(names), -1).sum(1)
             shares = (sums / sums.sum()).nan_to_num_().tolist()
         for name, share in zip(names, shares, strict=True):
             costs[name] = {scheme: share * together[scheme] for scheme in choices[name]}
@@ -90,21 +90,35 @@ def _sensitivity(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return (rows * sum_rows(columns, squares.mT).flatten()).cpu().double()
 
 
+def _chances(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Return how often to draw each row: half by its sensitivity, and half by its errors' size.
+
+    One huge weight in a costly column can be all of the sensitivity, and yet round without error.
+    """
+    sensitivity, sizes = _sensitivity(weight, rows, columns), _error_sizes(weight, rows, columns)
+    return (sensitivity / sensitivity.sum() + sizes / sizes.sum()).nan_to_num_()
+
+
+def _error_sizes(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Return each row's cost, up to a factor, if its errors are alike in all columns."""
+    return _sensitivity(weight, rows, columns.mean(-1, keepdim=True).expand_as(columns))
+
+
 def sample_costs(
     weight: Tensor, rows: Tensor, columns: Tensor, schemes: Sequence[Scheme], search: Search
 ) -> dict[Scheme, float]:
-    """Estimate ½ Σ rows[i]·columns[j]·error[i, j]² from rows drawn by their sensitivity.
+    """Estimate ½ Σ rows[i]·columns[j]·error[i, j]² from rows drawn by their likely share of it.
 
     For a batch, `columns` has a vector for each member, and the estimate is of their sum.
     """
-    sensitivity, columns = _sensitivity(weight, rows, columns), torch.atleast_2d(columns)
-    if not (total := float(sensitivity.sum())):
+    chances, columns = _chances(weight, rows, columns), torch.atleast_2d(columns)
+    if not (total := float(chances.sum())):
         return dict.fromkeys(schemes, 0.0)
     count = max(SAMPLED_WEIGHTS // weight.shape[1], FEWEST_SAMPLED_ROWS)
     count *= min(len(columns), MOST_SAMPLED_EXPERTS)
     marks = (torch.arange(count, dtype=torch.float64) + 0.5) * (total / count)
-    drawn = torch.searchsorted(sensitivity.cumsum(0), marks)
-    shares = (total / count / sensitivity[drawn]).to(rows)
+    drawn = torch.searchsorted(chances.cumsum(0), marks)
+    shares = (total / count / chances[drawn]).to(rows)
     drawn = drawn.to(weight.device)
     costs = (shares * rows[drawn])[:, None] * columns[drawn // (len(weight) // len(columns))]
     sample, errors = weight[drawn], []
