@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Compiling only the modules that are used saves minutes, as long as they are kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup repro test test-slow lint bench race floats sizes blocks chats vllm ladder
+.PHONY: setup repro test test-slow lint bench race floats sizes blocks chats vllm ladder qat students tuning
 
 setup: .venv/.installed
 
@@ -79,6 +79,6 @@ $(VLLM)/.installed:
 vllm: setup $(VLLM)/.installed
 	.venv/bin/python -m benchmarks.served --peer-python $(VLLM)/bin/python $(ARGS)
 
-# These need llama.cpp too, and texts in ARGS: see docs/results.md.
-blocks chats ladder: setup
+# The first three need llama.cpp too. docs/results.md has the texts to name in ARGS.
+blocks chats ladder qat students tuning: setup
 	.venv/bin/python -m benchmarks.$@ $(ARGS)

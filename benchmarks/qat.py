@@ -1,0 +1,54 @@
+"""LR-QAT beside training the scales, and ParetoQ's grids beside plain ones: make qat"""
+
+from statistics import mean
+
+from benchmarks.tables import publish, standard_parser, standard_protocol
+from benchmarks.trials import Settings, Trials, recipe, spread
+from bitfold.machine import prepare_process
+
+
+def lr_qat(trials: Trials) -> None:
+    """LR-QAT's own scales train at the rate that is best for the scales alone."""
+    start = recipe("lr-qat") | {"quant.bits": 3, "quant.group_size": None}
+    start |= {"train.loss": "distill", "train.steps": 192, "train.lr": None}
+    nearest = trials.run(start | {"train.steps": 0, "train.method": "scales"})
+    rows = [["rounding to nearest", "", f"{nearest['perplexity.kl']:.3f}", "", ""]]
+    kls: list[float] = []
+    more: Settings = {}
+    for method, first in ("scales", 5e-3), ("lr_qat", 1e-2):
+        settings = start | {"train.method": method} | more
+        rate = trials.best_rate(settings, first)
+        runs, more = trials.over_seeds(settings | {"train.lr": rate}), {"train.scale_lr": rate}
+        kls.append(mean(run["perplexity.kl"] for run in runs))
+        moved = mean(run.get("fuse.codes_moved", 0) for run in runs)
+        figures = spread(runs, "perplexity.kl"), f"{kls[-1] / kls[0]:.2f}", f"{moved:.1%}"
+        rows.append([f"`{method}`", f"{rate:g}", *figures])
+    publish("lr-qat", ["Method", "Learning rate", "KL", "Share", "Codes moved"], rows)
+
+
+def paretoq(trials: Trials) -> None:
+    """The grids differ in nothing else, so they share the rate that is best for the plain one."""
+    plain = {"quant.grid": "integer", "quant.range": "lp"}
+    start, rows = recipe("paretoq") | {"train.steps": 96}, []
+    rate = trials.best_rate(start | plain, start["train.lr"])
+    for bits in 2, 1.58:
+        settings = start | {"quant.bits": bits, "train.lr": rate}
+        found = [trials.over_seeds(settings | grid) for grid in (plain, {})]
+        cells = (spread(runs, "perplexity.perplexity", ".0f") for runs in found)
+        rows.append([f"{bits}", f"{rate:g}", *cells])
+    publish("paretoq", ["Bits", "Learning rate", "Integer grid", "ParetoQ's grid"], rows)
+
+
+def main() -> None:
+    papers = {"lr-qat": lr_qat, "paretoq": paretoq}
+    parser = standard_parser(__doc__, "runs/qat")
+    parser.add_argument("--papers", nargs="+", choices=papers, default=list(papers))
+    options = parser.parse_args()
+    prepare_process()
+    trials = Trials(options.work, standard_protocol(options.train, options.test))
+    for name in options.papers:
+        papers[name](trials)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Ways to tune a model and quantize it, and Sylva beside LoRA: make tuning"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.tables import publish
+from benchmarks.trials import MAKING, MODEL, Figures, Settings, Trials, gsm8k, spread
+from bitfold.config.params import ModelParams
+from bitfold.machine import prepare_process
+from bitfold.run.resolve.sources import resolve_model
+
+STEPS, TIMED_STEPS = 96, 16  # LoRA's, and those that show another method's speed
+SPARSITY = 0.95
+LORA, QLORA = {"train.method": "lora"}, {"train.method": "qlora"}
+LR_QAT = {"train.method": "lr_qat", "train.loss": "ce"}
+
+
+def in_equal_time(trials: Trials, method: Settings) -> int:
+    """Return how many of its steps take as long as LoRA's do."""
+
+    def seconds(settings: Settings) -> float:
+        first, last = (
+            trials.run(settings | {"train.steps": steps, "train.validate_every": steps}, "train")
+            for steps in (1, 1 + TIMED_STEPS)
+        )
+        return last["train.seconds"] - first["train.seconds"]
+
+    return round(STEPS * seconds(LORA) / seconds(method))
+
+
+def tuned_in_float(trials: Trials, settings: Settings) -> tuple[str, Figures]:
+    folder, dense = trials.project.folder / "tuned", {"quant.bits": 16, "export.formats": ["dense"]}
+    figures = trials.run(settings | dense)
+    if not folder.exists():
+        trials.project.run(settings | dense, "export").artifact("export/dense").rename(folder)
+    return str(folder), figures
+
+
+def ways(work: Path, data: Settings) -> None:
+    briefly = {"calibrate.tokens": 16384, "ptq.score_tuned": False}
+    trials = Trials(work, data | briefly)
+    lora = LORA | {"train.steps": STEPS}
+    lora["train.lr"] = trials.best_rate(lora, 1e-3, "train")
+    qlora = lora | QLORA | {"train.steps": in_equal_time(trials, QLORA)}
+    qat = LR_QAT | {"train.steps": in_equal_time(trials, LR_QAT)}
+    half, first_half = tuned_in_float(trials, lora | {"train.steps": STEPS // 2})
+    # Another seed, so that the second half meets other rows.
+    both = qat | {"model.name": half, "train.steps": qat["train.steps"] // 2, "seed": 1}
+
+    rows = []
+    for bits in 4, 3, 2:
+        size = {"quant.bits": bits}
+        rate = {"train.lr": trials.best_rate(qat | size, 3e-3)}
+        compared = {
+            "LoRA, then the solver": (lora, {}),
+            "QLoRA, then the solver": (qlora, {}),
+            "the solver, then `lr_qat`": (qat | rate, {}),
+            "LoRA, the solver, then `lr_qat`": (both | rate, first_half),
+        }
+        for name, (settings, earlier) in compared.items():
+            run = trials.run(settings | size)
+            steps = " + ".join(f"{part['train.steps']}" for part in (earlier, run) if part)
+            seconds = earlier.get("train.seconds", 0) + sum(run[f"{s}.seconds"] for s in MAKING)
+            scores = run["perplexity.perplexity"], run["perplexity.extra.general.perplexity"]
+            rows.append([f"{bits}", name, steps, f"{seconds:.0f}", *(f"{s:.2f}" for s in scores)])
+    publish("tuning", ["Bits", "Way", "Steps", "Seconds", "GSM8K", "General text"], rows)
+
+
+def sylva(work: Path, data: Settings) -> None:
+    """LoRA gets the rank that trains as many weights as the masks do."""
+    trials = Trials(work, data | {"quant.bits": 16, "train.epochs": 1})
+    layers = resolve_model(ModelParams(name=MODEL), trials.project.workspace)[1].layers.values()
+    rank = (1 - SPARSITY) * sum(t.size for t in layers) / sum(t.rows + t.columns for t in layers)
+    sparse = {"train.method": "sparse", "calibrate.sparsity": SPARSITY}
+    methods = {
+        "Sylva's masks": sparse,
+        "random masks": sparse | {"calibrate.importance": "random"},
+        f"LoRA of rank {round(rank)}": {"train.method": "lora", "train.rank": round(rank)},
+    }
+    rows = []
+    for name, settings in methods.items():
+        rate = trials.best_rate(settings, 1e-3)
+        runs = trials.over_seeds(settings | {"train.lr": rate})
+        weights = f"{runs[0]['train.trainable_parameters']:,}"
+        rows.append([name, weights, f"{rate:g}", spread(runs, "perplexity.perplexity", ".2f")])
+    rows.insert(0, ["the original", "", "", f"{runs[0]['baseline.perplexity']:.2f}"])
+    publish("sylva", ["Method", "Trained weights", "Learning rate", "Perplexity"], rows)
+
+
+def main() -> None:
+    tables = {"ways": ways, "sylva": sylva}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl")
+    parser.add_argument("--work", type=Path, default=Path("runs/tuning"))
+    options = parser.parse_args()
+    prepare_process()
+    for name in options.tables:
+        tables[name](options.work / name, gsm8k(options.gsm8k))
+
+
+if __name__ == "__main__":
+    main()
