@@ -144,3 +144,14 @@ def test_huge_first_tokens_get_the_same_correction_in_16_bits(seed):
             sums.add(inputs.bfloat16().to(dtype), inputs @ cause)
         found.append(sums.correction(None, settings).shift)
     assert (found[1] - found[0]).norm() < 0.01 * found[0].norm()
+
+
+def test_the_openings_drift_is_limited_by_that_of_the_text():
+    """To fit each opening's huge drift, Granite's layers would triple their weights."""
+    torch.manual_seed(0)
+    text, openings = torch.randn(8, 512, 64), torch.randn(128, 1, 64)
+    sums = drift._Regression(text, text)
+    sums.add(text, 0.1 * torch.randn_like(text))
+    sums.add(openings, 100 * torch.randn_like(openings))
+    shift = sums.correction(1.0, plan_of({}).ptq.rounding.solver).shift
+    assert (text @ shift.T).square().mean().sqrt() < 0.03

@@ -65,6 +65,7 @@ class _Regression:
         self._gram, self._tokens = Gram.zeros(inputs.shape[-1], inputs.device), 0
         self._cross = torch.zeros(drift.shape[-1], inputs.shape[-1], device=inputs.device)
         self._sizes = torch.zeros(inputs.shape[-1], device=inputs.device)
+        self._limit: Tensor | None = None  # of a token's drift
 
     def add(self, inputs: Tensor, drift: Tensor) -> None:
         """Add a batch, as [rows, length, width]. Most products are in the inputs' type."""
@@ -72,7 +73,9 @@ class _Regression:
         drift = drift.reshape(*inputs.shape[:2], drift.shape[-1])
         # A few tokens drift far, and would be all that is fitted.
         norms = drift.norm(dim=-1, keepdim=True)
-        drift = drift * (LARGEST_DRIFT * norms.median() / norms.clamp(min=1e-30)).clamp(max=1)
+        if inputs.shape[1] > 1 or self._limit is None:  # Among the openings, all do.
+            self._limit = LARGEST_DRIFT * norms.median()
+        drift = drift * (self._limit / norms.clamp(min=1e-30)).clamp(max=1)
         # In 16 bits, the errors in the first tokens' products would be larger than the ridge.
         for tokens, dtype in (slice(1), torch.float32), (slice(1, None), inputs.dtype):
             rows, drifts = (t[:, tokens].flatten(0, 1).to(dtype) for t in (inputs, drift))
