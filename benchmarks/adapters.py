@@ -1,7 +1,6 @@
 """Sylva's masks, random masks and LoRA, on two tasks: python -m benchmarks.adapters"""
 
 import argparse
-import statistics
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any
 
 from benchmarks.project import Project
 from benchmarks.tables import Measurements, publish, source
+from benchmarks.trials import SEEDS, spread
 from bitfold.data.readers import Reading, read_source
 from bitfold.files import write_json_lines
 from bitfold.machine import prepare_process
 from bitfold.run.resolve.sources import resolve_sources
 
-SEEDS = (0, 1, 2)
 HELD_OUT, TRAINED_ON = 24, 976
 RANKS = {0.95: 17, 0.99: 4}  # for each sparsity, the LoRA with about as many weights
 HEADER = [
@@ -58,11 +57,6 @@ def split(entry: str, folder: Path) -> dict[str, Any]:
     return {"train": entry, "validation": str(held_out), "rows": rows}
 
 
-def spread(runs: list[dict[str, Any]]) -> str:
-    losses = [run["loss"] for run in runs]
-    return f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="hub:databricks/databricks-dolly-15k")
@@ -85,7 +79,8 @@ def main() -> None:
             ]
             sizes = " / ".join(f"{runs[0]['trainable_parameters'] / 1e6:.1f}" for runs in found[1:])
             start = f"{found[0][0]['initial_loss']:.3f}"
-            rows.append([task, f"{sparsity:.0%}", start, *map(spread, found), sizes])
+            losses = (spread(runs, "loss") for runs in found)
+            rows.append([task, f"{sparsity:.0%}", start, *losses, sizes])
     publish("adapters", HEADER, rows)
 
 

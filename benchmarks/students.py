@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.project import Project
 from benchmarks.tables import Measurements, publish
-from benchmarks.trials import MODEL, Trials, recipe, spread
+from benchmarks.trials import Trials, recipe, spread
 from bitfold.machine import prepare_process
 
 RECIPES = ("coin-flip", "coin-flip-t5")
@@ -36,7 +36,7 @@ def recipes(work: Path) -> None:
 def few_rows(work: Path) -> None:
     """SAM and noise stability take the learning rate that is best without them."""
     data = {"data.rows": list(range(64)), "data.validation": "builtin:coin-flip"}
-    short = {"train.steps": 96, "train.validation_rows": 32, "model.name": MODEL, "quant.bits": 16}
+    short = {"train.steps": 96, "train.validation_rows": 32, "quant.bits": 16}
     trials, rows = Trials(work / "few-rows", recipe("coin-flip") | data | short), []
     answers = {"data.preset": "answer_only"}
     chains = {"train.lr": trials.best_rate({}, 1.5e-3, "train")}
