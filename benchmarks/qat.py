@@ -15,14 +15,14 @@ def lr_qat(trials: Trials) -> None:
     rows = [["rounding to nearest", "", f"{nearest['perplexity.kl']:.3f}", "", ""]]
     kls: list[float] = []
     more: Settings = {}
-    for method, first in ("scales", 5e-3), ("lr_qat", 1e-2):
+    for name, method, first in ("the scales alone", "scales", 1.5e-2), ("LR-QAT", "lr_qat", 1e-2):
         settings = start | {"train.method": method} | more
         rate = trials.best_rate(settings, first)
         runs, more = trials.over_seeds(settings | {"train.lr": rate}), {"train.scale_lr": rate}
         kls.append(mean(run["perplexity.kl"] for run in runs))
         moved = mean(run.get("fuse.codes_moved", 0) for run in runs)
         figures = spread(runs, "perplexity.kl"), f"{kls[-1] / kls[0]:.2f}", f"{moved:.1%}"
-        rows.append([f"`{method}`", f"{rate:g}", *figures])
+        rows.append([name, f"{rate:g}", *figures])
     publish("lr-qat", ["Method", "Learning rate", "KL", "Share", "Codes moved"], rows)
 
 

@@ -54,8 +54,8 @@ def ways(work: Path, data: Settings) -> None:
         compared = {
             "LoRA, then the solver": (lora, {}),
             "QLoRA, then the solver": (qlora, {}),
-            "the solver, then `lr_qat`": (qat | rate, {}),
-            "LoRA, the solver, then `lr_qat`": (both | rate, first_half),
+            "the solver, then LR-QAT": (qat | rate, {}),
+            "LoRA, the solver, then LR-QAT": (both | rate, first_half),
         }
         for name, (settings, earlier) in compared.items():
             run = trials.run(settings | size)
