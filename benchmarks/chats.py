@@ -31,7 +31,7 @@ from bitfold.data.store import TokenFiles, TokenRows, write_rows
 from bitfold.devices import best_device, has_bfloat16
 from bitfold.evaluation.scoring import TestSet, score_against, score_recording
 from bitfold.export.gguf.from_table import from_table
-from bitfold.export.gguf.sources import Sources
+from bitfold.export.sources import Sources
 from bitfold.files import read_json_lines
 from bitfold.machine import prepare_process
 from bitfold.models.head import Head

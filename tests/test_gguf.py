@@ -17,9 +17,9 @@ from bitfold.core.solve import round_table
 from bitfold.errors import BitfoldError
 from bitfold.export.gguf.from_table import from_table
 from bitfold.export.gguf.read import GgufFile, decode
-from bitfold.export.gguf.sources import Sources
 from bitfold.export.gguf.tokenizer import SPLITTERS
 from bitfold.export.gguf.write import Encoder
+from bitfold.export.sources import Sources
 from bitfold.formats.grid import quantize
 from bitfold.formats.scheme import TYPES, Scheme, Search
 from bitfold.formats.uniform import Uniform

@@ -77,31 +77,22 @@ def _batch_costs(
         together = sample_costs(weight, rows, columns, schemes, settings.search)
         shares = [1.0]
         if names[1:]:
-            sums = _error_sizes(weight, rows, columns).view(len(names), -1).sum(1)
+            sums = _row_costs(weight, rows, columns)[1].view(len(names), -1).sum(1)
             shares = (sums / sums.sum()).nan_to_num_().tolist()
         for name, share in zip(names, shares, strict=True):
             costs[name] = {scheme: share * together[scheme] for scheme in choices[name]}
     return costs
 
 
-def _sensitivity(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Return, on the host, what it would cost to lose each row."""
-    squares = weight.square().unflatten(0, (*columns.shape[:-1], -1))
-    return (rows * sum_rows(columns, squares.mT).flatten()).cpu().double()
+def _row_costs(weight: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return, on the host, what it would cost to lose each row, and the size of its errors.
 
-
-def _chances(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Return how often to draw each row: half by its sensitivity, and half by its errors' size.
-
-    One huge weight in a costly column can be all of the sensitivity, and yet round without error.
+    The second is the row's cost, up to a factor, if its errors are alike in all columns.
     """
-    sensitivity, sizes = _sensitivity(weight, rows, columns), _error_sizes(weight, rows, columns)
-    return (sensitivity / sensitivity.sum() + sizes / sizes.sum()).nan_to_num_()
-
-
-def _error_sizes(weight: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Return each row's cost, up to a factor, if its errors are alike in all columns."""
-    return _sensitivity(weight, rows, columns.mean(-1, keepdim=True).expand_as(columns))
+    squares = weight.square().unflatten(0, (*columns.shape[:-1], -1))
+    even = columns.mean(-1, keepdim=True).expand_as(columns)
+    lost, sizes = (rows * sum_rows(costs, squares.mT).flatten() for costs in (columns, even))
+    return lost.cpu().double(), sizes.cpu().double()
 
 
 def sample_costs(
@@ -111,7 +102,10 @@ def sample_costs(
 
     For a batch, `columns` has a vector for each member, and the estimate is of their sum.
     """
-    chances, columns = _chances(weight, rows, columns), torch.atleast_2d(columns)
+    # One huge weight in a costly column can be all that is lost, and yet round without error.
+    # So half of the rows are drawn by the size of their errors.
+    (lost, sizes), columns = _row_costs(weight, rows, columns), torch.atleast_2d(columns)
+    chances = (lost / lost.sum() + sizes / sizes.sum()).nan_to_num_()
     if not (total := float(chances.sum())):
         return dict.fromkeys(schemes, 0.0)
     count = max(SAMPLED_WEIGHTS // weight.shape[1], FEWEST_SAMPLED_ROWS)

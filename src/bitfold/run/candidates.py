@@ -21,8 +21,8 @@ from bitfold.export.gguf.folder import matched_template
 from bitfold.export.gguf.from_table import from_table
 from bitfold.export.gguf.read import GgufFile
 from bitfold.export.gguf.restore import as_in_file, restored, squeezed, used_shapes
-from bitfold.export.gguf.sources import Sources
 from bitfold.export.mlx.folder import MlxFolder
+from bitfold.export.sources import Sources
 from bitfold.files import parts_of, read_json
 from bitfold.models.adapters import Adapter
 from bitfold.models.graph import Model

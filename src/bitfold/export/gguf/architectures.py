@@ -12,8 +12,9 @@ import torch
 from gguf import MODEL_ARCH
 from torch import Tensor
 
-from bitfold.export.gguf.rope import head_width, rope_parameters
-from bitfold.export.gguf.template import FileTensor, Piece
+from bitfold.export.gguf.template import FileTensor
+from bitfold.export.settings import head_width, period, rope_parameters
+from bitfold.export.sources import Piece
 
 Keys = dict[str, Any]  # without the architecture's name in front. None is left out.
 Obstacles = Iterator[tuple[bool, str]]  # whether each holds, and what llama.cpp does
@@ -45,13 +46,6 @@ class Architecture:
 
 def _reordered(tensor: FileTensor, order: Tensor) -> FileTensor:
     return replace(tensor, pieces=[Piece(tensor.pieces[0].key, order)])
-
-
-def period(layer_types: list[str]) -> int | None:
-    """Return n if every n-th block has full attention, and no other."""
-    full = [kind == "full_attention" for kind in layer_types]
-    every = [*full, True].index(True) + 1
-    return every if full == [(i + 1) % every == 0 for i in range(len(full))] else None
 
 
 def _experts(config: Any) -> Keys:

@@ -20,10 +20,10 @@ from bitfold.export.gguf.from_file import from_file
 from bitfold.export.gguf.from_table import add_metadata, from_table
 from bitfold.export.gguf.ollama import modelfile
 from bitfold.export.gguf.projector import check_projector, projector_of, projector_sources
-from bitfold.export.gguf.sources import Sources
-from bitfold.export.gguf.template import Template, storage_of, without_numbers
+from bitfold.export.gguf.template import Template, storage_of
 from bitfold.export.gguf.tokenizer import rules_of, splitter
 from bitfold.export.gguf.write import DRAFT_TYPE, Encoder, other_bytes, verify_file, write_file
+from bitfold.export.sources import Sources, without_numbers
 from bitfold.files import hash_file, parts_of, write_text
 from bitfold.models.audit import carried_by
 from bitfold.models.describe import adds_bos

@@ -16,16 +16,8 @@ from torch import Tensor
 
 from bitfold.errors import BitfoldError, some
 from bitfold.export.gguf.read import DTYPES, GgufFile
-from bitfold.export.gguf.sources import Rows, Sources, as_indices, text_prefix
-from bitfold.export.gguf.template import (
-    CHANGES,
-    VALUES_AT_ONCE,
-    Change,
-    FileTensor,
-    Piece,
-    Template,
-    must_be_wide,
-)
+from bitfold.export.gguf.template import CHANGES, Change, FileTensor, Template, must_be_wide
+from bitfold.export.sources import VALUES_AT_ONCE, Piece, Rows, Sources, as_indices, text_prefix
 from bitfold.models.graph import name_of
 from bitfold.tensorfile import Computed
 

@@ -18,22 +18,20 @@ from bitfold.checkpoint.standalone import Standalone
 from bitfold.errors import BitfoldError, some
 from bitfold.export.gguf.architectures import ARCHITECTURES, Architecture, Keys
 from bitfold.export.gguf.rope import (
-    head_width,
-    last_block,
     rope_keys,
     rope_obstacles,
     rope_remarks,
     rope_tensors,
 )
-from bitfold.export.gguf.sources import Sources, text_prefix
-from bitfold.export.gguf.template import FileTensor, Piece, Template, must_be_wide
+from bitfold.export.gguf.template import FileTensor, Template, must_be_wide
 from bitfold.export.gguf.tokenizer import model_name, write_tokenizer
+from bitfold.export.settings import activation_of, head_width, last_block
+from bitfold.export.sources import EXPERT, Piece, Sources
 from bitfold.files import write_text
 from bitfold.models.chat import stop_tokens
-from bitfold.models.graph import Model, name_of
+from bitfold.models.graph import Model
 from bitfold.models.hub import public_header
 
-EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
 DRAFT = re.compile(r"(?:model\.)?mtp\.(?:layers\.(\d+)\.)?(.*)")
 # The tensors of Qwen's draft layers that an ordinary block does not have.
 DRAFT_NAMES = {
@@ -49,8 +47,7 @@ def architecture_of(model: Model) -> Architecture:
     config = model.config.get_text_config()
     if not (architecture := ARCHITECTURES.get(config.model_type)):
         raise BitfoldError(f"bitfold's table of architectures lacks {config.model_type}")
-    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
-    usual = architecture.activation
+    activation, usual = activation_of(config), architecture.activation
     for holds, reason in chain(
         [(activation != usual, f"llama.cpp would use {usual} in place of {activation}")],
         architecture.obstacles(config),
@@ -133,9 +130,7 @@ def _named_pieces(sources: Sources, architecture: Architecture) -> Iterator[tupl
     model, unknown = sources.model, []
     count = model.config.get_text_config().num_hidden_layers
     table = gguf.get_tensor_name_map(architecture.name, 1)
-    prefix, head = text_prefix(model), name_of(model, model.get_output_embeddings())
-    for key in sorted(sources, key=lambda key: int([0, *EXPERT.findall(key)][-1])):
-        plain = EXPERT.sub("", key.replace(f"{head}.", "lm_head.").replace(prefix, "model.", 1))
+    for key, plain in sources.plain_names():
         named, rows = architecture.named, range(sources.shape(key)[0])
         if key in sources.carried:
             if not (draft := architecture.drafts and DRAFT.fullmatch(plain)):

@@ -11,8 +11,8 @@ from torch import Tensor
 from bitfold.checkpoint.changes import Changes
 from bitfold.export.gguf.architectures import ARCHITECTURES
 from bitfold.export.gguf.read import GgufFile
-from bitfold.export.gguf.sources import Sources, as_indices
-from bitfold.export.gguf.template import CHANGES, FileTensor, Piece, Template
+from bitfold.export.gguf.template import CHANGES, FileTensor, Template
+from bitfold.export.sources import Piece, Sources, as_indices
 from bitfold.models.graph import is_tied, name_of
 from bitfold.tensorfile import AnyTensor, Computed
 

@@ -7,24 +7,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from bitfold.export.settings import head_width, rope_parameters
+
 # The YaRN settings that llama.cpp uses, whatever a file says.
 YARN = {"beta_fast": 32, "beta_slow": 1, "attention_factor": None}
 UNROTATED = 1e30  # as a divisor of a frequency
-
-
-def last_block(config: Any) -> Any:
-    """Return the last block's config. Where blocks differ, as in Gemma 4, it has full attention."""
-    return config.per_layer_config[config.num_hidden_layers - 1]
-
-
-def head_width(config: Any) -> int:
-    stated = getattr(last_block(config), "head_dim", None)
-    return int(stated or config.hidden_size // config.num_attention_heads)
-
-
-def rope_parameters(config: Any) -> dict[str, Any]:
-    """Return the RoPE settings. Gemma has a set per kind of attention: take full attention's."""
-    return dict(config.rope_parameters.get("full_attention", config.rope_parameters))
 
 
 def rope_obstacles(config: Any, types: Collection[str]) -> Iterator[tuple[bool, str]]:

@@ -6,7 +6,7 @@ from_table.py and from_file.py each make one. The writer, the plan and `bitfold 
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -14,12 +14,10 @@ from gguf import GGUFValue
 from torch import Tensor
 
 from bitfold.config.layout import Storage
-from bitfold.errors import some
 from bitfold.export.gguf.exporter import BLOCK
-from bitfold.export.gguf.sources import Rows, Sources
+from bitfold.export.sources import Piece, Sources, without_numbers
 from bitfold.tensorfile import AnyTensor
 
-VALUES_AT_ONCE = 1 << 24
 # The matrices that llama.cpp wants in float32.
 IN_FLOAT32 = re.compile(
     r"ffn_gate_inp|_norm\.|conv1d|shortconv\.conv|position_embd|token_types|indexer\.proj"
@@ -33,18 +31,6 @@ CHANGES: dict[Change, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tenso
     "1 + w": (lambda w: w.float() + 1, lambda v: v - 1),
     "-exp(w)": (lambda w: -w.float().exp(), lambda v: (-v).log()),
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Piece:
-    key: str
-    rows: Rows
-
-    def parts(self, columns: int) -> Iterator["Piece"]:
-        """Cut the piece to a size that memory holds."""
-        step = max(1, VALUES_AT_ONCE // columns)
-        for start in range(0, len(self.rows), step):
-            yield replace(self, rows=self.rows[start : start + step])
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,11 +89,6 @@ def must_be_wide(name: str, tensor: FileTensor, sources: Sources) -> bool:
     is_matrix = all(key in sources.matrices or key in sources.carried for key in keys)
     is_weight = len(tensor.shape) > 1 and name.endswith(".weight")
     return not (is_matrix and is_weight) or bool(IN_FLOAT32.search(name))
-
-
-def without_numbers(names: list[str]) -> str:
-    """Name layers as a rule would, with a star for the block and the expert."""
-    return some(dict.fromkeys(re.sub(r"\.\d+\b", ".*", n.removesuffix(".weight")) for n in names))
 
 
 def storage_of(template: Template, sources: Sources) -> Storage:

@@ -18,8 +18,8 @@ from bitfold.export.checked import weight_error
 from bitfold.export.exporter import Widening
 from bitfold.export.gguf.exporter import LARGEST_FILE, aligned
 from bitfold.export.gguf.read import DTYPES, FLOAT_TYPES, GgufFile, decode
-from bitfold.export.gguf.sources import Sources, as_indices
 from bitfold.export.gguf.template import FileTensor, Template
+from bitfold.export.sources import Sources, as_indices
 from bitfold.formats.scheme import GGML_SIZES
 from bitfold.models.load import cast_if_exact, source_dtype
 from bitfold.tensorfile import loaded

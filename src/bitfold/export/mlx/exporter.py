@@ -50,7 +50,7 @@ class Mlx(SizedExporter):
         return inspect_model(final.model)
 
     def outline(self, final: "Standalone", settings: ExportParams) -> Outline:
-        from bitfold.export.gguf.sources import text_tensors
+        from bitfold.export.sources import text_tensors
 
         tensors = text_tensors(final.model).unread()
         return Outline(shapes={k: list(t.shape) for k, t in tensors.items()}, header_bytes=PREAMBLE)

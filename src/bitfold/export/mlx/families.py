@@ -9,12 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bitfold.errors import BitfoldError
-from bitfold.export.gguf.architectures import period
-from bitfold.export.gguf.from_table import EXPERT
-from bitfold.export.gguf.rope import head_width, last_block, rope_parameters
-from bitfold.export.gguf.sources import Sources, text_prefix
-from bitfold.export.gguf.template import Piece
-from bitfold.models.graph import Model, name_of
+from bitfold.export.settings import activation_of, head_width, last_block, period, rope_parameters
+from bitfold.export.sources import EXPERT, Piece, Sources
+from bitfold.models.graph import Model
 
 Settings = dict[str, Any]
 Obstacles = Iterator[tuple[bool, str]]
@@ -169,8 +166,7 @@ def family_of(model: Model) -> Family:
     config, kind = model.config.get_text_config(), model.config.model_type
     if not (family := FAMILIES.get(config.model_type)) or kind not in (*FAMILIES, *WRAPPERS):
         raise BitfoldError(f"bitfold's table of MLX's families lacks {kind}")
-    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
-    rope = rope_parameters(config)["rope_type"]
+    activation, rope = activation_of(config), rope_parameters(config)["rope_type"]
     for holds, reason in (
         (activation != family.activation, f"mlx-lm would not use {activation}"),
         (rope not in family.rope_types, f"mlx-lm has no rotary embeddings of type {rope} here"),
@@ -191,11 +187,9 @@ class Stored:
 
 def stored_tensors(sources: Sources) -> dict[str, Stored]:
     model, family = sources.model, family_of(sources.model)
-    prefix, head = text_prefix(model), name_of(model, model.get_output_embeddings())
     is_wrapped = family.is_wrapped or model.config.model_type in WRAPPERS
     pieces: dict[str, list[Piece]] = {}
-    for key in sorted(sources, key=lambda key: int([0, *EXPERT.findall(key)][-1])):
-        plain = EXPERT.sub("", key.replace(f"{head}.", "lm_head.").replace(prefix, "model.", 1))
+    for key, plain in sources.plain_names():
         part = next((part for part in family.renamed if f".{part}" in plain), None)
         names = [plain.replace(part, new) for new in family.renamed[part]] if part else [plain]
         rows = range(sources.shape(key)[0])

@@ -20,10 +20,9 @@ from bitfold.config.layout import Storage
 from bitfold.errors import BitfoldError, some
 from bitfold.export.checked import weight_error
 from bitfold.export.exporter import Widening, Written
-from bitfold.export.gguf.sources import Sources, as_indices
-from bitfold.export.gguf.template import Piece, without_numbers
 from bitfold.export.mlx.exporter import stored_bits
 from bitfold.export.mlx.families import Stored, stored_tensors, with_older_names
+from bitfold.export.sources import Piece, Sources, as_indices, without_numbers
 from bitfold.export.transformers_folder import write_shards
 from bitfold.files import read_json, write_json
 from bitfold.formats.blocks import Blocks

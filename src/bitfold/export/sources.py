@@ -1,21 +1,44 @@
-"""The tensors that a GGUF file is made from, each seen as a list of rows."""
+"""The tensors that a GGUF or MLX file is made from, each seen as a list of rows."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from bitfold.errors import some
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.graph import Model, Weights, distinct_tensors, is_linear, is_transposed, name_of
 from bitfold.models.lazy import lazy_layers
 from bitfold.tensorfile import AnyTensor, OnDisk, loaded
 
+VALUES_AT_ONCE = 1 << 24
+EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
+
 Rows = range | Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    key: str
+    rows: Rows
+
+    def parts(self, columns: int) -> Iterator["Piece"]:
+        """Cut the piece to a size that memory holds."""
+        step = max(1, VALUES_AT_ONCE // columns)
+        for start in range(0, len(self.rows), step):
+            yield replace(self, rows=self.rows[start : start + step])
 
 
 def as_indices(rows: Rows) -> Tensor:
     return torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def without_numbers(names: list[str]) -> str:
+    """Name layers as a rule would, with a star for the block and the expert."""
+    return some(dict.fromkeys(re.sub(r"\.\d+\b", ".*", n.removesuffix(".weight")) for n in names))
 
 
 def text_prefix(model: Model) -> str:
@@ -61,6 +84,17 @@ class Sources:
 
     def __contains__(self, key: str) -> bool:
         return key in self._tensors
+
+    def plain_names(self) -> Iterator[tuple[str, str]]:
+        """Yield each key with its name in a plain text model, less the number of any expert.
+
+        Experts come in their order.
+        """
+        prefix = text_prefix(self.model)
+        head = name_of(self.model, self.model.get_output_embeddings())
+        for key in sorted(self, key=lambda key: int([0, *EXPERT.findall(key)][-1])):
+            plain = key.replace(f"{head}.", "lm_head.").replace(prefix, "model.", 1)
+            yield key, EXPERT.sub("", plain)
 
     def stored(self, key: str) -> AnyTensor:
         return self._tensors[key]
