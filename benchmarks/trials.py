@@ -16,7 +16,7 @@ Figures = dict[str, float]
 MODEL = "EleutherAI/pythia-70m"
 SEEDS = 0, 1, 2
 RATE_STEP = 3  # between the learning rates that are tried
-MAKING = "calibrate", "train", "fuse", "ptq"
+ROWS = 400  # of GSM8K
 FIGURES = (
     *(f"train.{key}" for key in ("loss", "tokens", "steps", "trainable_parameters")),
     *(f"perplexity.{key}" for key in ("perplexity", "kl", "extra.general.perplexity")),
@@ -29,14 +29,14 @@ def recipe(name: str) -> Settings:
 
 
 def gsm8k(folder: Path | None) -> Settings:
-    """Train on the first 400 problems, of which a tenth validate, and test on 64 others."""
+    """Train on the first problems, of which a tenth validate, and test on 64 others."""
     files = {
         f"data.{split}": str(folder.resolve() / f"{split}.jsonl")
         if folder
         else f"hub:openai/gsm8k:main:{split}"
         for split in ("train", "test")
     }
-    rows = {"data.rows": list(range(400)), "data.validation_fraction": 0.1}
+    rows = {"data.rows": list(range(ROWS)), "data.validation_fraction": 0.1}
     return files | rows | {"perplexity.max_windows": 64}
 
 
@@ -50,7 +50,7 @@ class Trials:
         def measure() -> Figures:
             project, stages = self.project.run(settings, until), upstream(until)[1:]
             found = flatten(project.workspace.read_metrics(*stages))
-            seconds = {f"{s}.seconds": project.timing(s)["seconds"] for s in MAKING if s in stages}
+            seconds = {"train.seconds": project.timing("train")["seconds"]}
             return {key: found[key] for key in FIGURES if key in found} | seconds
 
         key = json.dumps([self.project.settings | settings, until], sort_keys=True)

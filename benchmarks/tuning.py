@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.tables import publish
-from benchmarks.trials import MAKING, MODEL, Figures, Settings, Trials, gsm8k, spread
+from benchmarks.trials import MODEL, ROWS, Figures, Settings, Trials, gsm8k, spread
 from bitfold.config.params import ModelParams
 from bitfold.machine import prepare_process
 from bitfold.run.resolve.sources import resolve_model
@@ -44,26 +44,32 @@ def ways(work: Path, data: Settings) -> None:
     qlora = lora | QLORA | {"train.steps": in_equal_time(trials, QLORA)}
     qat = LR_QAT | {"train.steps": in_equal_time(trials, LR_QAT)}
     half, first_half = tuned_in_float(trials, lora | {"train.steps": STEPS // 2})
-    # Another seed, so that the second half meets other rows.
-    both = qat | {"model.name": half, "train.steps": qat["train.steps"] // 2, "seed": 1}
+    both = qat | {"model.name": half, "train.steps": qat["train.steps"] // 2}
+    both["data.rows"] = list(range(ROWS, 2 * ROWS))  # No way meets a row twice.
+
+    def at_best_rate(settings: Settings) -> Settings:
+        """A rate in grid steps suits one width and one start."""
+        return settings | {"train.lr": trials.best_rate(settings, 9e-3), "seed": 0}
 
     rows = []
     for bits in 4, 3, 2:
         size = {"quant.bits": bits}
-        rate = {"train.lr": trials.best_rate(qat | size, 3e-3)}
         compared = {
-            "LoRA, then the solver": (lora, {}),
-            "QLoRA, then the solver": (qlora, {}),
-            "the solver, then LR-QAT": (qat | rate, {}),
-            "LoRA, the solver, then LR-QAT": (both | rate, first_half),
+            "LoRA, then the solver": (lora | size, {}),
+            "QLoRA, then the solver": (qlora | size, {}),
+            "the solver, then LR-QAT": (at_best_rate(qat | size), {}),
+            "LoRA, the solver, then LR-QAT": (at_best_rate(both | size), first_half),
         }
         for name, (settings, earlier) in compared.items():
-            run = trials.run(settings | size)
-            steps = " + ".join(f"{part['train.steps']}" for part in (earlier, run) if part)
-            seconds = earlier.get("train.seconds", 0) + sum(run[f"{s}.seconds"] for s in MAKING)
+            run = trials.run(settings)
+            parts = [part for part in (earlier, run) if part]
+            steps = " + ".join(f"{part['train.steps']}" for part in parts)
+            seconds = sum(part["train.seconds"] for part in parts)
             scores = run["perplexity.perplexity"], run["perplexity.extra.general.perplexity"]
-            rows.append([f"{bits}", name, steps, f"{seconds:.0f}", *(f"{s:.2f}" for s in scores)])
-    publish("tuning", ["Bits", "Way", "Steps", "Seconds", "GSM8K", "General text"], rows)
+            effort = f"{settings['train.lr']:g}", steps, f"{seconds:.0f}"
+            rows.append([f"{bits}", name, *effort, *(f"{score:.2f}" for score in scores)])
+    header = ["Bits", "Way", "Learning rate", "Steps", "Seconds", "GSM8K", "General text"]
+    publish("tuning", header, rows)
 
 
 def sylva(work: Path, data: Settings) -> None:
