@@ -108,6 +108,11 @@ class Sources:
         columns = axes[-1] if axes[1:] else 1
         return math.prod(shape) // columns, columns
 
+    def shares(self, key: str, count: int) -> list[Piece]:
+        """Cut a tensor into equal runs of rows, as where a file has a tensor for each."""
+        share = self.shape(key)[0] // count
+        return [Piece(key, range(at * share, (at + 1) * share)) for at in range(count)]
+
     def read(self, key: str, rows: Rows) -> Tensor:
         """Return some rows, in the type in which they are stored."""
         stored, indices = self._tensors[key], as_indices(rows)

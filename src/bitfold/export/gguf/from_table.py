@@ -131,7 +131,7 @@ def _named_pieces(sources: Sources, architecture: Architecture) -> Iterator[tupl
     count = model.config.get_text_config().num_hidden_layers
     table = gguf.get_tensor_name_map(architecture.name, 1)
     for key, plain in sources.plain_names():
-        named, rows = architecture.named, range(sources.shape(key)[0])
+        named = architecture.named
         if key in sources.carried:
             if not (draft := architecture.drafts and DRAFT.fullmatch(plain)):
                 continue
@@ -148,9 +148,8 @@ def _named_pieces(sources: Sources, architecture: Architecture) -> Iterator[tupl
         kinds = kinds or (_split(table.get_name(plain, (".weight", ".bias")) or "")[1],)
         if not all(kinds):
             unknown.append(key)
-        share = len(rows) // len(kinds)
-        for part, kind in enumerate(kinds):
-            yield block + kind, Piece(key, rows[part * share : (part + 1) * share])
+        for kind, piece in zip(kinds, sources.shares(key, len(kinds)), strict=True):
+            yield block + kind, piece
     if unknown:
         raise BitfoldError(f"GGUF has no name for {some(unknown)}")
 

@@ -1,6 +1,7 @@
 """Reading a GGUF file."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from bitfold.errors import BitfoldError, first_line
 from bitfold.files import parts_of
 
+DECODED_AT_ONCE, MOST_THREADS = 1 << 17, 4  # More would wait for the interpreter's lock.
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 DTYPES = {name: dtype for dtype, name in FLOAT_TYPES.items()}
 
@@ -76,7 +78,16 @@ class GgufFile:
         # The reader's own pages would stay in memory for as long as it lives.
         offset = stored.data_offset + start // block * size
         data = np.fromfile(self._files[name], np.uint8, count // block * size, offset=offset)
-        return torch.from_numpy(decode(data[None], stored.tensor_type)[0])
+        # The package decodes on one core, and fastest while its arrays stay in the cache.
+        values, step = np.empty(count, np.float32), DECODED_AT_ONCE // block
+
+        def fill(first: int) -> None:
+            part = data[None, first * size : (first + step) * size]
+            values[first * block : (first + step) * block] = decode(part, stored.tensor_type)[0]
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as pool:
+            list(pool.map(fill, range(0, count // block, step)))
+        return torch.from_numpy(values)
 
     def whole(self, name: str) -> Tensor:
         return self.values(name).view(self.shape(name))

@@ -192,10 +192,7 @@ def stored_tensors(sources: Sources) -> dict[str, Stored]:
     for key, plain in sources.plain_names():
         part = next((part for part in family.renamed if f".{part}" in plain), None)
         names = [plain.replace(part, new) for new in family.renamed[part]] if part else [plain]
-        rows = range(sources.shape(key)[0])
-        share = len(rows) // len(names)
-        for at, name in enumerate(names):
-            piece = Piece(key, rows[at * share : (at + 1) * share])
+        for name, piece in zip(names, sources.shares(key, len(names)), strict=True):
             pieces.setdefault("language_model." * is_wrapped + name, []).append(piece)
 
     def shape(listed: list[Piece]) -> tuple[int, ...]:
