@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from bitfold.config.jobs import ModelRef
 from bitfold.errors import BitfoldError
@@ -55,8 +55,11 @@ def rewrite(folder, change=None, **settings):
 )
 def test_fp8_is_what_transformers_decodes(tmp_path, model_folder, family, block):
     folder = fp8_copy(model_folder(family), tmp_path / "fp8", block)
-    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = AutoConfig.from_pretrained(folder)
+    config.quantization_config["dequantize"] = True  # as it does unasked where there is no GPU
+    stock = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
     assert_same_weights(opened(folder), stock)
+    assert sample_logits(_unpacked(folder, False)).equal(sample_logits(stock))
 
 
 @pytest.mark.parametrize("block", [(48, 24), (1, 64)], ids=["cut short", "by row"])

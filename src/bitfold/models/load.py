@@ -66,8 +66,11 @@ def _from_pretrained(kind: Any, folder: Path, *arguments: Any, **options: Any) -
 
 def load_folder(folder: Path, trust_remote_code: bool, dtype: Any = torch.float32) -> Model:
     trust = {"trust_remote_code": trust_remote_code}
-    kind = auto_class(transformers.AutoConfig.from_pretrained(folder, **trust))
-    return _from_pretrained(kind, folder, folder, dtype=dtype, **trust)
+    config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    quantization = getattr(config, "quantization_config", None) or {}
+    if quantization.get("quant_method") in ("fp8", "mxfp4"):
+        quantization["dequantize"] = True  # Where there is a GPU, it would keep them for kernels.
+    return _from_pretrained(auto_class(config), folder, folder, config=config, dtype=dtype, **trust)
 
 
 class Absent(nn.Module):

@@ -147,7 +147,10 @@ def _unpacked(folder: Path, trust: bool) -> Model:
     model = load_folder(folder, trust)
     if not hasattr(model, "ct_decompress_hook"):
         return model
+    from compressed_tensors.offload import remove_dispatch
+
     model.hf_quantizer.compressor.decompress_model(model)
+    remove_dispatch(model)  # That has tied every module to the CPU.
     # It unpacks FP4 to bfloat16, whatever the model's type. `model.float()` is refused.
     return torch.nn.Module.float(model)
 
