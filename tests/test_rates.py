@@ -4,6 +4,7 @@ import pytest
 
 from bitfold import prepare
 from bitfold.config.reading import nested
+from bitfold.train.lr import choose_rates
 from tests.tiny import corpus, make_model, make_tokenizer
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -60,3 +61,21 @@ def test_a_guided_start_takes_lower_defaults(bits, scale):
         train={"method": "scales", "also": ["norms"]},
     )
     assert found[SCALE] == pytest.approx(scale)
+
+
+@pytest.mark.parametrize(
+    ("train", "adapter"),
+    [({}, 3e-3), ({"loss": "ce"}, 1e-2), ({"loss": "ce", "lr": 0.05}, 0.05)],
+    ids=str,
+)
+def test_lr_qat_takes_larger_steps_to_learn_a_task(project, monkeypatch, train, adapter):
+    found = {}
+
+    def noting(prepared):
+        found.update(choose_rates(prepared))
+        return found
+
+    monkeypatch.setattr("bitfold.train.run.choose_rates", noting)
+    settings = {"quant.bits": 3, "calibrate.init": "rtn", "train.method": "lr_qat"}
+    project.run(settings | {"train": train}, "train")
+    assert {rate for name, (rate, _) in found.items() if ".scales." not in name} == {adapter}

@@ -12,6 +12,7 @@ ALL_PARTS: tuple[Part, ...] = ("head", "norms", "embeddings")
 PARTS_LR = 1e-4
 LOG_SCALE_LR = 2.5e-3
 LINEAR_SCALE_LR = 1e-5
+LR_QAT_TUNING_LR = 1e-2  # grid steps. Learning a task takes far larger moves than a repair.
 STEPS, MOST_DEFAULT_STEPS = 12, 48  # of a distillation
 LARGEST_AUTOMATIC_CACHE = 4 << 30  # bytes of a teacher's states
 

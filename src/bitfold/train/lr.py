@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from bitfold.config.methods import LINEAR_SCALE_LR, LOG_SCALE_LR, PARTS_LR
+from bitfold.config.methods import LINEAR_SCALE_LR, LOG_SCALE_LR, LR_QAT_TUNING_LR, PARTS_LR
 from bitfold.config.params import TrainParams
 from bitfold.formats.scheme import Scheme
 from bitfold.layers.rounded import RoundedWeight
@@ -63,7 +63,8 @@ def choose_rates(prepared: Prepared) -> Rates:
         unit = dict.fromkeys(method_parameters, magnitude)
     elif in_steps and not guided:
         unit |= {p: max(coarseness[module], 1.0) for module in rounded for p in module.parameters()}
-    lr |= {p: train.lr or traits.lr * unit[p] for p in method_parameters}
+    stated = train.lr or (LR_QAT_TUNING_LR if train.method == "lr_qat" and train.tunes else None)
+    lr |= {p: stated or traits.lr * unit[p] for p in method_parameters}
 
     def decay(parameter: nn.Parameter) -> float:
         if parameter in scales:
