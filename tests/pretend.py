@@ -55,6 +55,9 @@ class OnDevice(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
     def __repr__(self):
         return f"OnDevice({self.host})"
 

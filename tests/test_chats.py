@@ -269,7 +269,7 @@ def test_without_a_marker_the_last_turn_gets_the_end_token():
         ({"messages": [QUESTION, {"role": "assistant"}]}, "turn 2: has no content"),
         ({"messages": [QUESTION, {"role": "critic", "content": "Bad."}, REPLY]}, "the critic's"),
         ({"messages": [{"role": "system", "content": "a"}], "system": "b"}, "one system prompt"),
-        ({"messages": "[" * 5000}, "nested over 100 deep"),
+        ({"messages": "[" * 5000 + "]" * 5000}, "nested over 100 deep"),
         ({"messages": [QUESTION, REPLY], "tools": "{}x"}, "tools: should be JSON"),
         ({"messages": [QUESTION | {"content": "\ud800"}]}, "surrogate"),
     ],

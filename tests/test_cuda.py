@@ -8,6 +8,7 @@ import torch
 from bitfold.checkpoint.changes import Changes
 from bitfold.checkpoint.manifest import read_manifest
 from bitfold.core.rounder import Rounder
+from bitfold.devices import free_bytes, using
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import round_to_codes
 from bitfold.formats.scheme import TYPES, Scheme, Search
@@ -20,6 +21,7 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU"),
     pytest.mark.usefixtures("keep_last_state"),
 ]
+SCHEMES = [*map(Scheme.named, TYPES), Scheme(4, 64), Scheme(3, 32, symmetric=False), Scheme(2)]
 
 
 @pytest.mark.parametrize("precision", ["auto", "float16"])
@@ -68,16 +70,40 @@ def test_float16_scales_the_loss_with_the_optimizer_on_the_cpu(project):
     assert offloaded["loss"] < offloaded["initial_loss"]
 
 
-@pytest.mark.parametrize("name", TYPES)
-def test_each_type_is_solved_as_well_as_on_the_cpu(name):
+def problem(members=()):
     torch.manual_seed(0)
-    weight, inputs = torch.randn(64, 512), torch.randn(2000, 64) @ torch.randn(64, 512)
-    hessian, scheme = inputs.T @ inputs / 2000 + 8 * torch.eye(512), Scheme.named(name)
+    inputs = torch.randn(*members, 2000, 64) @ torch.randn(*members, 64, 512)
+    return torch.randn(64, 512), inputs.mT @ inputs / 2000 + 8 * torch.eye(512)
 
-    def loss(device):
-        rounder = Rounder(hessian.to(device), 0.01, Search(), guided=True)
-        ((grid, positions),) = rounder.solve([weight.to(device)], scheme)
-        error = grid.decode(round_to_codes(positions, scheme)).cpu() - weight
-        return float((error @ hessian * error).sum())
 
-    assert loss("cuda") == pytest.approx(loss("cpu"), rel=0.05)
+def rounded(weight, hessian, scheme, device):
+    rounder = Rounder(hessian.to(device), 0.01, Search(), guided=True)
+    ((grid, positions),) = rounder.solve([weight.to(device)], scheme)
+    return grid.decode(round_to_codes(positions, scheme)).cpu()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.label)
+def test_each_type_is_solved_as_well_as_on_the_cpu(scheme):
+    weight, hessian = problem()
+    errors = [rounded(weight, hessian, scheme, device) - weight for device in ("cuda", "cpu")]
+    on_gpu, on_cpu = (float((error @ hessian * error).sum()) for error in errors)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.05)
+
+
+@pytest.mark.parametrize("members", [(), (4,)], ids=["alone", "experts"])
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme.label)
+def test_a_replayed_step_gives_what_the_step_does(scheme, members, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    by_graphs = rounded(*problem(members), scheme, "cuda")
+    assert replays
+    monkeypatch.setattr("bitfold.core.replay._Replay", lambda step, _: step)
+    assert by_graphs.equal(rounded(*problem(members), scheme, "cuda"))
+
+
+def test_gpu_gb_limits_the_memory_that_counts_as_free():
+    device = torch.device("cuda")
+    with using("cuda", gpu_gb=2):
+        before, taken = free_bytes(device), torch.empty(1 << 28, dtype=torch.uint8, device=device)
+        assert before < 2e9
+        assert free_bytes(device) == before - taken.nbytes

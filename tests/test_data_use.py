@@ -130,7 +130,7 @@ def test_by_default_rows_are_whole_up_to_the_models_context(project, tmp_path):
 
 def test_by_default_rows_are_no_longer_than_the_memory_allows(project, tmp_path, capsys):
     changes = default_length(project, tmp_path, lambda n: 80) | {"train.batch_size": 512}
-    changes |= {"train.gradient_checkpointing": False}
+    changes |= {"train.gradient_checkpointing": False, "resources.device": "cpu"}
     tight = changes | {"resources.memory_gb": 3}
     assert project.run(tight, "tokenize").metrics("tokenize")["train"]["longest_row"] == 256
     assert "8 cut at 256 tokens" in capsys.readouterr().err

@@ -12,7 +12,7 @@ from bitfold.models.describe import describe
 from bitfold.models.graph import block_layers, matrix_of, sample_inputs, trace_calls
 from bitfold.models.residual import residual_gains
 from bitfold.models.stream import BlockStream
-from bitfold.store import SeriesStore
+from bitfold.store import Store
 from tests.solving import CPU, kl_after, plan_of, quantized
 from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
@@ -62,7 +62,7 @@ def test_each_correction_is_the_ridge_regression_from_the_rounded_model(
     layout, tokens = describe(model, make_tokenizer()), torch.randint(VOCABULARY, (2, 8, 32))
     stream = BlockStream(model, layout.block_groups, [{"input_ids": row} for row in tokens], CPU)
     settings = plan_of({"calibrate.damping": 0}).ptq.rounding.solver
-    run = drift.DriftPass(model, stream, settings, 0, False, SeriesStore(tmp_path))
+    run = drift.DriftPass(model, stream, settings, 0, False, Store(tmp_path))
     streams = run.start
     readers = {  # of the residual stream, after each layer that adds to it
         "model.layers.0.self_attn.o_proj": "model.layers.0.post_attention_layernorm",

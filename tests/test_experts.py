@@ -109,6 +109,7 @@ def test_a_budget_allots_experts_as_the_export_stacks_them(new_project, name, mb
     )
 
 
+@pytest.mark.usefixtures("keep_last_state")
 def test_experts_scales_train_and_ship_under_the_sources_names(new_project, model_folder):
     project = new_project("mixtral").run({"train.method": "scales"}, "export")
     trained = load_file(project.artifact("train/tensors.safetensors"))

@@ -142,8 +142,20 @@ def test_the_amount_shrinks_to_what_the_machine_has_room_for():
     assert tokens(1) == FEWEST_TOKENS
 
 
+def test_a_gpu_that_cannot_hold_the_model_gets_less_text_to_write():
+    params, layout = with_method(parse_params({})), layout_of("8B")
+    schemes = choose_schemes(params, layout, False)
+
+    def tokens(gpu_gb):
+        room = Room(1e12, Hardware("cuda", gpu_gb * 1e9, True), 1e12, one_process=True)
+        return with_fitting_tokens(params, layout, schemes, room).calibrate.tokens
+
+    assert wanted_tokens(params, layout, True) == tokens(25.3) > 4 * tokens(16)
+    assert tokens(16) >= wanted_tokens(params, layout, False)
+
+
 def test_machines_with_and_without_a_gpu_share_their_results(project, monkeypatch):
-    changes = merged({"calibrate.tokens": None})
+    changes = merged({"calibrate.tokens": None, "resources.device": "cpu"})
     monkeypatch.setattr("bitfold.plan.text.WEIGHTS_TIMES_TOKENS_ON_CPU", 1)
     project.run(changes, "calibrate")
     on_cpu = project.workspace.read_limits().calibration_tokens

@@ -78,11 +78,14 @@ def test_products_in_bfloat16_give_nearly_the_same_logits(model_folder, family):
     assert 0 < (found - expected).norm() < 0.03 * expected.norm()
 
 
-def test_batches_keep_the_cache_within_its_bytes(monkeypatch):
-    config, scripts = make_model().config, [Script([[1]], seed) for seed in range(11)]
-    per_token = 2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    monkeypatch.setattr("bitfold.models.sampling.KV_CACHE_BYTES", 5 * 20 * per_token)
-    parts = list(batches(scripts, 20, config))
+@pytest.mark.parametrize(
+    ("family", "in_16_bits", "itemsize"),
+    [("llama", False, 4), ("llama", True, 2), ("gemma2", True, 3)],  # Every other layer slides.
+)
+def test_batches_keep_the_cache_within_its_bytes(family, in_16_bits, itemsize):
+    config, scripts = make_model(family).config, [Script([[1]], seed) for seed in range(11)]
+    numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    parts = list(batches(scripts, 20, config, 5 * 20 * numbers * itemsize, in_16_bits))
     assert list(map(len, parts)) == [3, 4, 4]
     assert [script for part in parts for script in part] == scripts
 

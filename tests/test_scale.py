@@ -43,7 +43,7 @@ from tests.test_gguf import logged, needs_llama_cpp
 from tests.tiny import make_model, make_tokenizer, save_model
 
 NEAREST = {"train.method": "none", "ptq.method": "rtn"}
-TYPES = "Q4_K", "IQ4_XS", "IQ2_XS", "Q4_1", "MXFP4", "FP8"
+TYPES = "Q4_K", "IQ4_XS", "IQ2_XS", "IQ3_S", "Q4_1", "MXFP4", "FP8"
 
 
 def decoded(grid, positions):
@@ -299,8 +299,10 @@ def test_llama_cpp_runs_a_gguf_in_shards_that_keep_to_the_size(new_project, monk
     ("size", "memory", "gpu"), [("8B", 16, 16), ("30B-A3B", 20, 24), ("32B", 32, 24)]
 )
 def test_the_plain_command_is_planned_within_the_machines_that_users_have(
-    size, memory, gpu, export
+    size, memory, gpu, export, monkeypatch
 ):
+    # The whole text must fit, though by default these GPUs take less of it to save time.
+    monkeypatch.setattr("bitfold.plan.fit.MOST_READ_AGAIN", float("inf"))
     layout = layout_of(size)
     quant = {"quant.max_mb": round(0.61e-6 * layout.weights)} if export == "gguf" else {}
     params = with_method(parse_params(nested({"export.formats": [export]} | quant)))

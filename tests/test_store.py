@@ -76,6 +76,28 @@ def test_a_scan_goes_on_from_its_state_and_repairs_a_lost_result(tmp_path):
     assert scan() == [4, 3, 2, 1]
 
 
+def test_states_in_memory_write_no_file_and_outlast_a_change_in_place(tmp_path):
+    def step(block, states, add):
+        (state,) = states
+        add(state.add_(block))
+        assert block == 4 or states[0] + block == state  # The first is not from the store.
+        assert not list(tmp_path.glob("states/*"))
+        total = int(state)
+        state.zero_()
+        return total
+
+    read = Store(tmp_path).scan("Sums", [4, 3, 2, 1], step, [torch.tensor(10)], in_memory=True)
+    assert [read(block) for block in (4, 3, 2, 1)] == [14, 17, 19, 20]
+
+
+@pytest.mark.parametrize("run", ["guided", "drift", "gptq"])
+def test_a_device_that_holds_the_states_ends_with_the_same_bytes(monkeypatch, run):
+    expected = result(RUNS[run], None)
+    monkeypatch.setattr("bitfold.models.stream.BlockStream.can_hold", lambda *_: True)
+    monkeypatch.setattr("bitfold.store.SeriesStore.writing", None)
+    assert result(RUNS[run], None) == expected
+
+
 RUNS = {
     "guided": {"quant.layers": [{"match": "head", "bits": 8}]},
     "budget": {"quant.target_bits": 4.5},

@@ -195,7 +195,7 @@ def measure(
     statistics, measurement = Statistics(source), measurement_of(source)
     job = CalibrateJob(model=source.final.ref, measurement=measurement)
     store = statistics._store
-    with using(settings.resources.device):
+    with using(settings.resources.device, settings.resources.gpu_gb):
         calibrate(source.final.model, job, source.rows, Stores(store, store, store))
     return statistics
 
@@ -236,7 +236,8 @@ def prepare(
 
     calibration, job, training = Calibration(), plan.calibrate, plan.train
     if job.start or job.masking:
-        with temporary_stores() as stores, using(settings.resources.device):
+        resources = settings.resources
+        with temporary_stores() as stores, using(resources.device, resources.gpu_gb):
             # Observing static ranges changes the model that they are observed on.
             observed = deepcopy(model) if job.activations else model
             calibration, _ = calibrate(observed, job, source.rows, stores)

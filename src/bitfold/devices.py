@@ -1,5 +1,7 @@
 """What differs between kinds of device. No torch import until a device is asked for."""
 
+import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,10 +14,12 @@ from bitfold.machine import free_memory
 if TYPE_CHECKING:
     import torch
 
-# For sampling. It is the same on every machine, since the size of a batch changes its last bits.
+# For sampling. It is the same on every CPU, since the size of a batch changes its last bits.
 KV_CACHE_BYTES = 4e9
 # The share of a device's free memory that weights may take. The rest is for activations.
 SHARE_FOR_WEIGHTS = 0.7
+SPARE_FOR_WRITING = 2e9  # bytes of a GPU, for the activations and the logits of a step
+CUDA_CONTEXT_BYTES = 0.8e9  # of a GPU, which a process takes besides its tensors
 
 
 @dataclass(frozen=True)
@@ -85,13 +89,13 @@ class Hardware:
         return KINDS[self.kind]
 
 
-_asked: ContextVar[str] = ContextVar("device", default="auto")
+_asked: ContextVar[tuple[str, float]] = ContextVar("device", default=("auto", math.inf))
 
 
 @contextmanager
-def using(kind: str) -> Iterator[None]:
-    """Make `best_device` follow `resources.device`."""
-    token = _asked.set(kind)
+def using(kind: str, gpu_gb: float | None = None) -> Iterator[None]:
+    """Make `best_device` and `free_bytes` follow `resources`."""
+    token = _asked.set((kind, gpu_gb * 1e9 if gpu_gb else math.inf))
     try:
         yield
     finally:
@@ -105,7 +109,7 @@ def traits(device: "torch.device") -> Device:
 def best_device() -> "torch.device":
     import torch
 
-    asked = _asked.get()
+    asked, _ = _asked.get()
     available = [kind for kind in KINDS if torch.get_device_module(kind).is_available()]
     if asked not in ("auto", *available):
         raise BitfoldError(
@@ -151,9 +155,34 @@ def free_bytes(device: "torch.device", memory_gb: float | None = None) -> int:
     import torch
 
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
+        used = torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
+        return int(min(free, _asked.get()[1] - CUDA_CONTEXT_BYTES - used))
     if device.type == "mps":
         left = gpu_memory(device) - torch.mps.current_allocated_memory()
         return min(left, free_memory(memory_gb))
     return free_memory(memory_gb)
+
+
+def gpu_cache_bytes(gpu_bytes: float, weights: int) -> float:
+    """Return a GPU's KV cache for writing text, which is half of what a 16-bit model leaves.
+
+    It takes about as long for a token of many rows as for one of a few.
+    """
+    return max(KV_CACHE_BYTES, (gpu_bytes - 2 * weights) / 2)
+
+
+def cache_bytes(device: "torch.device", weights: int) -> float:
+    if traits(device).shares_memory:
+        return KV_CACHE_BYTES
+    return gpu_cache_bytes(min(gpu_memory(device), _asked.get()[1]), weights)
+
+
+def take_gpu_peak() -> int | None:
+    """Return the most that tensors took of a CUDA GPU since the last call, if torch used one."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return None
+    peak = int(torch.cuda.max_memory_allocated())
+    torch.cuda.reset_peak_memory_stats()
+    return peak

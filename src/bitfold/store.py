@@ -14,6 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -48,9 +49,9 @@ class Store:
         value: T = self.read(key, device)
         return value
 
-    def series(self, name: str) -> "SeriesStore":
-        """Return the part of the store for values that are too many to hold at once."""
-        part = SeriesStore(self.folder / name)
+    def series(self, name: str, in_memory: bool = False) -> "SeriesStore":
+        """Return the part of the store for values that are made and used one after another."""
+        part = (HeldSeries if in_memory else SeriesStore)(self.folder / name)
         part._checked = self._checked
         return part
 
@@ -61,14 +62,15 @@ class Store:
         step: Callable[[int, Sequence[Any], Add], T],
         start: Sequence[Any],
         device: Any = "cpu",
+        in_memory: bool = False,
     ) -> Callable[[int], T]:
         """Run `result = step(block, state, add)` over the blocks, from the state `start`.
 
         A state is a series, with a value for each batch, and a step `add`s those of the next.
         Every result and the latest state are stored, so an interrupted scan goes on where it
-        stopped. Returns a function that reads a block's result.
+        stopped; with its states `in_memory`, it starts again. Returns a reader of the results.
         """
-        states = self.series("states")
+        states = self.series("states", in_memory)
         done = next((i for i, block in enumerate(blocks) if not self.has(block)), len(blocks))
         if done < len(blocks):
             first = next((index for index in range(done, 0, -1) if states.has(index)), 0)
@@ -150,7 +152,7 @@ class SeriesStore(Store):
             for item in values:
                 add(item)
 
-    def read(self, key: object, device: Any = "cpu") -> "Series":
+    def read(self, key: object, device: Any = "cpu") -> Sequence[Any]:
         return Series(self.path(key), device)
 
     def _is_intact(self, path: Path) -> bool:
@@ -175,6 +177,46 @@ class Series(Sequence[Any]):
         name = str(range(self._length)[index])
         with zipfile.ZipFile(self._path) as archive:
             return torch.load(io.BytesIO(archive.read(name)), self._device, weights_only=True)
+
+
+class HeldSeries(SeriesStore):
+    """Keeps its series where their tensors are. A GPU would spend most of its time on the files."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._held: dict[object, _Copies] = {}
+
+    @contextmanager
+    def writing(self, key: object) -> Iterator[Add]:
+        values: list[Any] = []
+        yield lambda value: values.append(deepcopy(value))
+        self._held[key] = _Copies(values)
+
+    def has(self, key: object) -> bool:
+        return key in self._held
+
+    def read(self, key: object, device: Any = "cpu") -> Sequence[Any]:
+        return self._held[key]
+
+    def discard(self, key: object) -> None:
+        self._held.pop(key, None)
+
+    def clear(self) -> None:
+        self._held.clear()
+        super().clear()  # An earlier run may have had less memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Copies(Sequence[Any]):
+    """Gives a new copy at each read, as a file does. Some blocks change their input in place."""
+
+    _values: list[Any]
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, index: Any) -> Any:
+        return deepcopy(self._values[index])
 
 
 class JsonStore(Store):

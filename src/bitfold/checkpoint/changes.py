@@ -10,11 +10,12 @@ from bitfold.checkpoint.manifest import LayerEntry, Manifest, Parent, read_chain
 from bitfold.checkpoint.tensors import by_layer, load_named, under, unread_tensors, write_checkpoint
 from bitfold.config.jobs import Activations, ModelRef
 from bitfold.core.equalize import Equalization
+from bitfold.devices import best_device
 from bitfold.errors import BitfoldError
 from bitfold.formats.weight import QuantizedWeight
 from bitfold.models.activations import attach_quantizers
 from bitfold.models.experts import split_tensors
-from bitfold.models.graph import Model, is_tied, matrix_of, shape_of, untie
+from bitfold.models.graph import Model, is_tied, matrix_of, shape_of, stored_matrix_of, untie
 from bitfold.models.lazy import Lazy, lazy_layers
 from bitfold.models.load import cast_if_exact, source_dtype
 from bitfold.tensorfile import AnyTensor, Computed, Unread, loaded
@@ -111,9 +112,12 @@ class Changes:
     @torch.no_grad()
     def measure_errors(self, source: Model, equalization: Equalization) -> None:
         """Record ‖Ŵ - W‖ / ‖W‖ of each quantized layer, where W is the matrix that was rounded."""
+        device = best_device()
         for name, weight in self.layers.items():
-            matrix = equalization.apply(name, matrix_of(source.get_submodule(name)).cpu())
-            error = weight.dequantize().sub_(matrix).norm() / matrix.norm().clamp(min=1e-12)
+            matrix = stored_matrix_of(source.get_submodule(name)).to(device).float()
+            matrix = equalization.apply(name, matrix)
+            error = weight.to(device).dequantize().sub_(matrix).norm()
+            error /= matrix.norm().clamp(min=1e-12)
             self.errors[name] = float(f"{error:.4g}")
 
     @torch.no_grad()

@@ -77,7 +77,7 @@ def _batch_costs(
         together = sample_costs(weight, rows, columns, schemes, settings.search)
         shares = [1.0]
         if names[1:]:
-            sums = _row_costs(weight, rows, columns)[1].view(len(names), -1).sum(1)
+            sums = (rows * weight.square().sum(1)).view(len(names), -1).sum(1) * columns.mean(1)
             shares = (sums / sums.sum()).nan_to_num_().tolist()
         for name, share in zip(names, shares, strict=True):
             costs[name] = {scheme: share * together[scheme] for scheme in choices[name]}

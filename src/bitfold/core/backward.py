@@ -1,7 +1,7 @@
 """The backward pass that gives the curvatures, a block at a time from the last.
 
 A forward pass first stores the blocks' inputs. Each block then runs again on its inputs, and takes
-the gradient one block further back. Inputs and gradients are on disk, and one batch is in memory.
+the gradient one block further back. Inputs and gradients are on disk, or on a GPU that has room.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -49,15 +49,17 @@ class BackwardPass:
     use_bfloat16: bool
     activations: SeriesStore
 
-    def run(self, store: Store) -> Callable[[int], list[PackedCurvature]]:
-        """Return a function from a position to its curvatures."""
+    def run(self, store: Store, in_memory: bool) -> Callable[[int], list[PackedCurvature]]:
+        """Return a function from a position to its curvatures. `in_memory` is for the gradients."""
         stream, last = self.stream, len(self.stream.block_groups)
         if not store.has(last):
             for position in progress(range(1, last + 1), "Activations", "block"):
                 if position % self._stride == 0:
                     self.inputs(position)
         positions = range(last, -1, -1)
-        read = store.scan("Curvatures", positions, self.step, stream.start, stream.device)
+        read = store.scan(
+            "Curvatures", positions, self.step, stream.start, stream.device, in_memory
+        )
         self.activations.clear()
 
         def vocabulary() -> list[PackedCurvature]:
@@ -150,9 +152,7 @@ class BackwardPass:
 
     @cached_property
     def _stride(self) -> int:
-        weights = sum(t.size for t in self.measurement.targets.values() if t.block)
-        state_bytes = self.stream.state_bytes * self._dtype.itemsize / 4
-        return checkpoint_stride(len(self.stream.block_groups), state_bytes, weights)
+        return _stride(self.stream, self.measurement, self.use_bfloat16)
 
     def inputs(self, position: int) -> Sequence[Carried]:
         """Return a position's inputs, computed from the latest that are stored if need be.
@@ -175,6 +175,23 @@ class BackwardPass:
         with self._precision():
             for outputs in self.stream.advance(position, widened, self._dtype):
                 yield map_states(outputs, lambda _, t: t.to(self._dtype))
+
+
+def measure_curvatures(
+    model: Model, stream: BlockStream, measurement: Measurement, use_bfloat16: bool, store: Store
+) -> Callable[[int], list[PackedCurvature]]:
+    """If a GPU has room for only some of the states, it holds two blocks' gradients."""
+    stride, share = _stride(stream, measurement, use_bfloat16), 0.5 if use_bfloat16 else 1
+    inputs = len(stream.block_groups) // stride + stride
+    activations = store.series("activations", stream.can_hold((inputs + 2) * share))
+    backward = BackwardPass(model, stream, measurement, use_bfloat16, activations)
+    return backward.run(store.within("curvatures"), stream.can_hold(2 * share))
+
+
+def _stride(stream: BlockStream, measurement: Measurement, use_bfloat16: bool) -> int:
+    weights = sum(target.size for target in measurement.targets.values() if target.block)
+    state_bytes = stream.state_bytes / (2 if use_bfloat16 else 1)
+    return checkpoint_stride(len(stream.block_groups), state_bytes, weights)
 
 
 def _as_leaves(carried: Carried) -> Carried:

@@ -10,7 +10,6 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from bitfold.formats.grid import G
 from bitfold.layers.product import product
 
 Members = EllipsisType | int | slice  # an index of the batch's axis
@@ -36,24 +35,19 @@ def submatrix(matrix: Tensor, order: Tensor) -> Tensor:
     return rows.gather(-1, order[..., None, :].expand(*order.shape, order.shape[-1]))
 
 
+def by_member(members: tuple[int, ...], matrix: Tensor) -> Tensor:
+    """View a matrix as [..., columns, the member's rows]. `members` is the batch's shape."""
+    return matrix.unflatten(0, (*members, -1)).mT
+
+
 def columns_in(order: Tensor, weight: Tensor) -> Tensor:
-    """Return the weight's columns in each member's order, as [..., columns, the member's rows]."""
-    return take_rows(weight.unflatten(0, (*order.shape[:-1], -1)).mT, order).contiguous()
+    """Return the weight's columns in each member's order."""
+    return take_rows(by_member(order.shape[:-1], weight), order).contiguous()
 
 
 def from_columns(order: Tensor, columns: Tensor) -> Tensor:
     """Undo `columns_in`."""
     return take_rows(columns, order.argsort()).mT.contiguous().flatten(0, -2)
-
-
-def grids_in(groups: Tensor, grid: G) -> list[G]:
-    """Return the grid of each of these groups in turn, with fields [..., the member's rows]."""
-    if groups.ndim == 1:
-        by_group = grid.map(lambda field: field.T.contiguous())
-        grids = [by_group.rows(group) for group in range(len(by_group.scale))]
-        return [grids[group] for group in groups.tolist()]
-    by_step = grid.map(lambda field: columns_in(groups, field).transpose(0, 1))
-    return [by_step.rows(step) for step in range(groups.shape[1])]
 
 
 def for_each_row(values: Tensor, rows: int) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bitfold.core.batched import chunks, diagonal, for_each_row, times
+from bitfold.core.replay import replayed
 from bitfold.devices import traits
 from bitfold.formats.grid import Grid, grouped, round_to_codes
 
@@ -49,14 +50,22 @@ def _moves(slopes: Tensor, steps: Tensor, hessian: Tensor) -> Tensor:
     parts, each = gains.view(rows, size, -1), torch.arange(rows, device=steps.device)
     all_rows = hessian.flatten(0, -2)  # of each member's H, one below the other
     offsets = each // (rows * columns // len(all_rows)) * columns
-    for count in range(1, columns + 1):
-        torch.addcmul(costs, steps, slopes, out=gains)
-        gain, part = parts.amax(1).max(1)
-        column = parts[each, :, part].argmax(1) * parts.shape[2] + part
-        step = steps[each, column].mul_(moving := gain > 0)
-        steps[each, column] -= 2 * step  # It may be taken back.
-        slopes.addcmul_(all_rows.index_select(0, offsets + column), step[:, None], value=-1)
-        if count % every == 0 and moving.sum() <= STILL_MOVING * rows:
+
+    def move() -> Tensor:
+        """Take some steps, and return how many rows moved in the last one."""
+        for _ in range(every):
+            torch.addcmul(costs, steps, slopes, out=gains)
+            gain, part = parts.amax(1).max(1)
+            column = parts[each, :, part].argmax(1) * parts.shape[2] + part
+            step = steps[each, column].mul_(moving := gain > 0)
+            steps[each, column] -= 2 * step  # It may be taken back.
+            moved = torch.index_select(all_rows, 0, offsets + column, out=gains)
+            slopes.addcmul_(moved, step[:, None], value=-1)
+        return moving.sum()
+
+    moves = replayed(move, steps.device)
+    for _ in range(0, columns, every):
+        if moves() <= STILL_MOVING * rows:
             break
     return steps != first
 

@@ -16,14 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.config.solver import MOST_CACHED_OUTPUTS, SolverSettings, drift_stride, noise
+from bitfold.config.solver import (
+    MOST_CACHED_OUTPUTS,
+    STATES_OF_DRIFT,
+    SolverSettings,
+    drift_stride,
+    noise,
+)
 from bitfold.core.hessians import Gram
 from bitfold.layers.product import affine, product
 from bitfold.models.graph import Model, block_layers, shape_of
 from bitfold.models.head import Head
 from bitfold.models.residual import Gains, residual_gains, watching
 from bitfold.models.stream import Batches, BlockStream, Carried, stack_of
-from bitfold.store import Add, SeriesStore
+from bitfold.store import Add, Store
 
 TOKENS_PER_OPENING = 32
 RANDOM_TOKENS = 0.2
@@ -125,14 +131,15 @@ class DriftPass:
         settings: SolverSettings,
         seed: int,
         use_bfloat16: bool,
-        scratch: SeriesStore,
+        scratch: Store,
     ) -> None:
         self._model, self._settings, self._use_bfloat16 = model, settings, use_bfloat16
         weights = sum(math.prod(shape_of(layer)) for layer in block_layers(model).values())
         batches = stream.batches[:: drift_stride(stream.state_bytes, weights)]
         batches = varied(batches, len(Head.of(model).weight), seed)
         self.stream = BlockStream(model, stream.block_groups, batches, stream.device)
-        self._scratch = scratch
+        self.in_memory = self.stream.can_hold(STATES_OF_DRIFT)
+        self._scratch = scratch.series("signals", self.in_memory)
         self._batch = 0  # the one that is running
         self._room = 0  # bytes left for cached outputs
 

@@ -103,6 +103,7 @@ def _holds(
     """Return whether the producer absorbs random gains on the layers' inputs."""
     drawn = 0.5 + torch.rand(fold.width, generator=torch.Generator().manual_seed(0))
     gains = drawn.where(torch.isin(torch.arange(fold.width), fold.channels), 1.0)
+    gains = gains.to(expected.device)
     producer, tensors = model.get_submodule(fold.producer), {}
     with ExitStack() as hooks:
         for layer in map(model.get_submodule, layers):

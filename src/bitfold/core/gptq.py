@@ -5,6 +5,7 @@ H = RRᵀ and R upper triangular, column k is rounded from w_k + Σ_{j<k} (w_j -
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,12 +14,14 @@ from bitfold.core.batched import (
     Members,
     add_product_,
     add_rows_,
+    by_member,
     columns_in,
     diagonal,
     from_columns,
-    grids_in,
     submatrix,
+    take_rows,
 )
+from bitfold.core.replay import replayed
 from bitfold.errors import BitfoldError
 from bitfold.formats.grid import Grid, round_to_codes, stack
 
@@ -70,31 +73,38 @@ def compensate(weights: list[Tensor], grids: list[Grid], feedback: Feedback) -> 
 
     The matrices share an input and a scheme, so they are solved as one.
     """
-    heights, scheme, order = [len(weight) for weight in weights], grids[0].scheme, feedback.order
+    heights, order = [len(weight) for weight in weights], feedback.order
     columns, width = columns_in(order, torch.cat(weights)), order.shape[-1]
-    # The loop is bound by the count of calls, so each column's grid is made beforehand.
-    stacked = stack(grids, heights)
-    column_grids = grids_in(order // (width // stacked.scale.shape[1]), stacked)
+    by_group = stack(grids, heights).map(lambda f: by_member(order.shape[:-1], f).contiguous())
+    groups = order // (width // by_group.scale.shape[-2])
 
-    errors = torch.zeros_like(columns)
+    errors, round_block = torch.empty_like(columns), replayed(_round_block, columns.device)
     with torch.inference_mode():
         for start in range(0, width, COLUMNS_PER_BLOCK):
             block = slice(start, start + COLUMNS_PER_BLOCK)
-            moving, so_far, passed = (t[..., block, :] for t in (columns, errors, feedback.weights))
-            originals = moving.clone()
-            add_product_(moving, passed[..., :start], errors[..., :start, :])
-            views = (t.unbind(-2) for t in (moving, originals, passed[..., block], so_far))
-            for column, original, from_earlier, error, grid in zip(
-                *views, column_grids[block], strict=True
-            ):
-                add_rows_(column, from_earlier, so_far)
-                position = grid.locate(column)
-                code = round_to_codes(position, scheme, out=position)
-                torch.sub(original, grid.value_(grid.level_(code)), out=error)
+            originals, passed = columns[..., block, :], feedback.weights[..., block, :]
+            moving = add_product_(originals.clone(), passed[..., :start], errors[..., :start, :])
+            grid = by_group.map(partial(take_rows, order=groups[..., block]))
+            rounded = round_block(originals, moving, passed[..., block], grid)
+            columns[..., block, :], errors[..., block, :] = rounded
 
     del errors
     moved = from_columns(order, columns).split(heights)
     return [grid.positions(matrix) for grid, matrix in zip(grids, moved, strict=True)]
+
+
+def _round_block(
+    originals: Tensor, moving: Tensor, passed: Tensor, grid: Grid
+) -> tuple[Tensor, Tensor]:
+    """Round [..., columns, rows] in turn. Return each column as it was rounded, and its errors."""
+    errors = torch.zeros_like(moving)
+    views = (t.unbind(-2) for t in (moving, originals, passed, errors))
+    for column, original, from_earlier, error, own in zip(*views, grid.unbind(-2), strict=True):
+        add_rows_(column, from_earlier, errors)
+        position = own.locate(column)
+        code = round_to_codes(position, own.scheme, out=position)
+        torch.sub(original, own.value_(own.level_(code)), out=error)
+    return moving, errors
 
 
 def importance(costs: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ group's trial scales goes through the feedback, and the one with the least true 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,15 +19,17 @@ from bitfold.core.batched import (
     columns_in,
     diagonal,
     from_columns,
-    grids_in,
     sum_rows,
 )
 from bitfold.core.gptq import Feedback, factorize
+from bitfold.core.replay import replayed
 from bitfold.formats.blocks import Blocks, group_size, largest_of
 from bitfold.formats.grid import Grid, format_of, stack
 from bitfold.formats.scheme import Scheme, Search
 
 PANEL = 8  # weights of a group that meet the earlier ones in one product; a codebook's vector
+# More rows keep a GPU busy as it is, and a graph would hold on to the memory of their trials.
+MOST_ROWS_REPLAYED = 1 << 14
 
 
 def blocks_of(scheme: Scheme) -> type[Blocks]:
@@ -95,9 +98,10 @@ def _solve(
 ) -> tuple[Grid, Tensor]:
     kind, order, size = blocks_of(scheme), feedback.columns.order, group_size(scheme)
     columns, groups = columns_in(order, weight), order[..., ::size] // size
-    errors, grids = torch.empty_like(columns), []
+    errors, grids, is_small = torch.empty_like(columns), [], len(weight) <= MOST_ROWS_REPLAYED
+    round_group = replayed(_round_group, weight.device) if is_small else _round_group
     by_group = zip(
-        grids_in(groups, kind.frame(weight, scheme, largest)),
+        kind.frame(weight, scheme, largest).map(partial(columns_in, groups)).unbind(-2),
         *(t.unbind(-3) for t in (feedback.between, feedback.within)),
         feedback.costs.unbind(-2),
         *(t.split(size, -2) for t in (columns, errors)),
@@ -107,16 +111,24 @@ def _solve(
         for index, (frame, between, within, costs, current, error) in enumerate(by_group):
             start = index * size
             target = add_product_(current.clone(), between[..., :start], errors[..., :start, :])
-            trials = frame.trials(target)
-            left = _round_in_turn(trials, trials.units(target), within, costs)
-            grid, (left,) = trials.best(sum_rows(costs, left.square()), left)
-            values = add_product_(target, within, left.mul_(grid.scale[..., None, :]), alpha=-1)
+            grid, values, placed = round_group(frame, target, within, costs)
             torch.sub(current, values, out=error)
-            current.copy_(values.add_(left) if kind.vector == 1 else values)
+            current.copy_(placed)
             grids.append(grid.map(lambda field: field.view(1, -1)))
     grid = stack(grids).map(lambda field: field.unflatten(1, (*order.shape[:-1], -1)))
     grid = grid.map(lambda field: from_columns(groups, field.movedim(0, -2)))
     return grid, grid.positions(from_columns(order, columns))
+
+
+def _round_group(
+    frame: Blocks, target: Tensor, within: Tensor, costs: Tensor
+) -> tuple[Blocks, Tensor, Tensor]:
+    """Return a group's best grid, its values on that, and those just before their rounding."""
+    trials = frame.trials(target)
+    left = _round_in_turn(trials, trials.units(target), within, costs)
+    grid, (left,) = trials.best(sum_rows(costs, left.square()), left)
+    values = add_product_(target, within, left.mul_(grid.scale[..., None, :]), alpha=-1)
+    return grid, values, left.add_(values) if frame.vector == 1 else values
 
 
 def _round_in_turn(trials: Blocks, units: Tensor, within: Tensor, costs: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from bitfold.models.stream import BlockStream, Carried
 from bitfold.store import Add
 
 PANEL = 192  # rows of a symmetric matrix that are packed together
+# Each move to or from a GPU is a wait. A wider matrix moves by panels, in half the bytes.
+WIDEST_MOVED_WHOLE = 2048
 FULL_CORRELATION = torch.iinfo(torch.int16).max
 
 
@@ -64,9 +66,10 @@ class Gram:
             inverse = sizes.reciprocal().nan_to_num_(posinf=0.0)
             upper.mul_(inverse).mul_(inverse[:, None]).clamp_(-1, 1).mul_(FULL_CORRELATION)
             upper, sizes = upper.round_().to(torch.int16), sizes.cpu()
-        upper = upper.cpu()
+        if len(upper) <= WIDEST_MOVED_WHOLE:
+            upper = upper.cpu()
         panels = (upper[at : at + PANEL, at:] for at in range(0, len(upper), PANEL))
-        return Triangle([panel.clone() for panel in panels], sizes)
+        return Triangle([panel.to("cpu", copy=True) for panel in panels], sizes)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ class Triangle:
         return self.panels[0].shape[1]
 
     def matrix(self, device: torch.device) -> Tensor:
-        upper = self.panels[0].new_empty(self.width, self.width)
+        place = "cpu" if self.width <= WIDEST_MOVED_WHOLE else device
+        upper = self.panels[0].new_empty(self.width, self.width, device=place)
         for start, panel in zip(range(0, self.width, PANEL), self.panels, strict=True):
             upper[start : start + PANEL, start:] = panel
         upper = upper.to(device).float()

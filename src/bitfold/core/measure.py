@@ -8,7 +8,7 @@ import torch
 
 from bitfold.config.layout import Target
 from bitfold.config.solver import Measurement
-from bitfold.core.backward import BackwardPass
+from bitfold.core.backward import measure_curvatures
 from bitfold.core.curvature import PackedCurvature
 from bitfold.core.hessians import Hessians, hessians_step
 from bitfold.core.routes import count_routes, with_minimum_tokens
@@ -83,12 +83,12 @@ def measure(
     with with_minimum_tokens(model, statistics.routes, len(windows)) as shares, stream:
         statistics.routed_shares = shares
         if measurement.curvatures:
-            activations = store.series("activations")
-            backward = BackwardPass(model, stream, measurement, use_bfloat16, activations)
-            statistics.curvatures = backward.run(store.within("curvatures"))
+            statistics.curvatures = measure_curvatures(
+                model, stream, measurement, use_bfloat16, store
+            )
         if measurement.hessians:
             step = partial(hessians_step, model, stream, measurement.targets)
             statistics.hessians = store.within("hessians").scan(
-                "Hessians", statistics.positions, step, stream.start, device
+                "Hessians", statistics.positions, step, stream.start, device, stream.can_hold(2)
             )
     return statistics

@@ -13,7 +13,7 @@ from bitfold.config.solver import Schemes, SolverSettings, noise
 from bitfold.console import progress
 from bitfold.core.curvature import Curvature, PackedCurvature
 from bitfold.core.equalize import Equalization, aligned_gains, best_gains
-from bitfold.core.folds import find_folds
+from bitfold.core.folds import Fold, InputGroup, find_folds
 from bitfold.core.measure import Statistics
 from bitfold.devices import traits
 from bitfold.errors import BitfoldError
@@ -134,8 +134,14 @@ def make_problem(
     groups, dense = list(map(tuple, input_groups(targets))), {n: schemes[n] for n in targets}
     rescalable = [name for name in targets if schemes[name].group_size != "tensor"]
     fp4 = [name for name in targets if schemes[name].is_float and schemes[name].in_blocks]
-    all_folds = cache(partial(find_folds, statistics.model, groups, rescalable))
     fixed = sorted({key.rpartition(".")[0] for key in settings.fixed})
+
+    @cache
+    def all_folds() -> dict[InputGroup, Fold]:
+        try:
+            return find_folds(statistics.model.to(statistics.stream.device), groups, rescalable)
+        finally:
+            statistics.model.cpu()
 
     def equalize(position: int) -> Equalization:
         equalization, folds = Equalization(), all_folds()

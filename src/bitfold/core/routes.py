@@ -36,7 +36,9 @@ def count_routes(model: Model, stream: BlockStream, store: Store) -> Routes:
 
     modules, positions = expert_modules(model), range(len(stream.block_groups))
     with stream:
-        read = store.scan("Routing", positions, step, stream.start, stream.device)
+        read = store.scan(
+            "Routing", positions, step, stream.start, stream.device, stream.can_hold(2)
+        )
     return dict(sorted(item for position in positions for item in read(position).items()))
 
 

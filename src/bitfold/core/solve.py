@@ -153,7 +153,7 @@ def _solve_with_drift(problem: Problem, schemes: Schemes, keep: Keep[Layer], sto
         problem.settings,
         statistics.measurement.seed,
         statistics.uses_bfloat16(),
-        store.series("signals"),
+        store,
     )
 
     def step(position: int, streams: Streams, add: Add) -> Solution[Layer]:
@@ -175,8 +175,9 @@ def _solve_with_drift(problem: Problem, schemes: Schemes, keep: Keep[Layer], sto
         drift.through(position, problem.groups(position, schemes), streams, add, round_group)
         return solution
 
-    with drift.stream:
-        store.scan("Drift", statistics.positions[:-1], step, drift.start, drift.stream.device)
+    with drift.stream as stream:
+        blocks = statistics.positions[:-1]
+        store.scan("Drift", blocks, step, drift.start, stream.device, drift.in_memory)
 
 
 def round_table(table: nn.Embedding, scheme: Scheme, search: Search) -> QuantizedWeight:

@@ -74,7 +74,7 @@ class Codebook(Table):
         # Half of an entry's error is ½ Σ c·g² - Σ c·|w|·g, and a term that all entries share.
         weighted = weighted.view(-1, entry_size, count).mT
         weighted = torch.cat([weighted, torch.ones_like(weighted[..., :1])], -1)
-        squares = costs.view(-1, 1, entry_size) @ entries.T.square() / 2
+        squares = costs.reshape(-1, 1, entry_size) @ entries.T.square() / 2
         terms = torch.cat([-entries.T.expand(len(squares), -1, -1), squares], 1)
         step = max(1, traits(units.device).scores_per_search // (len(squares) * len(entries)))
         chosen = torch.cat([_least(part @ terms) for part in weighted.split(step, 1)], 1)

@@ -124,6 +124,13 @@ class Grid(ABC):
     def rows(self, indices: Tensor | slice | int) -> Self:
         return self.map(lambda field: field[indices])
 
+    def unbind(self, dim: int) -> list[Self]:
+        """Return the grid at each index of an axis of the fields."""
+        fields, kind = self.fields(), type(self)
+        # The solvers' loops are bound by the count of calls, and `replace` is a slow one.
+        parts = zip(*(field.unbind(dim) for field in fields.values()), strict=True)
+        return [kind(**vars(self) | dict(zip(fields, part, strict=True))) for part in parts]
+
     def to(self, device: torch.device | str) -> Self:
         return self.map(lambda field: field.to(device))
 

@@ -133,7 +133,9 @@ def hold(model: nn.Module) -> None:
             layer.source = nn.Parameter(layer.stored.contiguous(), requires_grad=False)
 
 
-def with_bfloat16_products(model: Any, device: torch.device, memory_gb: float | None) -> Any:
+def with_bfloat16_products(
+    model: Any, device: torch.device, memory_gb: float | None, spare: float | None = None
+) -> Any:
     """Make the lazy linear layers and the head multiply in bfloat16, and leave all else in float32.
 
     Autocast would take attention along, which a CPU is ten times slower at for a single token.
@@ -142,7 +144,7 @@ def with_bfloat16_products(model: Any, device: torch.device, memory_gb: float | 
     if type(head) is nn.Linear:
         narrow = head.weight.bfloat16()
         head.forward = partial(_bfloat16_product, lambda: narrow, head.bias)  # type: ignore[method-assign]
-    for layer in to_device(model, device, memory_gb, torch.bfloat16).modules():
+    for layer in to_device(model, device, memory_gb, torch.bfloat16, spare=spare).modules():
         if isinstance(layer, LazyLinear):
             stored = partial(getattr, layer, "stored")
             layer.forward = partial(_bfloat16_product, stored, layer.bias)  # type: ignore[method-assign]
@@ -151,6 +153,8 @@ def with_bfloat16_products(model: Any, device: torch.device, memory_gb: float | 
 
 def _bfloat16_product(stored: Callable[[], Tensor], bias: Tensor | None, inputs: Tensor) -> Tensor:
     weight = stored().bfloat16()
+    if torch.is_autocast_enabled(inputs.device.type):
+        return nn.functional.linear(inputs, weight, bias)
     # For few rows, a CPU is faster with the weight on the left.
     outputs = (weight @ inputs.reshape(-1, inputs.shape[-1]).bfloat16().T).T
     outputs = outputs.to(inputs.dtype, memory_format=torch.contiguous_format)
@@ -181,11 +185,13 @@ def to_device(
     memory_gb: float | None = None,
     dtype: torch.dtype = torch.float32,
     widen: bool = True,
+    spare: float | None = None,
 ) -> Any:
     """Move a model to a device, with its lazy weights in the fastest form that fits.
 
     If `widen` allows it, that is decoded, with linear layers in `dtype`. Or else a GPU holds as
     many as it can as they are stored, and the rest are read at each use. The results are the same.
+    `spare` is the memory to leave free, if the caller knows what its work takes.
     """
     dtypes = {
         layer: dtype if isinstance(layer, LazyLinear) else torch.float32
@@ -193,7 +199,8 @@ def to_device(
         if not (isinstance(layer, nn.Embedding) and isinstance(layer.source, OnDisk))
     }
     decoded = sum(layer.count * kind.itemsize for layer, kind in dtypes.items())
-    room = SHARE_FOR_WEIGHTS * (free_bytes(device, memory_gb) - min(KV_CACHE_BYTES, decoded))
+    free = free_bytes(device, memory_gb)
+    room = free - spare if spare else SHARE_FOR_WEIGHTS * (free - min(KV_CACHE_BYTES, decoded))
     for layer, kind in dtypes.items():
         if widen and decoded <= room:
             layer.source = layer.stored.to(kind)

@@ -12,24 +12,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from bitfold.console import progress
-from bitfold.devices import KV_CACHE_BYTES
 from bitfold.layers.product import affine
 from bitfold.models.graph import Model, device_of
 from bitfold.models.head import draw_tokens
 
+# Without cuDNN's, which is planned anew for each length.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-def tokens_at_once(config: Any) -> int:
-    """Return the tokens whose keys and values take `KV_CACHE_BYTES` in float32."""
-    text, numbers = config.get_text_config(), 0
-    for block in (text.per_layer_config[index] for index in range(text.num_hidden_layers)):
+
+def tokens_at_once(config: Any, cache_bytes: float, in_16_bits: bool) -> int:
+    """Return the tokens whose keys and values take `cache_bytes`.
+
+    They are `in_16_bits` under autocast, but only in the layers that `sample` makes room for.
+    """
+    text, size = config.get_text_config(), 0
+    layers = DynamicCache(config=config).layers if in_16_bits else []
+    for index in range(text.num_hidden_layers):
+        block = text.per_layer_config[index]
         heads = getattr(block, "num_attention_heads", 1)
         width = getattr(block, "head_dim", None) or block.hidden_size // heads
-        numbers += 2 * width * (getattr(block, "num_key_value_heads", None) or heads)
-    return int(KV_CACHE_BYTES / (4 * numbers))
+        itemsize = 2 if index < len(layers) and type(layers[index]) is DynamicLayer else 4
+        size += 2 * itemsize * width * (getattr(block, "num_key_value_heads", None) or heads)
+    return int(cache_bytes / size)
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,7 @@ def sample(
     model.generation_config = GenerationConfig(max_new_tokens=length - shortest, use_cache=True)
     start = torch.tensor([row.tokens for row in samples], device=device)
     try:
-        with model.register_forward_hook(reserve), _faster_head(model):
+        with model.register_forward_hook(reserve), _faster_head(model), sdpa_kernel(ATTENTION):
             model.generate(
                 start,
                 attention_mask=torch.ones_like(start),
@@ -140,8 +149,9 @@ class _Reserved(DynamicLayer):
     def __init__(self, layer: Any, length: int) -> None:
         super().__init__()
         self.device, self.is_initialized = layer.keys.device, True
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(self.device.type) else None
         self._room = [
-            states.new_empty(*states.shape[:2], length, states.shape[3])
+            states.new_empty(*states.shape[:2], length, states.shape[3], dtype=dtype)
             for states in (layer.keys, layer.values)
         ]
         self.keys, self.values = (room[:, :, :0] for room in self._room)

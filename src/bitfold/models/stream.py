@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitfold.models.graph import Model, block_stacks, sample_inputs
+from bitfold.devices import free_bytes, traits
+from bitfold.models.graph import Model, Weights, block_stacks, sample_inputs
 from bitfold.models.head import StopForward, hidden_states
 from bitfold.models.lazy import cached_weights
 
@@ -20,6 +21,9 @@ BlockGroup = Sequence[str]  # blocks that run together: one, unless they share a
 # What earlier blocks pass on, for one batch. By a stack's name, the output of its latest block. By
 # an argument's name and a key, what a block has put in a mapping, as Gemma 4's keys and values.
 Carried = dict[str | tuple[str, Any], Any]
+
+# More than measuring or rounding a block takes, or the head.
+LEAST_WORKING_BYTES, WORKING_BYTES_PER_WEIGHT = 16e9, 50
 
 
 def stack_of(block: str) -> str:
@@ -89,6 +93,19 @@ class BlockStream:
     def state_bytes(self) -> int:
         """The size of all batches' hidden states between two blocks, in float32."""
         return 4 * self.tokens * int(self._model.get_output_embeddings().in_features)
+
+    def can_hold(self, states: float) -> bool:
+        """Return whether a GPU has room for so many times `state_bytes`, besides a block's work."""
+        if traits(self.device).shares_memory:
+            return False
+        sizes = (
+            sum(t.numel() for t in Weights(self._model.get_submodule(name)).unread().values())
+            * len(group)
+            for group in self.block_groups
+            for name in group
+        )
+        working = max(LEAST_WORKING_BYTES, WORKING_BYTES_PER_WEIGHT * max(sizes))
+        return states * self.state_bytes + working <= free_bytes(self.device)
 
     @property
     def start(self) -> list[Carried]:

@@ -16,6 +16,7 @@ SAMPLING_SLOWDOWN = 3.5  # A step has few rows, and reads all weights and the wh
 # What rounding one weight takes, as so many operations of a product in float32.
 ROUNDING = {"rtn": 4e3, "gptq": 4e4, "guided": 2.4e5}
 BUDGET, EXPORTING, DRIFT_PASSES = 4e4, 6e3, 5
+READING = 3e9  # bytes a second, from a file to a GPU
 START_UP = 20  # seconds
 TOKENS_PER_TASK_ITEM, CHAT_TEXT_TOKENS = 40, 2000
 
@@ -29,11 +30,11 @@ class Speed:
 
 
 def seconds(
-    plan: Plan, layout: Layout, tokenize: TokenizeJob, tokens: int, speed: Speed
+    plan: Plan, layout: Layout, tokenize: TokenizeJob, tokens: int, speed: Speed, read_again: float
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return the time of each stage that takes any, and the part of it that serves every size.
 
-    `tokens` is the amount of calibration text.
+    `tokens` is the amount of calibration text. Writing it takes `read_again` bytes of weights.
     """
     params, text = plan.params, plan.calibration
     forward = 2 * layout.active_weights * (1 + BREAK_EVEN_WIDTH / layout.head.columns)
@@ -42,7 +43,7 @@ def seconds(
     written = tokens / 2 if text and text.own and not layout.seq2seq else 0
     scoring = _scored_tokens(params, tokenize) * forward / speed.float32
     stages = defaultdict(float, resolve=START_UP, baseline=scoring, perplexity=scoring)
-    stages["tokenize"] = written * SAMPLING_SLOWDOWN * forward / fast
+    stages["tokenize"] = written * SAMPLING_SLOWDOWN * forward / fast + read_again / READING
     if chat := tokenize.chat:  # The held-out answers are written in float32.
         answers = chat.answers * chat.max_new_tokens
         stages["tokenize"] += answers * SAMPLING_SLOWDOWN * forward / speed.float32

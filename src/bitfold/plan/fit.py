@@ -16,6 +16,7 @@ from bitfold.plan.text import wanted_tokens
 GB = 1e9
 FEWEST_TOKENS = 8192  # to which the default calibration shrinks, on a machine that is short of room
 SMALL_DISK = 16 * GB  # which a run may take whatever its source
+MOST_READ_AGAIN = 1e13  # bytes of weights, which take about an hour
 Settings = dict[str, Any]
 
 
@@ -112,7 +113,8 @@ def shortage(params: Params, layout: Layout, schemes: Schemes, room: Room) -> st
 def with_fitting_tokens(params: Params, layout: Layout, schemes: Schemes, room: Room) -> Params:
     """Settle `calibrate.tokens: null`. It goes down in halves until this machine has room.
 
-    On a GPU it also does if that keeps the disk within three times the source.
+    On a GPU it also does if that keeps the disk within three times the source, or if the model
+    would take hours to write the text because it does not fit. Those stop at a CPU's amount.
     """
     if params.calibrate.samples != "auto" or params.calibrate.tokens:
         return params
@@ -122,12 +124,17 @@ def with_fitting_tokens(params: Params, layout: Layout, schemes: Schemes, room: 
         calibrate = params.calibrate.model_copy(update={"tokens": tokens})
         return params.model_copy(update={"calibrate": calibrate})
 
+    def needs(tokens: int) -> Estimate:
+        return Estimate(with_tokens(tokens), layout, schemes, room.hardware)
+
     def disk(tokens: int) -> float:
-        return Estimate(with_tokens(tokens), layout, schemes, room.hardware).disk(cached=False)
+        return needs(tokens).disk(cached=False)
 
     tokens, fewest = wanted_tokens(params, layout, on_gpu), wanted_tokens(params, layout, False)
     scratch = max(3 * layout.weights * (4 if layout.dtype == "float32" else 2), SMALL_DISK)
     while tokens // 2 >= fewest and disk(tokens) > scratch and scratch >= disk(fewest):
+        tokens //= 2
+    while tokens // 2 >= fewest and needs(tokens).read_again() > MOST_READ_AGAIN:
         tokens //= 2
     while tokens > FEWEST_TOKENS and any(
         needed > there for *_, needed, there in _amounts(with_tokens(tokens), layout, schemes, room)

@@ -58,7 +58,7 @@ def forecast(
     )
     stages = needs.stages()
     least = max(needs.host(stage, need, room.one_process) for stage, need in stages.items())
-    times, shared = seconds(plan, layout, tokenize, tokens, speed)
+    times, shared = seconds(plan, layout, tokenize, tokens, speed, needs.read_again())
     expected = Forecast(
         memory=max(least, needs.at_ease(room.memory, room.one_process)),
         least_memory=least,

@@ -20,7 +20,14 @@ from bitfold.config.solver import (
     drift_stride,
     output_parts,
 )
-from bitfold.devices import KV_CACHE_BYTES, SHARE_FOR_WEIGHTS, Hardware
+from bitfold.devices import (
+    CUDA_CONTEXT_BYTES,
+    KV_CACHE_BYTES,
+    SHARE_FOR_WEIGHTS,
+    SPARE_FOR_WRITING,
+    Hardware,
+    gpu_cache_bytes,
+)
 from bitfold.export.exporter import SHARD_BYTES
 from bitfold.export.table import exporter
 from bitfold.machine import LARGE_MODEL, MOST_CACHED_BYTES
@@ -68,6 +75,7 @@ class Estimate:
         self._use_bfloat16 = hardware.has_bfloat16 and params.calibrate.precision == "auto"
         self._params = params = defaults.without_idle_training(params, layout, schemes)
         self._layout, self._schemes, self._device = layout, schemes, device
+        self._gpu_bytes = hardware.gpu_bytes
         train, traits, layers = params.train, params.train.traits, layout.layers.values()
         self._cluster, targets = read_cluster(train), layout.targets
         self._solver = params.calibrate.init if traits.rounds else params.ptq.method
@@ -211,6 +219,20 @@ class Estimate:
         """Return the size of a token's keys and values."""
         layers = self._layout.layers.values()
         return 4 * sum(t.rows for t in layers if t.role in ("key", "value", "qkv"))
+
+    def read_again(self) -> float:
+        """Return the bytes of weights that a GPU reads again and again while the model writes.
+
+        What it has no room for is read for every token.
+        """
+        if self._device.shares_memory or not (self._own and self._schemes) or self._layout.seq2seq:
+            return 0
+        cache = gpu_cache_bytes(self._gpu_bytes, self._layout.weights)
+        others = CUDA_CONTEXT_BYTES + SPARE_FOR_WRITING + self._held + 2 * self._layout.head.size
+        lacking = self._itemsize * self._weights - max(self._gpu_bytes - cache - others, 0)
+        tokens = self._states / (4 * self._layout.head.columns)
+        batches = tokens * self._cache_bytes() / (2 if self._use_bfloat16 else 1) / cache
+        return max(lacking, 0) * math.ceil(batches) * self._own.seq_len
 
     def stages(self) -> dict[str, Need]:
         params, train, layout, needs = self._params, self._params.train, self._layout, {}

@@ -110,7 +110,7 @@ def finish(
     source: Source, model: Any, changes: Changes, job: PtqJob, stores: Stores, params: Params
 ) -> Standalone:
     changes = source.final.changes.then(changes)
-    with using(params.resources.device):
+    with using(params.resources.device, params.resources.gpu_gb):
         changes = changes.then(quantize_rest(model, job, source.rows, stores)[0])
     return replace(source.final, model=model, changes=replace(changes, floats={}).in_memory())
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from bitfold.config import jobs
 from bitfold.config.reading import read_params, read_yaml
 from bitfold.console import WholeRun, notice, showing
-from bitfold.devices import using
+from bitfold.devices import take_gpu_peak, using
 from bitfold.errors import BitfoldError, explaining_limits
 from bitfold.files import (
     atomic_folder,
@@ -68,8 +68,9 @@ def run_stage(name: str, workspace: Workspace) -> None:
             job = read_job(name, workspace)
             if name in READ_TRAINING_ROWS:
                 _check_rows(name, workspace)
+            resources = read_params(workspace.params_file).resources
             with (
-                using(read_params(workspace.params_file).resources.device),
+                using(resources.device, resources.gpu_gb),
                 showing(whole_run(name, workspace)),
                 workspace.reading_inputs(job),
                 atomic_folder(workspace.folder(name)) as draft,
@@ -87,6 +88,8 @@ def run_stage(name: str, workspace: Workspace) -> None:
     except Timeout:
         raise BitfoldError(f"another process is running {name} here. Wait, or end it.") from None
     timing |= {"seconds": time.perf_counter() - started, "peak_memory_bytes": peak_memory()}
+    if peak := take_gpu_peak():  # Training in other processes has reported its own.
+        timing.setdefault("peak_gpu_memory_bytes", peak)
     write_json(workspace.timing_file(name), timing)
 
 

@@ -29,4 +29,5 @@ def open_sampler(
     code = code_fingerprint("bitfold.models.sampling")
     store = JsonStore(folder).within("model", ref.fingerprint, code)
     config = AutoConfig.from_pretrained(model_folder(ref), trust_remote_code=ref.trust_remote_code)
-    return Sampler(partial(open_model, ref, workspace.models), tokenizer, config, store, memory_gb)
+    opener = partial(open_model, ref, workspace.models)
+    return Sampler(opener, tokenizer, config, ref.weights, store, memory_gb)
