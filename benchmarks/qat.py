@@ -27,16 +27,25 @@ def lr_qat(trials: Trials) -> None:
 
 
 def paretoq(trials: Trials) -> None:
-    """The grids differ in nothing else, so they share the rate that is best for the plain one."""
-    plain = {"quant.grid": "integer", "quant.range": "lp"}
-    start, rows = recipe("paretoq") | {"train.steps": 96}, []
+    """All share the rate that is best for the plain grid. The two ternary grids are the same."""
+    searched = {"quant.range": "lp"}
+    plain = searched | {"quant.grid": "integer"}
+    # On so few tokens, the paper's cross-entropy and trained head leave a far worse model.
+    briefly = {"train.steps": 96, "train.loss": "distill", "train.also": ["norms"]}
+    start, rows = recipe("paretoq") | briefly, []
     rate = trials.best_rate(start | plain, start["train.lr"])
-    for bits in 2, 1.58:
-        settings = start | {"quant.bits": bits, "train.lr": rate}
-        found = [trials.over_seeds(settings | grid) for grid in (plain, {})]
-        cells = (spread(runs, "perplexity.perplexity", ".0f") for runs in found)
-        rows.append([f"{bits}", f"{rate:g}", *cells])
-    publish("paretoq", ["Bits", "Learning rate", "Integer grid", "ParetoQ's grid"], rows)
+    for bits, grid, scales, settings in (
+        (2, "integer", "searched", plain),
+        (2, "ParetoQ's", "searched", searched),
+        (2, "ParetoQ's", "the paper's", {}),
+        (1.58, "ternary", "searched", plain),
+        (1.58, "ternary", "the paper's", {}),
+    ):
+        runs = trials.over_seeds(start | {"quant.bits": bits, "train.lr": rate} | settings)
+        cells = (spread(runs, figure, ".2f") for figure in ("train.loss", "perplexity.kl"))
+        rows.append([f"{bits}", grid, scales, f"{rate:g}", *cells])
+    header = ["Bits", "Grid", "First scales", "Learning rate", "Validation KL", "WikiText's KL"]
+    publish("paretoq", header, rows)
 
 
 def main() -> None:

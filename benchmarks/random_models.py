@@ -49,7 +49,11 @@ def random_model(
     folder = work / f"{size}-{depth or 'whole'}-{vocabulary or 'whole'}"
     if not folder.exists():
         torch.manual_seed(0)
-        _model(size, depth, vocabulary=vocabulary).save_pretrained(folder)
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            model = _model(size, depth, vocabulary=vocabulary)
+        model.save_pretrained(folder)
+        del model
+        torch.cuda.empty_cache()
         make_tokenizer().save_pretrained(folder)
     return folder
 

@@ -10,6 +10,9 @@ from bitfold.machine import prepare_process
 from bitfold.run.resolve.sources import resolve_model
 
 STEPS, TIMED_STEPS = 96, 16  # LoRA's, and those that show another method's speed
+SECOND_MODEL, SECOND_STEPS = "HuggingFaceTB/SmolLM2-135M", 32  # LR-QAT's, beside 48 of LoRA
+BRIEFLY = {"calibrate.tokens": 16384, "ptq.score_tuned": False}
+HEADER = ["Way", "Learning rate", "Steps", "Seconds", "GSM8K", "General text"]
 SPARSITY = 0.95
 LORA, QLORA = {"train.method": "lora"}, {"train.method": "qlora"}
 LR_QAT = {"train.method": "lr_qat", "train.loss": "ce"}
@@ -37,8 +40,7 @@ def tuned_in_float(trials: Trials, settings: Settings) -> tuple[str, Figures]:
 
 
 def ways(work: Path, data: Settings) -> None:
-    briefly = {"calibrate.tokens": 16384, "ptq.score_tuned": False}
-    trials = Trials(work, data | briefly)
+    trials = Trials(work, data | BRIEFLY)
     lora = LORA | {"train.steps": STEPS}
     lora["train.lr"] = trials.best_rate(lora, 1e-3, "train")
     qlora = lora | QLORA | {"train.steps": in_equal_time(trials, QLORA)}
@@ -61,15 +63,32 @@ def ways(work: Path, data: Settings) -> None:
             "LoRA, the solver, then LR-QAT": (at_best_rate(both | size), first_half),
         }
         for name, (settings, earlier) in compared.items():
-            run = trials.run(settings)
-            parts = [part for part in (earlier, run) if part]
-            steps = " + ".join(f"{part['train.steps']}" for part in parts)
-            seconds = sum(part["train.seconds"] for part in parts)
-            scores = run["perplexity.perplexity"], run["perplexity.extra.general.perplexity"]
-            effort = f"{settings['train.lr']:g}", steps, f"{seconds:.0f}"
-            rows.append([f"{bits}", name, *effort, *(f"{score:.2f}" for score in scores)])
-    header = ["Bits", "Way", "Learning rate", "Steps", "Seconds", "GSM8K", "General text"]
-    publish("tuning", header, rows)
+            parts = [part for part in (earlier, trials.run(settings)) if part]
+            rows.append([f"{bits}", name, *cells(settings["train.lr"], parts)])
+    publish("tuning", ["Bits", *HEADER], rows)
+
+
+def second_model(work: Path, data: Settings) -> None:
+    """The two best ways again, at 4 bits and in half the steps."""
+    trials = Trials(work, data | BRIEFLY | {"model.name": SECOND_MODEL, "quant.bits": 4})
+    compared = {
+        "LoRA, then the solver": (LORA | {"train.steps": STEPS // 2}, 1e-3),
+        "the solver, then LR-QAT": (LR_QAT | {"train.steps": SECOND_STEPS}, 9e-3),
+    }
+    rows = []
+    for name, (settings, first) in compared.items():
+        settings = settings | {"train.validate_every": settings["train.steps"], "seed": 0}
+        settings["train.lr"] = trials.best_rate(settings, first, "train")
+        rows.append([name, *cells(settings["train.lr"], [trials.run(settings)])])
+    publish("second model", HEADER, rows)
+
+
+def cells(rate: float, parts: list[Figures]) -> list[str]:
+    """`parts` are runs that follow one another."""
+    steps = " + ".join(f"{part['train.steps']}" for part in parts)
+    seconds = sum(part["train.seconds"] for part in parts)
+    scores = (parts[-1][f"perplexity.{key}perplexity"] for key in ("", "extra.general."))
+    return [f"{rate:g}", steps, f"{seconds:.0f}", *(f"{score:.2f}" for score in scores)]
 
 
 def sylva(work: Path, data: Settings) -> None:
@@ -94,7 +113,7 @@ def sylva(work: Path, data: Settings) -> None:
 
 
 def main() -> None:
-    tables = {"ways": ways, "sylva": sylva}
+    tables = {"ways": ways, "second-model": second_model, "sylva": sylva}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl")
