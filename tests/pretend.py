@@ -1,4 +1,4 @@
-"""A pretend GPU. It computes on the CPU, and notes what a real one would refuse or wait for.
+"""A pretend GPU. It computes on the CPU, and notes what a real one would refuse.
 
 It stands on torch's experimental Python backend, which a process cannot take back. So it gets a
 process of its own.
@@ -22,17 +22,8 @@ AUTOCAST = "AutocastPrivateUse1"
 aten = torch.ops.aten
 COPIES = aten._to_copy, aten.copy_
 INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
-# The host needs a value, or the size of the result.
-WAITING = (
-    aten._local_scalar_dense,
-    aten.nonzero,
-    aten.equal,
-    aten.bincount,
-    aten._linalg_check_errors,
-)
 
 calls = Counter()  # by operator
-waits = Counter()
 faults = set()
 
 
@@ -83,9 +74,6 @@ def _run(operator, *args, **kwargs):
     leaves = device is not None and device.type != NAME
     leaves = leaves or (kind is aten.copy_ and not isinstance(args[0], OnDevice))
     calls[operator] += 1
-    by_mask = kind is aten.index and any(t is not None and t.dtype == torch.bool for t in args[1])
-    if kind in WAITING or by_mask or (leaves and kind in COPIES):
-        waits[operator] += 1
 
     host_args, host_kwargs = tree_map_only(OnDevice, lambda t: t.host, (args, kwargs))
     if device is not None:
