@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 import torch
 
+from benchmarks.ladder import BITFOLD
 from benchmarks.project import ROOT
 from benchmarks.random_models import SIZES, layout_of, random_model
 from benchmarks.tables import Measurements, publish
@@ -77,7 +78,7 @@ def main() -> None:
     work, depth = options.work.resolve(), options.depth
     model, output = random_model(options.size, work, depth), work / "output"
     tokens = wanted_tokens(parse_params({}), layout_of(options.size, depth), on_gpu=True)
-    ours = [sys.executable, "-m", "bitfold.commands", "quantize", model, "-o", output]
+    ours = [*BITFOLD, "quantize", model, "-o", output]
     peer = [options.peer_python.absolute(), "-m", "benchmarks.peers.gptq_on_gpu", model, output]
     if depth:  # A small model's disk would be held to fewer.
         ours += ["-S", f"calibrate.tokens={tokens}"]
